@@ -1,0 +1,6 @@
+"""The sizes in which cache memory is handed out."""
+
+# A page holds the compressed entries and indexer keys of this many positions, for every layer.
+PAGE_TOKENS = 256
+# A window block holds the window rows of this many positions, and the compressor state that follows the last of them.
+WINDOW_BLOCK_TOKENS = 128

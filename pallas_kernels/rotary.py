@@ -1,0 +1,26 @@
+"""RMS normalisation and the rotary embedding, in float32."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Float32
+
+# Per token, cos and sin of each pair's angle: [..., 0, :] and [..., 1, :].
+type Rotation = Float32[Array, "tokens 2 pairs"]
+
+
+def rms(x: Float[Array, "*rows width"], eps: float) -> Float32[Array, "*rows width"]:
+    x = x.astype(jnp.float32)
+    return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + eps)
+
+
+def rotate(
+    x: Float[Array, "tokens *heads width"], rotation: Rotation, *, inverse: bool = False
+) -> Float[Array, "tokens *heads width"]:
+    """Turns neighbouring pairs among the last channels of `x`."""
+    pairs = rotation.shape[-1]
+    cos, sin = (rotation[:, i].reshape(len(x), *[1] * (x.ndim - 2), pairs) for i in range(2))
+    sin = -sin if inverse else sin
+    tail = x[..., -2 * pairs :].astype(jnp.float32)
+    a, b = tail[..., 0::2], tail[..., 1::2]
+    turned = jnp.stack([a * cos - b * sin, a * sin + b * cos], -1).reshape(tail.shape)
+    return jnp.concatenate([x[..., : -2 * pairs], turned.astype(x.dtype)], -1)

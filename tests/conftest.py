@@ -1,0 +1,27 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+# With the CUDA plugin installed and no driver, JAX would log a stack trace before it settles on the CPU.
+if not shutil.which("nvidia-smi"):
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import jax
+
+        if jax.default_backend() != "gpu":
+            pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def release_data():
+    """A folder of DeepSeek's real configs, tokenizer, headers and weight slices."""
+    if "DSV4JAX_TEST_DATA" not in os.environ:
+        pytest.skip("DSV4JAX_TEST_DATA does not name a folder of the release's files")
+    return Path(os.environ["DSV4JAX_TEST_DATA"])
