@@ -1,0 +1,117 @@
+"""Stacks of weight matrices in their stored precision."""
+
+import dataclasses
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Float
+
+type Format = Literal["dense", "fp8", "mxfp4", "nvfp4"]
+
+BLOCK = 128  # a packed matrix is cut into square blocks of this side
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    """A stack of [N, K] matrices. Every leaf starts with the stack's axes; the layout after them is private."""
+
+    values: Array
+    scales: Array | None
+    global_scale: Array | None
+    format: Format = dataclasses.field(metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """(*leading, N, K)."""
+        *leading, n, k = self.values.shape
+        return (*leading, n, 2 * k if self.format in ("mxfp4", "nvfp4") else k)
+
+
+def pack(
+    format: Format, values: ArrayLike, scales: ArrayLike | None = None, global_scale: ArrayLike | None = None
+) -> Weight:
+    """Builds a `Weight` from tensors in the release's layout, with any leading axes.
+
+    format  values                scales                      global_scale
+    dense   float [N, K]
+    fp8     e4m3 bytes [N, K]     float32 [N/128, K/128]
+    mxfp4   e2m1 pairs [N, K/2]   E8M0 bytes [N, K/32]
+    nvfp4   e2m1 pairs [N, K/2]   e4m3 bytes [N, K/16]        float32 [N/128]
+    """
+    values = jnp.asarray(values)
+    scales, global_scale = (None if a is None else jnp.asarray(a) for a in (scales, global_scale))
+    _check_release_layout(format, values, scales, global_scale)
+    return Weight(values, scales, global_scale, format)
+
+
+def unpack(w: Weight) -> tuple[Array, Array | None, Array | None]:
+    """The values, scales and global scale that `pack` was given, bit for bit."""
+    return w.values, w.scales, w.global_scale
+
+
+def dequantize(w: Weight, dtype: DTypeLike = jnp.float32) -> Float[Array, "*leading N K"]:
+    """The matrices as plain numbers, rounded once to `dtype`."""
+    values, scales, global_scale = unpack(w)
+    if scales is None:
+        return values.astype(dtype)
+    *leading, n, k = w.shape
+    if w.format == "fp8":
+        blocks = _from_e4m3(values).reshape(*leading, n // BLOCK, BLOCK, k // BLOCK, BLOCK)
+        return (blocks * scales[..., :, None, :, None]).reshape(w.shape).astype(dtype)
+    groups = lax.bitcast_convert_type(values, jnp.float4_e2m1fn).astype(jnp.float32).reshape(*scales.shape, -1)
+    if global_scale is None:
+        factors = lax.bitcast_convert_type(scales, jnp.float8_e8m0fnu).astype(jnp.float32)
+        return (groups * factors[..., None]).reshape(w.shape).astype(dtype)
+    rows = (groups * _from_e4m3(scales)[..., None]).reshape(*leading, n // BLOCK, BLOCK, k)
+    return (rows * global_scale[..., None, None]).reshape(w.shape).astype(dtype)
+
+
+def check_scales(format: Format, scales: np.ndarray) -> None:
+    """Raises ValueError for block scales, as `pack` takes them, that no kernel can apply."""
+    if format == "fp8":
+        bad, rule = ~np.isfinite(scales), "finite"
+    elif format == "mxfp4":
+        bad, rule = scales == 255, "E8M0 bytes below 255, which is NaN"
+    elif format == "nvfp4":
+        bad, rule = scales >= 127, "e4m3 bytes below 127: neither negative nor NaN"
+    else:
+        raise ValueError(f"the format {format!r} has no scales")
+    if bad.any():
+        where = tuple(int(i) for i in np.argwhere(bad)[0])
+        raise ValueError(f"{format} scales must be {rule}, but the one at {where} is {scales[where]}")
+
+
+def _from_e4m3(codes: Array) -> Array:
+    return lax.bitcast_convert_type(codes, jnp.float8_e4m3fn).astype(jnp.float32)
+
+
+def _check_release_layout(format: Format, values: Array, scales: Array | None, global_scale: Array | None) -> None:
+    if format not in ("dense", "fp8", "mxfp4", "nvfp4"):
+        raise ValueError(f"format must be dense, fp8, mxfp4 or nvfp4, not {format!r}")
+    if values.ndim < 2:
+        raise ValueError(f"values must end in two matrix axes, but have shape {values.shape}")
+    if not (jnp.issubdtype(values.dtype, jnp.floating) if format == "dense" else values.dtype == jnp.uint8):
+        raise ValueError(f"{format} values must be {'floats' if format == 'dense' else 'uint8'}, not {values.dtype}")
+    *leading, n, k = values.shape
+    k *= 2 if format in ("mxfp4", "nvfp4") else 1
+    if format != "dense" and (n % BLOCK or k % BLOCK):
+        raise ValueError(f"{format} needs N and K to be multiples of {BLOCK}, not {n} and {k}")
+
+    def describe(dtype: object, *shape: int) -> str:
+        return f"{dtype}{list(shape)}"
+
+    expected = {
+        "dense": (None, None),
+        "fp8": (describe("float32", *leading, n // BLOCK, k // BLOCK), None),
+        "mxfp4": (describe("uint8", *leading, n, k // 32), None),
+        "nvfp4": (describe("uint8", *leading, n, k // 16), describe("float32", *leading, n // BLOCK)),
+    }[format]
+    for name, array, wanted in zip(("scales", "global_scale"), (scales, global_scale), expected, strict=True):
+        got = None if array is None else describe(array.dtype, *array.shape)
+        if got != wanted:
+            raise ValueError(f"{format} values of shape {values.shape} need {name} {wanted}, not {got}")
