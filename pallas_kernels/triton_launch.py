@@ -1,0 +1,56 @@
+"""The one way to call a Triton kernel. Imported only by modules that hold such kernels."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jax_triton
+
+from pallas_kernels.backend import Gpu
+
+
+@dataclasses.dataclass(frozen=True)
+class InPlace:
+    """An argument that the kernel writes to."""
+
+    array: jax.Array
+
+
+def scalar(value: int | jax.Array) -> jax.Array:
+    """An index that the kernel loads, so that one compilation serves every value."""
+    return jnp.asarray(value, jnp.int32).reshape(1)
+
+
+def launch(
+    kernel: Any,
+    *args: jax.Array | InPlace | int | float,
+    out: Sequence[jax.ShapeDtypeStruct | jax.Array] = (),
+    grid: tuple[int, ...],
+    gpu: Gpu | None,
+    num_warps: int = 4,
+    num_stages: int = 3,
+    **constants: Any,
+) -> tuple[jax.Array, ...]:
+    """Runs `kernel(*args, *outputs, **constants)`; returns the outputs, then the new value of each `InPlace`."""
+    if gpu is None:
+        raise ValueError(f"{kernel.__name__} is a GPU kernel, and the backend names no GPU")
+    options = {"grid": grid, "num_warps": num_warps, "num_stages": num_stages}
+    return _call(kernel, args, tuple(out), gpu, options, constants)
+
+
+def _call(
+    kernel: Any, args: Sequence[Any], out: tuple[Any, ...], gpu: Gpu, options: dict[str, Any], constants: dict[str, Any]
+) -> tuple[jax.Array, ...]:
+    refs = {i: jax.new_ref(arg.array) for i, arg in enumerate(args) if isinstance(arg, InPlace)}
+    results = jax_triton.triton_call(
+        *(refs.get(i, arg) for i, arg in enumerate(args)),
+        kernel=kernel,
+        name=kernel.__name__,
+        out_type=out,
+        compute_capability=gpu.compute_capability,
+        **options,
+        **constants,
+    )
+    return (*results, *(jax.freeze(ref) for ref in refs.values()))
