@@ -1,10 +1,17 @@
 """What a caller asks of the engine, and what comes back."""
 
 import dataclasses
+import numbers
+import reprlib
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 MAX_TOP_LOGPROBS = 20
+MAX_LOGIT_BIAS = 1024  # entries
+MAX_STOPS = 64  # stop strings, and stop token ids
+MAX_STOP_CHARS = 1024
+_INT32_MAX = 2**31 - 1
+_GREEDY_BELOW = 1e-5  # dividing float32 logits by much less would overflow
 
 type FinishReason = Literal["stop", "length", "abort", "error"]
 type TopLogprobs = dict[int, float]  # token id to log probability, likeliest first
@@ -22,12 +29,53 @@ class EngineFailed(RuntimeError):
     """A step raised or hung, and the engine serves nothing more."""
 
 
+def _refuse(field: str, expected: str, value: object) -> InvalidRequest:
+    return InvalidRequest(f"{field} must be {expected}, got {reprlib.repr(value)}")
+
+
+def _integer(field: str, value: Any, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+        raise _refuse(field, f"an integer from {low} to {high}", value)
+    return int(value)
+
+
+def _number(field: str, value: Any, low: float, high: float) -> float:
+    if isinstance(value, bool) or not (isinstance(value, numbers.Real) and value <= high and not value < low):
+        raise _refuse(field, f"a number from {low} to {high}", value)
+    return float(value)
+
+
+def _short_list(field: str, value: Any, items: str) -> tuple[Any, ...]:
+    if not isinstance(value, list | tuple | set | frozenset | range) or len(value) > MAX_STOPS:
+        raise _refuse(field, f"a list of at most {MAX_STOPS} {items}", value)
+    return tuple(value)
+
+
+def _stop_strings(value: Any) -> tuple[str, ...]:
+    stops = (value,) if isinstance(value, str) else _short_list("stop", () if value is None else value, "strings")
+    for stop in stops:
+        if not isinstance(stop, str) or not 0 < len(stop) <= MAX_STOP_CHARS:
+            raise _refuse("each stop", f"a string of 1 to {MAX_STOP_CHARS} characters", stop)
+    return stops
+
+
+def _logit_bias(value: Any) -> dict[int, float]:
+    if not isinstance(value, Mapping) or len(value) > MAX_LOGIT_BIAS:
+        raise _refuse("logit_bias", f"a mapping of at most {MAX_LOGIT_BIAS} token ids to numbers", value)
+    return {
+        _integer("each key of logit_bias", token, 0, _INT32_MAX): _number(f"logit_bias[{token}]", bias, -100, 100)
+        for token, bias in value.items()
+    }
+
+
 @dataclasses.dataclass(frozen=True)
 class SamplingParams:
+    """Checked when made: a bad value raises `InvalidRequest`. Values are stored as plain Python types."""
+
     max_tokens: int | None = 16  # None runs to the end of the context; 0 only scores the prompt
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
-    top_k: int = 0  # 0 keeps every token
+    top_k: int = 0  # 0 or -1 keeps every token
     min_p: float = 0.0
     seed: int | None = None
     stop: str | Sequence[str] = ()
@@ -40,6 +88,40 @@ class SamplingParams:
     logprobs: int | None = None  # how many alternatives to report beside each generated token's log probability
     prompt_logprobs: int | None = None  # the same for the prompt
     grammar: str | None = None  # an llguidance grammar that the whole output must match
+
+    def __post_init__(self) -> None:
+        temperature = _number("temperature", self.temperature, 0, 1000)
+        checked: dict[str, object] = {
+            "temperature": temperature if temperature >= _GREEDY_BELOW else 0.0,
+            "top_p": _number("top_p", self.top_p, 0, 1),
+            "top_k": max(_integer("top_k", self.top_k, -1, _INT32_MAX), 0),
+            "min_p": _number("min_p", self.min_p, 0, 1),
+            "presence_penalty": _number("presence_penalty", self.presence_penalty, -2, 2),
+            "frequency_penalty": _number("frequency_penalty", self.frequency_penalty, -2, 2),
+            "repetition_penalty": _number("repetition_penalty", self.repetition_penalty, 0.01, 100),
+            "stop": _stop_strings(self.stop),
+            "stop_token_ids": tuple(
+                _integer("each of stop_token_ids", token, 0, _INT32_MAX)
+                for token in _short_list("stop_token_ids", self.stop_token_ids, "token ids")
+            ),
+            "logit_bias": _logit_bias(self.logit_bias),
+        }
+        for field, low, high in (
+            ("max_tokens", 0, _INT32_MAX),
+            ("seed", -(2**63), 2**64 - 1),
+            ("logprobs", 0, MAX_TOP_LOGPROBS),
+            ("prompt_logprobs", 0, MAX_TOP_LOGPROBS),
+        ):
+            if (value := getattr(self, field)) is not None:
+                checked[field] = _integer(field, value, low, high)
+        if self.top_p == 0:
+            raise _refuse("top_p", "above 0", self.top_p)
+        if not isinstance(self.ignore_eos, bool):
+            raise _refuse("ignore_eos", "true or false", self.ignore_eos)
+        if not isinstance(self.grammar, str | None):
+            raise _refuse("grammar", "a string", self.grammar)
+        for field, value in checked.items():
+            object.__setattr__(self, field, value)
 
 
 @dataclasses.dataclass
@@ -58,6 +140,18 @@ class Result:
     prompt_top_logprobs: list[TopLogprobs] | None = None
     cached_tokens: int = 0  # prompt tokens served from the prefix cache
     error: str | None = None
+
+    def extend(self, delta: "Result") -> None:
+        """Adds the next piece of a stream to this one."""
+        self.token_ids += delta.token_ids
+        self.text += delta.text
+        self.cached_tokens += delta.cached_tokens
+        self.finish_reason, self.error = delta.finish_reason, delta.error
+        for field in ("logprobs", "top_logprobs", "prompt_logprobs", "prompt_top_logprobs"):
+            if (more := getattr(delta, field)) is not None:
+                if getattr(self, field) is None:
+                    setattr(self, field, [])
+                getattr(self, field).extend(more)
 
 
 @dataclasses.dataclass(frozen=True)

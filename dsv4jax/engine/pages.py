@@ -1,0 +1,131 @@
+"""Reference-counted pools of pages and window blocks, whose unused items stay findable until their room is needed."""
+
+import enum
+from collections import OrderedDict
+
+from dsv4jax.cache.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS
+
+# A ratio-4 compressor pools two groups of tokens, so a step reads this far back even when the window is shorter.
+_COMPRESSOR_REACH = 8
+
+
+def pages_for(tokens: int) -> int:
+    """How many pages hold this many positions. `pages_for(max_context)` is the smallest legal page pool."""
+    return -(-tokens // PAGE_TOKENS)
+
+
+def window_reach(window: int) -> int:
+    """How many positions before its own a token reads from window blocks."""
+    return max(window - 1, _COMPRESSOR_REACH)
+
+
+def min_window_blocks(slots: int, chunk_size: int, window: int) -> int:
+    """The smallest legal window pool of one device: every slot can decode while one prefills a whole chunk."""
+    per_slot = -(-window_reach(window) // WINDOW_BLOCK_TOKENS) + 1
+    return slots * per_slot + -(-(chunk_size - 1) // WINDOW_BLOCK_TOKENS)
+
+
+class Worth(enum.IntEnum):
+    """Cached items are evicted in this order, and the least recently used first among equals."""
+
+    SPARE = 0
+    USEFUL = 1
+    REUSED = 2
+
+
+class Pool:
+    """Each item is free, held by one or more requests, or cached: held by none, but still findable by its key."""
+
+    def __init__(self, size: int):
+        self.size = size
+        self._free = list(reversed(range(size)))
+        self._holders = [0] * size
+        self._keys: list[bytes | None] = [None] * size
+        self._worth = [Worth.SPARE] * size
+        self._by_key: dict[bytes, int] = {}
+        self._cached: list[OrderedDict[int, None]] = [OrderedDict() for _ in Worth]
+        self.held = 0
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    @property
+    def available(self) -> int:
+        return self.size - self.held
+
+    @property
+    def cached(self) -> int:
+        return self.available - self.free
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._by_key
+
+    def is_held(self, key: bytes) -> bool:
+        return self._holders[self._by_key[key]] > 0
+
+    def allocate(self) -> int:
+        """An item to write to. The caller has checked `available`."""
+        if self._free:
+            item = self._free.pop()
+        else:
+            item, _ = next(filter(None, self._cached)).popitem(last=False)
+            self._forget(item)
+        self._holders[item] = 1
+        self.held += 1
+        return item
+
+    def share(self, key: bytes) -> int:
+        """The item published under `key`, to read only."""
+        item = self._by_key[key]
+        if not self._holders[item]:
+            del self._cached[self._worth[item]][item]
+            self.held += 1
+        self._holders[item] += 1
+        self._worth[item] = Worth.REUSED
+        return item
+
+    def release(self, item: int) -> None:
+        self._holders[item] -= 1
+        if self._holders[item]:
+            return
+        self.held -= 1
+        if self._keys[item] is None:
+            self._free.append(item)
+            return
+        self._cached[self._worth[item]][item] = None
+        # Protecting reused items keeps some hits when more conversations take turns than fit, where plain LRU would
+        # keep none. The cap stops prefixes that nobody sends any more from squeezing out new ones.
+        if len(self._cached[Worth.REUSED]) > self.size // 2:
+            self._rank(next(iter(self._cached[Worth.REUSED])), Worth.USEFUL)
+
+    def publish(self, item: int, key: bytes, worth: Worth) -> None:
+        """Makes a held item, never to be written again, findable. If an equal one already is, refreshes that."""
+        if key in self._by_key:
+            twin = self._by_key[key]
+            self._rank(twin, max(worth, self._worth[twin]))
+        else:
+            self._by_key[key], self._keys[item], self._worth[item] = item, key, worth
+
+    def demote(self, key: bytes) -> None:
+        """Offers an item for eviction ahead of the others, unless it has been reused."""
+        if key in self._by_key and self._worth[self._by_key[key]] == Worth.USEFUL:
+            self._rank(self._by_key[key], Worth.SPARE)
+
+    def forget_all(self) -> None:
+        for cached in self._cached:
+            self._free.extend(cached)
+            cached.clear()
+        self._by_key.clear()
+        self._keys = [None] * self.size
+
+    def _rank(self, item: int, worth: Worth) -> None:
+        if not self._holders[item]:
+            del self._cached[self._worth[item]][item]
+            self._cached[worth][item] = None
+        self._worth[item] = worth
+
+    def _forget(self, item: int) -> None:
+        key, self._keys[item] = self._keys[item], None
+        assert key is not None
+        del self._by_key[key]

@@ -1,0 +1,65 @@
+"""Keeps the devices busy: launches each step before it reads the one before."""
+
+from dsv4jax.engine.completion import Completion
+from dsv4jax.engine.job import Job
+from dsv4jax.engine.plan import PendingStep, Runner
+from dsv4jax.engine.request import Result
+from dsv4jax.engine.scheduler import Scheduler, Step
+
+type Update = tuple[Completion, Result]
+
+
+class Stepper:
+    """Used from one thread."""
+
+    def __init__(self, runner: Runner, scheduler: Scheduler):
+        self._runner = runner
+        self._scheduler = scheduler
+        self._open: dict[Job, Completion] = {}
+        self._unread: tuple[Step, PendingStep] | None = None
+
+    @property
+    def idle(self) -> bool:
+        return not self._open and self._unread is None
+
+    def add(self, completion: Completion) -> None:
+        self._open[completion.job] = completion
+        self._scheduler.add(completion.job)
+
+    def abort(self, completion: Completion) -> list[Update]:
+        if completion.finished:
+            return []
+        self._remove(completion.job)
+        return [(completion, completion.end("abort"))]
+
+    def step(self) -> list[Update]:
+        previous, self._unread = self._unread, None
+        # A grammar's mask depends on the last token, so under overlap such a request joins only every other step.
+        # That costs the others nothing; but when they are few, it is cheaper for the devices to wait for the host.
+        if previous is None or not self._scheduler.mostly_constrained():
+            step = self._scheduler.plan()
+            if step.spans:
+                self._unread = step, self._runner.launch(step.admissions, step.spans)
+        return [] if previous is None else self._read(*previous)
+
+    def _read(self, step: Step, pending: PendingStep) -> list[Update]:
+        output = pending.wait()
+        tokens = output.sampled.tokens.tolist()
+        updates = []
+        for row, (job, span) in enumerate(zip(step.jobs, step.spans, strict=True)):
+            if (completion := self._open.get(job)) is None:
+                continue  # it ended after this step was launched
+            if span.targets:
+                completion.score_prompt(span.start, output.targets[row])
+            if span.sample:
+                self._scheduler.record(job, tokens[row])
+                updates.append((completion, completion.advance(output.sampled, row)))
+            elif span.start + len(span.tokens) == job.max_length:
+                updates.append((completion, completion.end("length")))
+            if completion.finished:
+                self._remove(job)
+        return updates
+
+    def _remove(self, job: Job) -> None:
+        del self._open[job]
+        self._scheduler.remove(job)
