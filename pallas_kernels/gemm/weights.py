@@ -10,9 +10,14 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float
 
+from pallas_kernels.gemm import tiles
+
 type Format = Literal["dense", "fp8", "mxfp4", "nvfp4"]
 
-BLOCK = 128  # a packed matrix is cut into square blocks of this side
+BLOCK = 128  # the side of an FP8 block, and the rows that share a global scale
+
+_encode = jax.jit(tiles.encode, static_argnums=0)
+_decode = jax.jit(tiles.decode, static_argnums=0)
 
 
 @jax.tree_util.register_dataclass
@@ -20,16 +25,17 @@ BLOCK = 128  # a packed matrix is cut into square blocks of this side
 class Weight:
     """A stack of [N, K] matrices. Every leaf starts with the stack's axes; the layout after them is private."""
 
-    values: Array
-    scales: Array | None
-    global_scale: Array | None
+    values: Array  # dense: [..., N, K]; packed: the words of `tiles.encode`
+    factor: Array | None  # packed: what the results of each 128 rows are multiplied by
     format: Format = dataclasses.field(metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:
         """(*leading, N, K)."""
-        *leading, n, k = self.values.shape
-        return (*leading, n, 2 * k if self.format in ("mxfp4", "nvfp4") else k)
+        if self.format == "dense":
+            return self.values.shape
+        *leading, n, k, _ = self.values.shape
+        return (*leading, n * tiles.TILE, k * tiles.TILE)
 
 
 def pack(
@@ -46,12 +52,14 @@ def pack(
     values = jnp.asarray(values)
     scales, global_scale = (None if a is None else jnp.asarray(a) for a in (scales, global_scale))
     _check_release_layout(format, values, scales, global_scale)
-    return Weight(values, scales, global_scale, format)
+    if scales is None:
+        return Weight(values, None, format)
+    return Weight(*_encode(format, values, scales, global_scale), format)
 
 
 def unpack(w: Weight) -> tuple[Array, Array | None, Array | None]:
     """The values, scales and global scale that `pack` was given, bit for bit."""
-    return w.values, w.scales, w.global_scale
+    return (w.values, None, None) if w.factor is None else _decode(w.format, w.values, w.factor)
 
 
 def dequantize(w: Weight, dtype: DTypeLike = jnp.float32) -> Float[Array, "*leading N K"]:
