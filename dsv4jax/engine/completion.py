@@ -27,9 +27,10 @@ class Completion:
         self.finished = False
         self._text = text
         self._grammar = grammar
-        self._stop_tokens = set(job.params.stop_token_ids)
+        self._stop_tokens = tuple(job.params.stop_token_ids)
         if grammar is not None or not job.params.ignore_eos:  # a grammar allows nothing after it
-            self._stop_tokens.add(eos_token_id)
+            self._stop_tokens += (eos_token_id,)
+        self._logprobs = job.params.logprobs
         self._started = False
         self._prompt_logprobs: list[float] = []
         self._prompt_top_logprobs: list[TopLogprobs] = []
@@ -48,9 +49,9 @@ class Completion:
         result = Result([token])
         if not self._started:
             self._start(result)
-        if job.params.logprobs is not None:
+        if self._logprobs is not None:
             result.logprobs = [float(sampled.logprobs[row])]
-            result.top_logprobs = [_top(sampled, row, job.params.logprobs)]
+            result.top_logprobs = [_top(sampled, row, self._logprobs)]
         if token in self._stop_tokens:
             return self._finish(result, "stop")
         if self._text is not None:
@@ -73,7 +74,7 @@ class Completion:
         result = Result()
         if not self._started:
             self._start(result)
-        if self.job.params.logprobs is not None:
+        if self._logprobs is not None:
             result.logprobs, result.top_logprobs = [], []
         return self._finish(result, reason)
 

@@ -6,7 +6,6 @@ import logging
 import queue
 import reprlib
 import threading
-import time
 from collections.abc import Callable, Iterable, Sequence
 
 from tokenizers import Tokenizer
@@ -63,7 +62,7 @@ class EngineCore:
         self._users: set[object] = set()  # who keeps the thread alive: `start`, and each call of `generate`
         self._stepping = False
         self._closed = False
-        self._step_began: float | None = None
+        self._current_step: object | None = None  # a new object for each, while it runs
         self._failure: str | None = None
         self._stats = self._scheduler.stats()
 
@@ -184,9 +183,9 @@ class EngineCore:
         threading.Thread(target=self._watch, args=(stopped,), name="dsv4jax-watchdog", daemon=True).start()
         try:
             while self._await_work():
-                self._step_began = time.monotonic()
+                self._current_step = object()
                 updates = self._stepper.step()
-                self._step_began = None
+                self._current_step = None
                 with self._lock:
                     self._deliver(updates)
         except BaseException as error:  # a panic in a Rust extension is not an Exception
@@ -237,9 +236,13 @@ class EngineCore:
             self._cancel([completion])
 
     def _watch(self, stopped: threading.Event) -> None:
-        while not stopped.wait(min(self._step_timeout_s / 4, 1)):
-            began = self._step_began
-            if began is not None and time.monotonic() - began > self._step_timeout_s:
+        # Counts its own waits and not the clock, so that suspending the process does not look like a hang.
+        tick_s = min(self._step_timeout_s / 4, 1)
+        watched, waited_s = None, 0.0
+        while not stopped.wait(tick_s):
+            step = self._current_step
+            watched, waited_s = step, waited_s + tick_s if step is not None and step is watched else 0.0
+            if waited_s >= self._step_timeout_s:
                 _log.error("A step has hung for more than %g s", self._step_timeout_s)
                 self._fail(f"a step has hung for more than {self._step_timeout_s:g} s")
                 return

@@ -52,10 +52,7 @@ class GrammarCompiler:
                 self._index = llguidance.LLTokenizer(self._tokenizer.to_str(), self._index_size, self._eos_token_id)
         # Verbose errors would quote the grammar and the parser's state to the client.
         limits = llguidance.LLParserLimits(verbose_errors=False)
-        try:
-            matcher = llguidance.LLMatcher(self._index, grammar, log_level=0, limits=limits)
-        except UnicodeEncodeError as error:
-            raise InvalidRequest(f"grammar is not valid Unicode: {error}") from None
+        matcher = llguidance.LLMatcher(self._index, grammar, log_level=0, limits=limits)
         if matcher.is_error():
             raise InvalidRequest(f"grammar is invalid: {matcher.get_error()}")
         return Grammar(matcher, self._vocab_size)

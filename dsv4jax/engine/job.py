@@ -27,14 +27,14 @@ class Job:
 
     # While it waits.
     overtaken: int = 0  # by younger requests that fitted when it did not
-    awaited: bytes | None = None  # digest of a prefix that it let another request compute first
+    awaited: bytes | None = None  # digest of a prefix that it lets another request compute first; then empty
 
     # While it runs.
     device: int = -1  # -1 when it does not
     slot: int = -1
     announced: bool = False  # the runner has had its Admission
     computed: int = 0  # positions that launched steps, or the prefix cache, cover
-    last_step: int = -1
+    last_turn: int = -1  # the number of its last span among all spans
     pages: list[int] = dataclasses.field(default_factory=list)
     window_blocks: list[int] = dataclasses.field(default_factory=list)
     first_block: int = 0  # entries of `window_blocks` before this one have been released
@@ -46,7 +46,7 @@ class Job:
     def pending(self) -> int:
         """How many tokens the next step could take. The last token of the output is never fed back."""
         length = len(self.tokens) + self.in_flight
-        if (self.in_flight and self.allowed is not None) or self.prompt_length < length == self.max_length:
+        if self.max_length == length > self.prompt_length or (self.allowed is not None and self.in_flight):
             return 0
         return length - self.computed
 

@@ -75,14 +75,17 @@ class Pool:
         self.held += 1
         return item
 
-    def share(self, key: bytes) -> int:
+    def worth(self, key: bytes) -> Worth:
+        return self._worth[self._by_key[key]]
+
+    def share(self, key: bytes, worth: Worth) -> int:
         """The item published under `key`, to read only."""
         item = self._by_key[key]
         if not self._holders[item]:
             del self._cached[self._worth[item]][item]
             self.held += 1
         self._holders[item] += 1
-        self._worth[item] = Worth.REUSED
+        self._worth[item] = worth
         return item
 
     def release(self, item: int) -> None:

@@ -51,13 +51,14 @@ class PrefixCache:
     def attach(self, job: Job, match: Match) -> None:
         """Gives the job its cached prefix, and pages for all its other tokens, so a prefill never waits for one."""
         window = self._window_after(match.resumable)
-        job.pages = [self.pages.share(digest) for digest in job.digests[: match.resumable]]
+        job.pages = [self.pages.share(digest, Worth.REUSED) for digest in job.digests[: match.resumable]]
         job.pages += [self.pages.allocate() for _ in range(match.resumable, pages_for(len(job.tokens)))]
-        job.window_blocks = [-1] * window.start + [self.blocks.share(_block_key(job, block)) for block in window]
+        job.window_blocks = [-1] * window.start + [self._share_block(_block_key(job, block)) for block in window]
         job.first_block = window.start
         job.computed = match.resumable * PAGE_TOKENS
         job.published = match.resumable
-        job.branches.add(match.known)
+        if match.known > match.resumable:
+            job.branches.add(match.known)
 
     def grow_window(self, job: Job, tokens: int) -> int:
         """Adds window blocks for up to this many more tokens, and returns how many have room."""
@@ -67,16 +68,17 @@ class PrefixCache:
             job.window_blocks.append(self.blocks.allocate())
         return tokens
 
-    def advance(self, job: Job) -> None:
-        """Publishes what the job has filled and releases the blocks behind its window, for later steps to use."""
-        if job.publishes and job.computed >= (job.published + 1) * PAGE_TOKENS:
-            self._publish(job)
-        while (job.first_block + 1) * WINDOW_BLOCK_TOKENS <= job.computed - self._reach:
-            self.blocks.release(job.window_blocks[job.first_block])
-            job.first_block += 1
+    def advance(self, jobs: list[Job]) -> None:
+        """Publishes what each job has filled and releases the blocks behind its window, for later steps to use."""
+        for job in jobs:
+            if job.computed // PAGE_TOKENS > job.published and job.publishes:
+                self._publish(job)
+            while job.first_block < (job.computed - self._reach) // WINDOW_BLOCK_TOKENS:
+                self.blocks.release(job.window_blocks[job.first_block])
+                job.first_block += 1
 
     def detach(self, job: Job) -> None:
-        self.advance(job)
+        self.advance([job])
         for block in job.window_blocks[job.first_block :]:
             self.blocks.release(block)
         # Last page first, so that a prefix is evicted from its end.
@@ -91,6 +93,11 @@ class PrefixCache:
         self.pages.forget_all()
         self.blocks.forget_all()
 
+    def _share_block(self, key: bytes) -> int:
+        # One request resuming where another ended is a conversation, which moves on and leaves the block behind.
+        # A request that resumes anywhere else has found a branch point.
+        return self.blocks.share(key, Worth.USEFUL if self.blocks.worth(key) == Worth.USEFUL else Worth.REUSED)
+
     def _window_after(self, pages: int) -> range:
         """The window blocks that the token after this many pages reads."""
         return range(max(pages * PAGE_TOKENS - self._reach, 0) // WINDOW_BLOCK_TOKENS, pages * _BLOCKS_PER_PAGE)
@@ -104,13 +111,14 @@ class PrefixCache:
             if not self._is_landmark(job, page):
                 for block in self._window_after(page):
                     self.blocks.demote(_block_key(job, block))
+            worth = Worth.REUSED if page + 1 in job.branches else Worth.USEFUL
             for block in self._window_after(page + 1):
                 if block >= job.first_block:
-                    self.blocks.publish(job.window_blocks[block], _block_key(job, block), Worth.USEFUL)
+                    self.blocks.publish(job.window_blocks[block], _block_key(job, block), worth)
             job.published += 1
 
     @staticmethod
     def _is_landmark(job: Job, pages: int) -> bool:
         """Whether a later request is likely to resume after this many pages."""
         prompt_end = (job.prompt_length - 1) // PAGE_TOKENS <= pages <= job.prompt_length // PAGE_TOKENS
-        return prompt_end or pages in job.branches or pages % _LANDMARK_PAGES == 0
+        return prompt_end or pages % _LANDMARK_PAGES == 0

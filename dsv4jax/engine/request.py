@@ -124,7 +124,7 @@ class SamplingParams:
             object.__setattr__(self, field, value)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class Result:
     """A whole completion or, when streamed, what it gained since the last one.
 
@@ -147,6 +147,8 @@ class Result:
         self.text += delta.text
         self.cached_tokens += delta.cached_tokens
         self.finish_reason, self.error = delta.finish_reason, delta.error
+        if delta.logprobs is None and delta.prompt_logprobs is None:
+            return
         for field in ("logprobs", "top_logprobs", "prompt_logprobs", "prompt_top_logprobs"):
             if (more := getattr(delta, field)) is not None:
                 if getattr(self, field) is None:

@@ -2,9 +2,10 @@
 
 import bisect
 import dataclasses
+import itertools
 import operator
 
-from dsv4jax.cache.units import PAGE_TOKENS
+from dsv4jax.cache.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS
 from dsv4jax.engine.job import Job
 from dsv4jax.engine.pages import min_window_blocks, pages_for
 from dsv4jax.engine.plan import LAST_SAMPLED, Admission, Limits, Span
@@ -17,6 +18,7 @@ _MAX_PASSED_OVER = 16  # requests that do not fit, in one look at the queue
 _PREFILL_TOKENS_PER_REQUEST = 1024
 _AFFINITY_REQUESTS = 4  # how much more load any prefix hit is worth, beside the prefill that it saves
 
+_LAST_SAMPLED = (LAST_SAMPLED,)
 _by_arrival = operator.attrgetter("arrival")
 
 
@@ -64,6 +66,8 @@ class Scheduler:
         self._waiting: list[Job] = []  # oldest first
         self._promised: dict[bytes, Job] = {}  # pages that a running prefill has yet to reach, by digest
         self._may_admit = False  # something has changed since the last look at the queue
+        self._constrained = 0  # running requests with a grammar
+        self._turns = itertools.count()
         self._arrivals = self._steps = self._preemptions = 0
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
 
@@ -93,10 +97,10 @@ class Scheduler:
         if self._may_admit:
             self._admit()
         for device in self._devices:
+            first = len(step.jobs)
             self._plan_device(device, step)
-        # Only now, so that nothing a span writes or reads is given to another span of the same step.
-        for job in step.jobs:
-            self._devices[job.device].cache.advance(job)
+            # Only now, so that nothing a span writes or reads is given to another span of the same step.
+            device.cache.advance(step.jobs[first:])
         self._steps += bool(step.spans)
         return step
 
@@ -110,8 +114,7 @@ class Scheduler:
 
     def mostly_constrained(self) -> bool:
         """Whether at least half of the running requests follow a grammar."""
-        masks = [job.allowed is not None for device in self._devices for job in device.running]
-        return 2 * sum(masks) >= len(masks)
+        return 2 * self._constrained >= sum(len(device.running) for device in self._devices)
 
     def stats(self) -> Stats:
         return Stats(
@@ -164,7 +167,9 @@ class Scheduler:
                     job.awaited = job.digests[page]
                     leader.branches.add(page + 1)
                     break
-        return job.awaited in self._promised
+        if job.awaited is not None and job.awaited not in self._promised:
+            job.awaited = b""
+        return bool(job.awaited)
 
     def _place(self, job: Job) -> bool:
         if self._prefix_cache:
@@ -183,6 +188,7 @@ class Scheduler:
         job.device, job.slot = device.index, device.free_slots.pop()
         job.announced, job.publishes = False, self._prefix_cache
         bisect.insort(device.running, job, key=_by_arrival)
+        self._constrained += job.allowed is not None
         device.backlog += len(job.tokens) - job.computed
         if job.publishes:
             self._promised.update(dict.fromkeys(job.digests[match.resumable :], job))
@@ -205,6 +211,7 @@ class Scheduler:
         device.running.remove(job)
         device.free_slots.append(job.slot)
         job.device = -1
+        self._constrained -= job.allowed is not None
         self._may_admit = True
 
     def _withdraw_promises(self, job: Job, start: int, end: int) -> None:
@@ -240,9 +247,19 @@ class Scheduler:
         chunk = self._limits.chunk_size
         room = chunk - min(sum(job.pending for job in prefills), (chunk + self._steps % 4) // 4)
         if len(decodes) > room:
-            decodes = sorted(decodes, key=operator.attrgetter("last_step"))[:room]
+            decodes = sorted(decodes, key=operator.attrgetter("last_turn"))[:room]
         for job in decodes:
-            self._add_span(device, job, 1, step)
+            if job.in_flight and (job.computed + 1) % WINDOW_BLOCK_TOKENS > 1:
+                # Nearly every span is one of these, which neither starts nor ends a block, so it has a short path.
+                step.spans.append(
+                    Span(device.index, job.slot, job.computed, _LAST_SAMPLED, job.pages, job.window_blocks, True)
+                )
+                step.jobs.append(job)
+                job.in_flight += 1
+                job.computed += 1
+                job.last_turn = next(self._turns)
+            else:
+                self._add_span(device, job, 1, step)
         if prefills and len(decodes) < chunk:
             for job, tokens in self._share_prefill(device, prefills, chunk - len(decodes)).items():
                 self._add_span(device, job, tokens, step)
@@ -273,7 +290,7 @@ class Scheduler:
             )
         start, end = job.computed, job.computed + tokens
         sample = len(job.tokens) + job.in_flight == end < job.max_length
-        ids = [LAST_SAMPLED] if job.in_flight else job.tokens[start:end]
+        ids = _LAST_SAMPLED if job.in_flight else job.tokens[start:end]
         span = Span(device.index, job.slot, start, ids, job.pages, job.window_blocks, sample)
         if job.unscored:
             span.targets = job.tokens[start + 1 : min(end + 1, job.prompt_length)]
@@ -282,6 +299,6 @@ class Scheduler:
             job.in_flight += 1
         if start // PAGE_TOKENS < end // PAGE_TOKENS:
             self._withdraw_promises(job, start, end)
-        job.computed, job.last_step = end, self._steps
+        job.computed, job.last_turn = end, next(self._turns)
         step.spans.append(span)
         step.jobs.append(job)

@@ -1,13 +1,11 @@
 """A runner with no JAX, which checks that each step reads back exactly what the request's own past wrote."""
 
 import dataclasses
-import json
 import threading
 import time
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from dsv4jax.cache.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS
 from dsv4jax.engine.pages import min_window_blocks, pages_for, window_reach
@@ -24,25 +22,6 @@ def make_limits(devices=1, slots=4, chunk_size=256, max_context=2048, window=128
     return Limits(
         devices, slots, chunk_size=chunk_size, max_context=max_context, window=window, vocab_size=vocab_size, **pools
     )
-
-
-def byte_tokenizer() -> Tokenizer:
-    """Ids 0 and 1 are the begin and end markers, and byte b is b + 2."""
-    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    hidden = [byte for byte in range(256) if byte not in visible]
-    letters = {byte: chr(byte) for byte in visible} | {byte: chr(256 + i) for i, byte in enumerate(hidden)}
-    markers = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"]
-    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    vocab = {marker: i for i, marker in enumerate(markers)} | {letters[byte]: byte + 2 for byte in range(256)}
-    spec = {
-        "version": "1.0",
-        "added_tokens": [{"id": i, "content": marker, **flags} for i, marker in enumerate(markers)],
-        "pre_tokenizer": byte_level,
-        "decoder": byte_level,
-        "model": {"type": "BPE", "vocab": vocab, "merges": []},
-    }
-    return Tokenizer.from_str(json.dumps(spec))
 
 
 def _mix(state: int, value: int) -> int:
