@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32, UInt8
 
 from pallas_kernels import quantizers
+from pallas_kernels.backend import Gpu
 
 type Layer = int | Int32[Array, ""]
 
@@ -43,6 +44,16 @@ class Pool:
         if not self.quantized:
             return x
         return quantizers.straight_through(x, self.decode(*self.encode(lax.stop_gradient(x))))
+
+    def obstacle(self, dtype: DTypeLike, width: int, gpu: Gpu | None) -> str | None:
+        """Why the fused kernels cannot fill or read this pool with vectors of `width` from activations of `dtype`."""
+        if not self.packed or dtype != jnp.bfloat16:
+            return f"it needs bfloat16 and the quantised cache, not {dtype} and a pool of {self.data.dtype}"
+        if width < 64 or width & (width - 1):
+            return f"the width must be a power of two from 64, not {width}"
+        if gpu is not None and gpu.compute_capability < 89:
+            return f"it needs the FP8 casts of sm89, and this is sm{gpu.compute_capability}"
+        return None
 
     def allocate(self, layers: int, rows: int, width: int, dtype: DTypeLike, *, packed: bool) -> Self:
         """A zeroed pool of this one's kind."""

@@ -1,6 +1,7 @@
-"""RMS normalisation and the rotary embedding, in float32."""
+"""RMS normalisation, the rotary embedding and the Hadamard transform, in float32."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Float32
 
@@ -24,3 +25,15 @@ def rotate(
     a, b = tail[..., 0::2], tail[..., 1::2]
     turned = jnp.stack([a * cos - b * sin, a * sin + b * cos], -1).reshape(tail.shape)
     return jnp.concatenate([x[..., : -2 * pairs], turned.astype(x.dtype)], -1)
+
+
+def norm(x: Float[Array, "*rows width"], gain: Float32[Array, "width"], eps: float) -> Float[Array, "*rows width"]:
+    return (rms(x, eps) * gain).astype(x.dtype)
+
+
+def hadamard(x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
+    """The orthogonal Hadamard transform in Sylvester order, which spreads outliers before FP4 rounding."""
+    index = np.arange(x.shape[-1])
+    signs = (-1.0) ** np.bitwise_count(index[:, None] & index)
+    product = jnp.dot(x, signs.astype(x.dtype), precision="highest", preferred_element_type=jnp.float32)
+    return (product * len(index) ** -0.5).astype(x.dtype)

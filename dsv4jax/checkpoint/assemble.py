@@ -1,0 +1,94 @@
+"""Fills the model's stacks on their devices a layer at a time, so that the host holds one layer's matrix at most."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from dsv4jax.checkpoint.layout import Stack
+from dsv4jax.parallel.mesh import weight_spec
+from dsv4jax.progress import progress_bar
+from pallas_kernels import gemm
+
+
+class Source(Protocol):
+    def format(self, stack: Stack) -> gemm.Format: ...
+
+    def array(self, stack: Stack, layer: int) -> np.ndarray | jax.Array:
+        """One layer of a weight that is not a matrix."""
+        ...
+
+    def matrix(self, stack: Stack, layer: int, sharding: NamedSharding) -> tuple[jax.Array, ...]:
+        """One layer's arguments for `gemm.pack`, with the experts, if any, on the first axis."""
+        ...
+
+
+def assemble(
+    stacks: Iterable[Stack], source: Source, mesh: Mesh, dtype: np.dtype, *, progress: bool = False
+) -> dict[str, Any]:
+    stacks, weights = list(stacks), {}
+
+    def size(stack: Stack) -> int:
+        return int(np.prod(stack.layer_shape)) * (stack.experts or 1)
+
+    with progress_bar("Loading weights", sum(size(s) * len(s.layers) for s in stacks), progress) as advance:
+        for stack in stacks:
+            sharding = NamedSharding(mesh, weight_spec(stack.path))
+            if stack.kind != "matrix":
+                weights[stack.path] = jax.device_put(_stack_arrays(stack, source, dtype), sharding)
+                advance(size(stack) * len(stack.layers))
+                continue
+            weight = None
+            for index, layer in enumerate(stack.layers):
+                arrays = source.matrix(stack, layer, NamedSharding(mesh, PartitionSpec(*sharding.spec[1:])))
+                static = (source.format(stack), stack.groups, sharding)
+                weight = _allocate(arrays, len(stack.layers), *static) if weight is None else weight
+                # Waiting keeps the host from reading ahead of the transfers.
+                weight = jax.block_until_ready(_fill(weight, arrays, index, *static))
+                advance(size(stack))
+            weights[stack.path] = weight
+    return weights
+
+
+def _stack_arrays(stack: Stack, source: Source, dtype: np.dtype) -> np.ndarray | jax.Array:
+    if stack.kind == "embedding":
+        return source.array(stack, 0).astype(dtype)
+    stacked = np.empty((len(stack.layers), *stack.layer_shape), np.int32 if stack.kind == "ids" else np.float32)
+    for index, layer in enumerate(stack.layers):
+        stacked[index] = source.array(stack, layer)
+    return stacked
+
+
+def _pack(arrays: tuple[jax.Array, ...], format: gemm.Format, groups: int) -> gemm.Weight:
+    return gemm.pack(format, *(a.reshape(groups, -1, *a.shape[1:]) if groups else a for a in arrays))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _allocate(
+    arrays: tuple[jax.Array, ...], layers: int, format: gemm.Format, groups: int, sharding: NamedSharding
+) -> gemm.Weight:
+    zeros = jax.tree.map(lambda a: jnp.zeros((layers, *a.shape), a.dtype), _pack(arrays, format, groups))
+    return lax.with_sharding_constraint(zeros, sharding)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5), donate_argnums=0)
+def _fill(
+    weight: gemm.Weight,
+    arrays: tuple[jax.Array, ...],
+    index: int,
+    format: gemm.Format,
+    groups: int,
+    sharding: NamedSharding,
+) -> gemm.Weight:
+    def on_device(weight: gemm.Weight, arrays: tuple[jax.Array, ...], index: jax.Array) -> gemm.Weight:
+        layer = _pack(arrays, format, groups)
+        return jax.tree.map(lambda stack, new: lax.dynamic_update_index_in_dim(stack, new, index, 0), weight, layer)
+
+    specs = (sharding.spec, PartitionSpec(*sharding.spec[1:]), PartitionSpec())
+    fill = jax.shard_map(on_device, mesh=sharding.mesh, in_specs=specs, out_specs=sharding.spec, check_vma=False)
+    return fill(weight, arrays, index)

@@ -1,0 +1,141 @@
+"""`dsv4jax.load`."""
+
+import logging
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+from tokenizers import Tokenizer
+
+from dsv4jax.byte_tokenizer import byte_tokenizer
+from dsv4jax.checkpoint import safetensors
+from dsv4jax.checkpoint.assemble import Source, assemble
+from dsv4jax.checkpoint.layout import stacks
+from dsv4jax.checkpoint.names import release_names
+from dsv4jax.checkpoint.seeded import SeededWeights
+from dsv4jax.checkpoint.stored import StoredWeights
+from dsv4jax.config import FLASH, NANO, PRO, SPARSE_RATIO, Config
+from dsv4jax.model.model import Model
+from dsv4jax.model.parts import Setup
+from dsv4jax.parallel.exchange import Exchange
+from dsv4jax.parallel.mesh import make_mesh
+from pallas_kernels.backend import Backend, resolve
+from pallas_kernels.quantizers import FP4_BLOCK, FP8_BLOCK
+
+logger = logging.getLogger(__name__)
+
+_PRESETS = {"flash": FLASH, "pro": PRO}
+
+
+def load(
+    source: str | os.PathLike[str] = "nano",
+    mesh: int | Mesh = 1,
+    dtype: DTypeLike = "bfloat16",
+    quantize_cache: bool = True,
+    backend: str | Backend = "auto",
+    *,
+    random_weights: bool = False,
+    config_overrides: Mapping[str, Any] | None = None,
+    progress: bool = False,
+) -> Model:
+    """Loads DeepSeek-V4, with its weights packed as they are stored.
+
+    Args:
+        source: a folder, a Hugging Face id, or `nano`, the bundled model. With `random_weights`, also `flash` or `pro`.
+        mesh: a device count or a mesh. Experts and requests are split over it.
+        dtype: of the activations, `bfloat16` or `float32`.
+        quantize_cache: True is the released model, with FP8 cache rows and an FP4 indexer.
+        backend: `auto`, `pallas`, `triton` or `xla`.
+        random_weights: makes seeded weights on the devices, and reads only the config and the tokenizer.
+        config_overrides: fields of config.json to replace.
+        progress: shows a progress bar.
+    """
+    folder, tokenizer = None, None
+    if source == "nano":
+        config, tokenizer, random_weights = NANO, byte_tokenizer(), True
+    elif random_weights and isinstance(source, str) and source in _PRESETS:
+        config = _PRESETS[source]
+    else:
+        folder = _fetch(source, "config.json", "tokenizer.json")
+        config, tokenizer = _read_config(folder / "config.json"), _read_tokenizer(folder / "tokenizer.json")
+    config = config.override(config_overrides or {})
+    setup = make_setup(config, mesh, dtype, quantize_cache, backend)
+
+    weights: Source
+    if random_weights:
+        logger.warning("%s has seeded random weights: it exercises the engine, and its text means nothing", source)
+        weights = SeededWeights(config.n_routed_experts, setup.dtype)
+    else:
+        folder = _fetch(source, "*.safetensors", safetensors.INDEX)
+        weights = check_tensors(
+            setup, safetensors.read_headers(folder), "num_hidden_layers" in (config_overrides or {})
+        )
+    logger.info("Loading %s on %d devices, with the %s backend", source, setup.mesh.size, setup.backend.name)
+    return Model(setup, assemble(stacks(config), weights, setup.mesh, setup.dtype, progress=progress), tokenizer)
+
+
+def make_setup(
+    config: Config, mesh: int | Mesh, dtype: DTypeLike, quantize_cache: bool, backend: str | Backend
+) -> Setup:
+    if dtype not in ("bfloat16", "float32", jnp.bfloat16, jnp.float32):
+        raise ValueError(f"dtype must be bfloat16 or float32, not {dtype!r}")
+    plain, key = config.head_dim - config.qk_rope_head_dim, config.index_head_dim
+    if quantize_cache and (plain < FP8_BLOCK or plain % FP8_BLOCK):
+        raise ValueError(f"quantize_cache needs head_dim - qk_rope_head_dim in blocks of {FP8_BLOCK}, not {plain}")
+    if quantize_cache and SPARSE_RATIO in config.ratios and (key < FP4_BLOCK or key & (key - 1)):
+        raise ValueError(f"quantize_cache needs index_head_dim to be a power of two from {FP4_BLOCK}, not {key}")
+    mesh = make_mesh(mesh, config.n_routed_experts)
+    exchange = Exchange(mesh.size, config.n_routed_experts // mesh.size)
+    return Setup(config, mesh, exchange, jnp.dtype(dtype), quantize_cache, resolve(backend, mesh.devices.flat[0]))
+
+
+def check_tensors(setup: Setup, tensors: Mapping[str, safetensors.Tensor], fewer_layers: bool = False) -> StoredWeights:
+    """Matches a checkpoint's headers with the model's weights, in both directions."""
+    config = setup.config
+    stored = StoredWeights(release_names(tensors), stacks(config), config.n_routed_experts, setup.dtype)
+    kept = tuple(f"layers.{layer}." for layer in range(config.num_hidden_layers))
+    unused = [
+        name for name in stored.unused if not (fewer_layers and name.startswith("layers.")) or name.startswith(kept)
+    ]
+    if unused:
+        raise ValueError(
+            f"DeepSeek-V4 with this config has no place for {len(unused)} tensors: {', '.join(unused[:5])}"
+        )
+    return stored
+
+
+def _fetch(source: str | os.PathLike[str], *patterns: str) -> Path:
+    """The folder that `source` names, once it holds the files that match `patterns`."""
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        return folder
+    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) or folder.exists():
+        raise FileNotFoundError(f"{source} is not a folder, a Hugging Face id such as owner/name, or nano")
+    try:
+        return Path(huggingface_hub.snapshot_download(source, allow_patterns=list(patterns)))
+    except OSError as error:
+        raise OSError(f"{source} is not a folder, and Hugging Face did not supply it: {error}") from error
+
+
+def _read_config(file: Path) -> Config:
+    raw = safetensors.read_json(file)
+    try:
+        return Config.from_json(raw)
+    except ValueError as error:
+        raise ValueError(f"{file}: {error}") from None
+
+
+def _read_tokenizer(file: Path) -> Tokenizer | None:
+    if not file.exists():
+        return None
+    safetensors.refuse_lfs_pointer(file)
+    try:
+        return Tokenizer.from_str(file.read_text("utf-8-sig"))
+    except Exception as error:  # the package raises nothing narrower
+        raise ValueError(f"{file} is not a tokenizer: {error}") from None

@@ -1,0 +1,85 @@
+"""Compiles the engine's programs over the mesh, and holds the state that they pass on."""
+
+import functools
+import os
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from dsv4jax.engine.programs import State
+from dsv4jax.model.model import Model
+from dsv4jax.parallel.mesh import BY_REQUEST, weight_specs
+from dsv4jax.progress import progress_bar
+
+# By default XLA leaves loops and collectives out of its CUDA graphs, and launches their kernels one by one.
+GPU_OPTIONS = {
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,COLLECTIVES,WHILE",
+    "xla_gpu_command_buffer_unroll_loops": True,
+}
+
+
+class Program(NamedTuple):
+    """`function([model,] state, *inputs) -> (state, *outputs)`, as one device runs it."""
+
+    function: Callable[..., tuple[Any, ...]]
+    inputs: tuple[Any, ...]  # global shapes, or arrays
+    input_spec: PartitionSpec = BY_REQUEST
+    outputs: int = 1
+    needs_model: bool = False
+
+
+class Compiled:
+    def __init__(self, model: Model, make_state: Callable[[], State], programs: dict[Hashable, Program]):
+        self._mesh, self._programs = model.setup.mesh, programs
+        # Flattening the model at every call would cost more host time than the dispatch.
+        self._weights, self._structure = jax.tree.flatten(model)
+        self._weight_specs = self._structure.flatten_up_to(weight_specs(model))
+        self._state_specs = jax.eval_shape(make_state).specs()
+        self._executables: dict[Hashable, jax.stages.Compiled] = {}
+        self.state: State = jax.jit(self._on_each_device(make_state, (), self._state_specs))()
+
+    def __call__(self, key: Hashable, *inputs: Any) -> list[jax.Array]:
+        """Queues a program, compiling it first if warm-up has not."""
+        if key not in self._executables:
+            self._executables[key] = self._compile(self.lower(key))
+        weights = self._weights if self._programs[key].needs_model else []
+        self.state, *outputs = self._executables[key](weights, self.state, *inputs)
+        return outputs
+
+    def compile_all(self, keys: Iterable[Hashable], progress: bool) -> None:
+        """Tracing holds the interpreter, but XLA compiles one program while the next is traced."""
+        keys = [key for key in keys if key not in self._executables]
+        with progress_bar("Compiling", len(keys), progress) as advance, ThreadPoolExecutor(os.cpu_count()) as pool:
+            futures = {}
+            for key in keys:
+                futures[key] = pool.submit(self._compile, self.lower(key))
+                futures[key].add_done_callback(lambda _: advance(1))
+            self._executables |= {key: future.result() for key, future in futures.items()}
+
+    def executable(self, key: Hashable) -> jax.stages.Compiled:
+        self.compile_all([key], progress=False)
+        return self._executables[key]
+
+    def lower(self, key: Hashable) -> jax.stages.Lowered:
+        program = self._programs[key]
+
+        def function(weights: list[jax.Array], state: State, *inputs: Any) -> tuple[Any, ...]:
+            model = [self._structure.unflatten(weights)] if program.needs_model else []
+            return program.function(*model, state, *inputs)
+
+        function.__name__ = "_".join(map(str, key)) if isinstance(key, tuple) else str(key)
+        weights, weight_specs = (self._weights, self._weight_specs) if program.needs_model else ([], [])
+        in_specs = (weight_specs, self._state_specs, *[program.input_spec] * len(program.inputs))
+        sharded = self._on_each_device(function, in_specs, (self._state_specs, *[BY_REQUEST] * program.outputs))
+        abstract = functools.partial(jax.ShapeDtypeStruct, sharding=NamedSharding(self._mesh, program.input_spec))
+        inputs = jax.tree.map(lambda x: abstract(x.shape, x.dtype), program.inputs)
+        return jax.jit(sharded, donate_argnums=1, keep_unused=True).lower(weights, self.state, *inputs)
+
+    def _compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+        return lowered.compile(GPU_OPTIONS if self._mesh.devices.flat[0].platform == "gpu" else None)
+
+    def _on_each_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+        return jax.shard_map(function, mesh=self._mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)

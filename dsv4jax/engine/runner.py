@@ -1,0 +1,205 @@
+"""Turns the scheduler's plans into device programs, and their outputs into scores."""
+
+import bisect
+import dataclasses
+import functools
+from collections.abc import Hashable, Sequence
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from dsv4jax.cache.cache import Capacity
+from dsv4jax.cache.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS
+from dsv4jax.engine import programs, sampling
+from dsv4jax.engine.compiled import Compiled, Program
+from dsv4jax.engine.plan import Admission, Limits, Scores, Span, StepOutput
+from dsv4jax.engine.programs import ROW_WORDS, SCORE_TOKENS, TOKEN_WORDS, State
+from dsv4jax.engine.sampling import History, Settings
+from dsv4jax.model.model import Model
+from dsv4jax.parallel.mesh import BY_REQUEST
+
+
+def token_buckets(chunk_size: int, on_gpu: bool) -> list[int]:
+    """The step sizes that get compiled. On a CPU a compilation costs far more than padding does."""
+    smallest, growth = (1, 2) if on_gpu else (8, 8)
+    return [size for power in range(chunk_size.bit_length()) if (size := smallest * growth**power) < chunk_size] + [
+        chunk_size
+    ]
+
+
+def _scores(report: np.ndarray) -> Scores:
+    ids, bits = np.split(report, 2, axis=1)
+    logprobs = bits.view(np.float32)
+    return Scores(ids[:, 0], logprobs[:, 0], ids[:, 1:], logprobs[:, 1:])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pending:
+    report: jax.Array
+    rows: np.ndarray  # of the report, for each span
+    target_reports: list[jax.Array]  # [devices * SCORE_TOKENS, ...] for each tile of the step's tokens
+    targets: dict[int, tuple[int, slice]]  # a span's device, and its place in the tiles
+
+    def wait(self) -> StepOutput:
+        targets = {}
+        if self.targets:
+            tiles = [np.asarray(tile).reshape(-1, SCORE_TOKENS, tile.shape[1]) for tile in self.target_reports]
+            joined = np.concatenate(tiles, 1)
+            targets = {index: _scores(joined[place]) for index, place in self.targets.items()}
+        return StepOutput(_scores(np.asarray(self.report)[self.rows]), targets)
+
+
+class DeviceRunner:
+    """The `Runner` for a real model."""
+
+    def __init__(self, model: Model, limits: Limits):
+        self.limits, mesh = limits, model.setup.mesh
+        self.buckets = token_buckets(limits.chunk_size, mesh.devices.flat[0].platform == "gpu")
+        capacity = Capacity(limits.slots, limits.pages, limits.window_blocks, limits.max_context)
+        self._programs = self._describe_programs()
+        self.run = Compiled(
+            model, functools.partial(State.zeros, model.setup, capacity, limits.chunk_size), self._programs
+        )
+        self._settings = np.zeros((limits.devices, limits.slots, len(Settings._fields)), np.int32)
+        self._plain = np.ones((limits.devices, limits.slots), bool)
+        self._allow_all = {
+            rows: jax.device_put(self._full_masks(rows), NamedSharding(mesh, BY_REQUEST))
+            for rows in map(self._rows, self.buckets)
+        }
+
+    def warm_up(self, progress: bool) -> None:
+        """Compiles every program, and runs each step once on padding, which loads its kernels and builds its graph."""
+        self.run.compile_all(self._programs, progress)
+        for bucket in self.buckets:
+            _, logits, rows = self.run(("step", bucket), self.encode([], bucket)[0])
+            outputs = self.run(("resample", self._rows(bucket)), logits, rows, self._allow_all[self._rows(bucket)])
+            jax.block_until_ready(outputs)
+
+    def launch(self, admissions: Sequence[Admission], spans: Sequence[Span]) -> _Pending:
+        for admission in admissions:
+            self._admit(admission)
+        loads = [0] * self.limits.devices
+        for span in spans:
+            loads[span.device] += len(span.tokens)
+        bucket = self.buckets[bisect.bisect_left(self.buckets, max(loads))]
+        words, rows, starts, plain = self.encode(spans, bucket)
+        report, logits, row_words = self.run(("step", bucket), words)
+        if not plain:
+            (report,) = self.run(("resample", self._rows(bucket)), logits, row_words, self._masks(spans, rows, bucket))
+        report.copy_to_host_async()
+        return _Pending(report, rows, *self._score_targets(spans, starts))
+
+    def encode(self, spans: Sequence[Span], bucket: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
+        """The step's input; each span's row and first token; and whether plain draws serve them all."""
+        devices, row_count = self.limits.devices, self._rows(bucket)
+        batch = np.zeros((devices, bucket, TOKEN_WORDS), np.int32)
+        batch[..., 1] = -1
+        used, sampled, facts, singles = [0] * devices, [0] * devices, [], []
+        for span in spans:
+            device, start, count = span.device, span.start, len(span.tokens)
+            first = used[device]
+            if count == 1:  # decoding, where a NumPy call per request would dominate the host's time
+                page, block = span.pages[start // PAGE_TOKENS], span.window_blocks[start // WINDOW_BLOCK_TOKENS]
+                singles.append((device, first, span.tokens[0], start, span.slot, page, block))
+            else:
+                batch[device, first : first + count] = _token_words(span)
+            facts.append((device, sampled[device], span.slot, first, count, start, span.sample))
+            used[device] += count
+            sampled[device] += 1
+        single = np.array(singles, np.int32).reshape(-1, 2 + TOKEN_WORDS)
+        batch[single[:, 0], single[:, 1]] = single[:, 2:]
+
+        on, row, slot, firsts, counts, starts, samples = np.array(facts, np.int32).reshape(-1, 7).T
+        rows = np.zeros((devices, row_count, ROW_WORDS), np.int32)
+        rows[..., 1] = -1
+        rows[on, row, :3] = np.stack([firsts + counts - 1, np.where(samples, slot, -1), starts + counts], 1)
+        rows[on, row, 3:] = self._settings[on, slot]
+        words = np.concatenate([batch.swapaxes(1, 2).reshape(devices, -1), rows.reshape(devices, -1)], 1)
+        return words.ravel(), on * row_count + row, firsts, bool((self._plain[on, slot] | (samples == 0)).all())
+
+    def _rows(self, bucket: int) -> int:
+        return min(bucket, self.limits.slots)
+
+    def _table_rows(self) -> tuple[np.ndarray, np.ndarray]:
+        pages, blocks = (-(-self.limits.max_context // unit) for unit in (PAGE_TOKENS, WINDOW_BLOCK_TOKENS))
+        return np.zeros(pages, np.int32), np.zeros(blocks, np.int32)
+
+    def _full_masks(self, rows: int) -> np.ndarray:
+        return np.full((self.limits.devices * rows, -(-self.limits.vocab_size // 32)), -1, np.int32)
+
+    def _describe_programs(self) -> dict[Hashable, Program]:
+        devices, vocabulary, everywhere = self.limits.devices, self.limits.vocab_size, PartitionSpec()
+
+        def shape(*sizes: int, dtype: type = np.int32) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(sizes, dtype)
+
+        table: dict[Hashable, Program] = {}
+        for bucket in reversed(self.buckets):
+            rows = self._rows(bucket)
+            words = shape(devices * (bucket * TOKEN_WORDS + rows * ROW_WORDS))
+            step = functools.partial(programs.step, tokens=bucket)
+            table["step", bucket] = Program(step, (words,), outputs=3, needs_model=True)
+            inputs = shape(devices * rows, vocabulary, dtype=np.float32), shape(devices * rows, ROW_WORDS)
+            table["resample", rows] = Program(programs.resample, (*inputs, self._full_masks(rows)))
+        history = History(shape(vocabulary), shape(vocabulary, dtype=np.float32))  # type: ignore[arg-type]
+        table["score"] = Program(programs.score, (shape(devices), shape(devices * SCORE_TOKENS)), needs_model=True)
+        table["set_tables"] = Program(programs.set_tables, (shape(2), *self._table_rows()), everywhere, outputs=0)
+        table["set_history"] = Program(programs.set_history, (shape(2), history), everywhere, outputs=0)
+        return table
+
+    def _admit(self, admission: Admission) -> None:
+        params, vocabulary = admission.params, self.limits.vocab_size
+        place = (admission.device, admission.slot)
+        self._settings[place] = Settings.encode(params, admission.seed, vocabulary)
+        self._plain[place] = sampling.is_plain(params)
+        where, (pages, blocks) = np.array(place, np.int32), self._table_rows()
+        pages[: len(admission.pages)] = admission.pages
+        blocks[: len(admission.window_blocks)] = admission.window_blocks
+        self.run("set_tables", where, pages, blocks)
+        if sampling.adjusts(params):
+            counts, bias = np.zeros(vocabulary, np.int32), np.zeros(vocabulary, np.float32)
+            counts[np.asarray(admission.prompt)] = 1
+            np.add.at(counts, np.asarray(admission.output, np.int32), 2)
+            bias[list(params.logit_bias)] = list(params.logit_bias.values())
+            self.run("set_history", where, History(counts, bias))  # type: ignore[arg-type]
+
+    def _masks(self, spans: Sequence[Span], rows: np.ndarray, bucket: int) -> np.ndarray | jax.Array:
+        constrained = [(row, span.allowed) for row, span in zip(rows, spans, strict=True) if span.allowed is not None]
+        if not constrained:
+            return self._allow_all[self._rows(bucket)]
+        masks = self._full_masks(self._rows(bucket))
+        for row, allowed in constrained:
+            masks[row] = allowed
+        return masks
+
+    def _score_targets(
+        self, spans: Sequence[Span], starts: np.ndarray
+    ) -> tuple[list[jax.Array], dict[int, tuple[int, slice]]]:
+        places = {
+            index: (span.device, slice(starts[index], starts[index] + len(span.targets)))
+            for index, span in enumerate(spans)
+            if len(span.targets)
+        }
+        if not places:
+            return [], {}
+        end, devices = max(tokens.stop for _, tokens in places.values()), self.limits.devices
+        targets = np.zeros((devices, end + SCORE_TOKENS), np.int32)
+        for index, place in places.items():
+            targets[place] = spans[index].targets
+        reports = []
+        for start in range(0, end, SCORE_TOKENS):
+            tile = targets[:, start : start + SCORE_TOKENS].ravel()
+            reports += self.run("score", np.full(devices, start, np.int32), tile)
+        return reports, places
+
+
+def _token_words(span: Span) -> np.ndarray:
+    positions = np.arange(span.start, span.start + len(span.tokens))
+
+    def look_up(table: Sequence[int], unit: int) -> np.ndarray:
+        first = span.start // unit
+        return np.array(table[first : positions[-1] // unit + 1])[positions // unit - first]
+
+    pages, blocks = look_up(span.pages, PAGE_TOKENS), look_up(span.window_blocks, WINDOW_BLOCK_TOKENS)
+    return np.stack([span.tokens, positions, np.full_like(positions, span.slot), pages, blocks], 1)

@@ -1,0 +1,81 @@
+"""How many requests, pages and window blocks each device holds."""
+
+import functools
+
+import jax
+
+from dsv4jax.cache.cache import Capacity
+from dsv4jax.cache.units import PAGE_TOKENS
+from dsv4jax.engine.pages import min_window_blocks, pages_for
+from dsv4jax.engine.plan import Limits
+from dsv4jax.engine.programs import State
+from dsv4jax.model.parts import Setup
+
+PAGES_PER_SPARE_BLOCK = 16  # the prefix cache can resume only where it has kept a window block
+_CPU_BYTES = 2**27  # for pages, unless one request needs more
+
+
+def plan_limits(
+    setup: Setup, max_batch_size: int | None, max_context: int | None, chunk_size: int | None, cache_tokens: int | None
+) -> Limits:
+    """Fills in what the caller left open. On a GPU the pages take the memory that is left."""
+    given = {
+        "max_batch_size": max_batch_size, "max_context": max_context, "chunk_size": chunk_size,
+        "cache_tokens": cache_tokens,
+    }  # fmt: skip
+    for name, value in given.items():
+        if value is not None and (type(value) is not int or value < 1):
+            raise ValueError(f"{name} must be a positive integer, not {value!r}")
+    config, devices, on_gpu = setup.config, setup.mesh.size, setup.mesh.devices.flat[0].platform == "gpu"
+    if max_context is not None and max_context > config.max_position_embeddings:
+        raise ValueError(f"max_context {max_context} exceeds the model's {config.max_position_embeddings} positions")
+    slots = -(-max_batch_size // devices) if max_batch_size else 128 if on_gpu else 8
+    chunk = chunk_size or (4096 if on_gpu else 256)
+    context = max_context or min(config.max_position_embeddings, config.max_position_embeddings if on_gpu else 8192)
+
+    def blocks(pages: int) -> int:
+        return min_window_blocks(slots, chunk, config.sliding_window) + slots + pages // PAGES_PER_SPARE_BLOCK
+
+    def size(pages: int) -> int:
+        state = jax.eval_shape(
+            functools.partial(State.zeros, setup, Capacity(slots, pages, blocks(pages), context), chunk)
+        )
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
+
+    per_page = (size(2 * PAGES_PER_SPARE_BLOCK) - size(PAGES_PER_SPARE_BLOCK)) / PAGES_PER_SPARE_BLOCK
+    if on_gpu:
+        free = min(_free_bytes(device) for device in setup.mesh.local_devices)
+        reserved = size(0) + scratch_bytes(setup, slots, chunk, context)
+        room = int((free - reserved) / per_page)
+    else:
+        room = max(int(_CPU_BYTES / per_page), pages_for(context), pages_for(cache_tokens or 1))
+    pages = pages_for(cache_tokens) if cache_tokens else min(room, (slots + 1) * pages_for(context))
+    if pages > room or pages < 1:
+        raise ValueError(
+            f"a device has {free / 1e9:.1f} GB free and needs {reserved / 1e9:.1f} before any page, which leaves room "
+            f"for {max(room, 0) * PAGE_TOKENS} tokens: lower cache_tokens, max_batch_size or chunk_size"
+        )
+    if max_context is None:
+        context = min(context, pages * PAGE_TOKENS)
+    elif pages < pages_for(context):
+        raise ValueError(f"max_context {context} exceeds the {pages * PAGE_TOKENS} tokens that a device's cache holds")
+    return Limits(devices, slots, pages, blocks(pages), chunk, context, config.sliding_window, config.vocab_size)
+
+
+def scratch_bytes(setup: Setup, slots: int, chunk: int, context: int) -> int:
+    """An upper estimate of the largest step's temporaries. The compiler's own figure needs the pool's size first."""
+    c, arrivals = setup.config, chunk * setup.exchange.devices
+    experts = arrivals * (c.num_experts_per_tok * (2 * c.hidden_size + c.moe_intermediate_size) + 4 * c.hidden_size)
+    attention = chunk * (3 * c.num_attention_heads * c.head_dim + 4 * c.hc_mult * c.hidden_size)
+    activations = (experts + attention) * setup.dtype.itemsize
+    # Logits of two steps in flight and the sampler's copies; entry indices; the indexer's scores.
+    fixed = 32 * slots * c.vocab_size + chunk * context // 32 + min(chunk * context, 2**30)
+    if setup.backend.name == "xla":  # it expands a layer's experts, and gathers keys for every token
+        activations *= 4
+        fixed += 12 * setup.exchange.experts_per_device * c.hidden_size * c.moe_intermediate_size
+    return activations + fixed + 2**29
+
+
+def _free_bytes(device: jax.Device) -> int:
+    stats = device.memory_stats()
+    return stats["bytes_limit"] - stats["bytes_in_use"]

@@ -1,0 +1,59 @@
+"""Latent attention: one vector per token is the key and the value of every head."""
+
+import dataclasses
+
+import jax
+from flax import nnx
+from jaxtyping import Array, Float
+
+from dsv4jax.cache.batch import Addresses
+from dsv4jax.cache.cache import Cache
+from dsv4jax.model.compressor import LongRange
+from dsv4jax.model.parts import Linear, Setup, Weights
+from pallas_kernels.attention import Keys, sparse_attention
+from pallas_kernels.latent import store_latents
+from pallas_kernels.pools import Layer
+
+
+class Attention(nnx.Module):
+    def __init__(self, setup: Setup, weights: Weights):
+        self.setup = setup
+        self.wq_a_wkv = Linear(setup, weights["attn.wq_a_wkv"])
+        self.q_norm = nnx.Param(weights["attn.q_norm"])
+        self.kv_norm = nnx.Param(weights["attn.kv_norm"])
+        self.wq_b = Linear(setup, weights["attn.wq_b"])
+        self.attn_sink = nnx.Param(weights["attn.attn_sink"])
+        self.wo_a = Linear(setup, weights["attn.wo_a"])
+        self.wo_b = Linear(setup, weights["attn.wo_b"])
+        self.long_range = nnx.Dict({str(r): LongRange(setup, weights, r) for r in setup.config.compressed_layers})
+
+    def __call__(
+        self, x: Float[Array, "tokens hidden"], at: Addresses, cache: Cache, ratio: int, layer: Layer, nth: Layer
+    ) -> tuple[Float[Array, "tokens hidden"], Cache]:
+        """`layer` is the `nth` of its `ratio`."""
+        config, backend, tokens = self.setup.config, self.setup.backend, len(x)
+        rotation = at.compressed[ratio].rotation if ratio else at.rotation
+        with jax.named_scope("qkv"):
+            query_latent, window = store_latents(
+                self.wq_a_wkv(x, layer),
+                self.q_norm[...],
+                self.kv_norm[...],
+                rotation,
+                cache.window,
+                layer,
+                at.window_writes,
+                eps=config.rms_norm_eps,
+                backend=backend,
+            )
+            q = self.wq_b(query_latent, layer).reshape(tokens, config.num_attention_heads, config.head_dim)
+        far, pools = None, dict(cache.compressed)
+        if ratio:
+            far, pools[ratio] = self.long_range[str(ratio)](x, query_latent, at.compressed[ratio], pools[ratio], nth)
+        with jax.named_scope("attention"):
+            near = Keys(window, layer, at.window_reads, at.window_counts)
+            heads = sparse_attention(
+                q, near, far, self.attn_sink[...], rotation=rotation, eps=config.rms_norm_eps, backend=backend
+            )
+        with jax.named_scope("attention_output"):
+            y = self.wo_b(self.wo_a(heads.reshape(tokens, config.o_groups, -1), layer).reshape(tokens, -1), layer)
+        return y, dataclasses.replace(cache, window=window, compressed=pools)

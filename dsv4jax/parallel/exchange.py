@@ -1,0 +1,43 @@
+"""Carries tokens to the devices that hold their experts, and the results back. Runs inside `shard_map`."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Float32, Int32
+
+from dsv4jax.parallel.mesh import EXPERT
+
+
+@dataclasses.dataclass(frozen=True)
+class Exchange:
+    devices: int
+    experts_per_device: int
+
+    def swap(self, parcels: Array) -> Array:
+        """Sends `parcels[d]` to device d, and returns what each device sent here."""
+        return lax.all_to_all(parcels, EXPERT, 0, 0)
+
+    def __call__(
+        self,
+        x: Float[Array, "tokens hidden"],
+        experts: Int32[Array, "tokens k"],
+        weights: Float32[Array, "tokens k"],
+        run_local: Callable[[Array, Array, Array], Array],
+    ) -> Float32[Array, "tokens hidden"]:
+        """Sums over devices what `run_local(x, local experts or -1, weights)` returns for each token.
+
+        A token has its own place in the parcel for every device, so no routing can overflow one, and a token travels
+        to a device once however many of its experts live there.
+        """
+        if self.devices == 1:
+            return run_local(x, experts, weights).astype(jnp.float32)
+        local = experts - self.experts_per_device * jnp.arange(self.devices)[:, None, None]
+        local = jnp.where((local >= 0) & (local < self.experts_per_device), local, -1)
+        # Ids travel as floats beside the weights, which saves a collective.
+        choices = jnp.stack([local.astype(jnp.float32), jnp.broadcast_to(weights, local.shape)], 2)
+        arrived = self.swap(jnp.broadcast_to(x, (self.devices, *x.shape)))
+        choices = self.swap(choices).reshape(-1, *choices.shape[2:])
+        results = run_local(arrived.reshape(-1, x.shape[1]), choices[:, 0].astype(jnp.int32), choices[:, 1])
+        return self.swap(results.reshape(arrived.shape)).sum(0, dtype=jnp.float32)

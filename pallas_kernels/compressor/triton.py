@@ -1,0 +1,89 @@
+import dataclasses
+
+import triton
+import triton.language as tl
+from jax import Array
+
+from pallas_kernels.backend import Gpu
+from pallas_kernels.compressor.reference import Groups
+from pallas_kernels.pools import IndexPool, Layer, Pool
+from pallas_kernels.triton_launch import InPlace, launch, scalar
+from pallas_kernels.triton_rows import hadamard_signs, norm, rotate, store_index_key, store_latent, to_bf16
+
+
+@triton.jit
+def compress_group(
+    projected: tl.tensor,
+    state: tl.tensor,
+    tokens: tl.tensor,
+    stored: tl.tensor,
+    rows: tl.tensor,
+    rotation: tl.tensor,
+    ape: tl.tensor,
+    gain: tl.tensor,
+    data: tl.tensor,
+    scales: tl.tensor,
+    layer: tl.tensor,
+    state_rows: int,
+    pool_rows: int,
+    COLUMNS: tl.constexpr,
+    FIRST: tl.constexpr,
+    RATIO: tl.constexpr,
+    SPAN: tl.constexpr,
+    MEMBERS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROTARY: tl.constexpr,
+    INDEX_KEY: tl.constexpr,
+    EPS: tl.constexpr,
+) -> None:
+    CHANNELS: tl.constexpr = SPAN // RATIO * WIDTH
+    group = tl.program_id(0)
+    row, index = tl.load(rows + group), tl.load(layer).to(tl.int64)
+    if row < 0:
+        return
+    top = tl.full((WIDTH,), -1e30, tl.float32)
+    total, pooled = tl.zeros((WIDTH,), tl.float32), tl.zeros((WIDTH,), tl.float32)
+    for start in range(0, SPAN, MEMBERS):
+        member = start + tl.arange(0, MEMBERS)[:, None]
+        channel = member // RATIO * WIDTH + tl.arange(0, WIDTH)[None, :]
+        token, old = tl.load(tokens + group * SPAN + member), tl.load(stored + group * SPAN + member)
+        new_at = projected + token.to(tl.int64) * COLUMNS + FIRST + channel
+        old_at = state + (index * state_rows + old) * COLUMNS + FIRST + channel
+        values = tl.load(new_at, token >= 0, 0.0) + tl.load(old_at, old >= 0, 0.0)
+        gates = tl.load(new_at + CHANNELS, token >= 0, 0.0) + tl.load(old_at + CHANNELS, old >= 0, 0.0)
+        gates += tl.load(ape + (index * RATIO + member % RATIO) * CHANNELS + channel)
+        gates = tl.where((token >= 0) | (old >= 0), gates, float("-inf"))
+        new_top = tl.maximum(top, tl.max(gates, 0))
+        shrink, weights = tl.exp(top - new_top), tl.exp(gates - new_top[None, :])
+        top, total, pooled = new_top, total * shrink + tl.sum(weights, 0), pooled * shrink + tl.sum(weights * values, 0)
+    entry = norm(to_bf16(pooled / total)[None, :], gain + index * WIDTH, WIDTH, EPS)
+    entry = rotate(entry, rotation + group * ROTARY, ROTARY)
+    if INDEX_KEY:
+        entry = to_bf16(tl.sum(hadamard_signs(WIDTH) * entry, 1)[None, :] * WIDTH**-0.5)
+        store_index_key(entry, data, scales, index * pool_rows + row)
+    else:
+        store_latent(entry, data, scales, index * pool_rows + row, ROTARY)
+
+
+def compress[P: Pool](
+    projected: Array,
+    state: Array,
+    groups: Groups,
+    ape: Array,
+    gain: Array,
+    pool: P,
+    layer: Layer,
+    first_column: int,
+    eps: float,
+    gpu: Gpu | None,
+) -> tuple[P, Array]:
+    assert pool.scales is not None
+    count, span = groups.tokens.shape
+    state, data, scales = launch(
+        compress_group, projected, InPlace(state), *groups, ape, gain, InPlace(pool.data), InPlace(pool.scales),
+        scalar(layer), state.shape[1], pool.data.shape[1],
+        grid=(count,), gpu=gpu, num_warps=4 if span <= 8 else 8, num_stages=1,
+        COLUMNS=projected.shape[1], FIRST=first_column, RATIO=ape.shape[1], SPAN=span, MEMBERS=min(span, 16),
+        WIDTH=gain.shape[1], ROTARY=2 * groups.rotation.shape[2], INDEX_KEY=isinstance(pool, IndexPool), EPS=eps,
+    )  # fmt: skip
+    return dataclasses.replace(pool, data=data, scales=scales), state

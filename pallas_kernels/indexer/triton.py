@@ -1,0 +1,228 @@
+"""Three kernels: the queries' quantisation, the scores, and an exact top-k that searches for its threshold."""
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+from jax import Array, lax
+
+from pallas_kernels.backend import Gpu
+from pallas_kernels.indexer.reference import Candidates
+from pallas_kernels.pools import IndexPool, Layer
+from pallas_kernels.triton_launch import launch, scalar
+from pallas_kernels.triton_rows import (
+    decode_fp4,
+    encode_fp4,
+    hadamard_signs,
+    power_of_two,
+    rotate,
+    split_scale,
+    to_bf16,
+)
+
+SCORE_BYTES = 2**29  # scores held at once; a long chunk at a long context goes through in parts
+KEYS = 128  # per tile of the score kernel
+GROUP = tl.constexpr(16)  # neighbouring scores that one maximum stands for
+LOWEST = tl.constexpr(-(2**31))
+
+
+@triton.jit
+def indexer_queries(
+    q: tl.tensor, rotation: tl.tensor, out: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr, ROTARY: tl.constexpr
+) -> None:
+    t = tl.program_id(0).to(tl.int64)
+    at = (t * HEADS + tl.program_id(1) * 16 + tl.arange(0, 16)[:, None]) * WIDTH + tl.arange(0, WIDTH)[None, :]
+    x = rotate(tl.load(q + at).to(tl.float32), rotation + t * ROTARY, ROTARY)
+    x = to_bf16(tl.dot(x.to(tl.bfloat16), hadamard_signs(WIDTH).to(tl.bfloat16)) * WIDTH**-0.5)
+    scaled, exponents = split_scale(x.reshape(WIDTH // 2, 32), 6.0, 0.0)
+    x = decode_fp4(encode_fp4(scaled)).to(tl.float32) * 16384.0 * power_of_two(exponents)[:, None]
+    tl.store(out + at, x.reshape(16, WIDTH))
+
+
+@triton.jit
+def expand_keys(codes: tl.tensor, exponents: tl.tensor) -> tl.tensor:
+    """Codes [keys, n] in the low four bits, with exponents [keys, n / 32], as bf16."""
+    codes = codes.to(tl.uint16)
+    tiny = (((codes & 7) << 6) | ((codes & 8) << 12)).to(tl.uint16).to(tl.bfloat16, bitcast=True)  # value * 2**-126
+    scale = (exponents.to(tl.uint16) << 7).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    scale = tl.broadcast_to(scale[:, :, None], (codes.shape[0], codes.shape[1] // 32, 32)).reshape(codes.shape)
+    return tiny * tl.full((), 2.0**126, tl.bfloat16) * scale
+
+
+@triton.jit
+def indexer_scores(
+    q: tl.tensor,
+    head_weights: tl.tensor,
+    data: tl.tensor,
+    scales: tl.tensor,
+    layer: tl.tensor,
+    pages: tl.tensor,
+    owners: tl.tensor,
+    counts: tl.tensor,
+    pool_rows: int,
+    ranks: tl.tensor,
+    maxima: tl.tensor,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAGES: tl.constexpr,
+    PAGE_ROWS: tl.constexpr,
+    CAPACITY: tl.constexpr,
+    KEYS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    DIRECT: tl.constexpr,
+) -> None:
+    """Writes scores as integers of the same order and, past DIRECT entries, the maximum of every GROUP."""
+    t, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    count, owner, first_row = tl.load(counts + t), tl.load(owners + t), tl.load(layer).to(tl.int64) * pool_rows
+    if count <= TOP_K or split * KEYS >= count:
+        return
+    h, c, block = tl.arange(0, HEADS)[None, :], tl.arange(0, WIDTH // 2), tl.arange(0, WIDTH // 64)[None, :]
+    q += (t * HEADS + h) * WIDTH + c[:, None]
+    q_low, q_high, weights = tl.load(q), tl.load(q + WIDTH // 2), tl.load(head_weights + t * HEADS + h)
+    for start in range(split * KEYS, count, SPLITS * KEYS):
+        entry = start + tl.arange(0, KEYS)
+        seen = entry < count
+        page = tl.load(pages + owner * PAGES + entry // PAGE_ROWS, seen, 0)
+        row = (first_row + page * PAGE_ROWS + entry % PAGE_ROWS)[:, None]
+        codes, exponents = tl.load(data + row * (WIDTH // 2) + c[None, :]), scales + row * (WIDTH // 32) + block
+        products = tl.dot(expand_keys(codes, tl.load(exponents)), q_low)
+        products = tl.dot(expand_keys(codes >> 4, tl.load(exponents + WIDTH // 64)), q_high, products)
+        bits = tl.sum(tl.maximum(products, 0.0) * weights, 1).to(tl.int32, bitcast=True)
+        rank = tl.where(seen, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), LOWEST)
+        tl.store(ranks + t * CAPACITY + entry, rank)
+        if CAPACITY > DIRECT:
+            group = start // GROUP + tl.arange(0, KEYS // GROUP)
+            tl.store(maxima + t * (CAPACITY // GROUP) + group, tl.max(rank.reshape(KEYS // GROUP, GROUP), 1))
+
+
+@triton.jit
+def count_from(head: tl.tensor, ranks: tl.tensor, count: tl.tensor, threshold: tl.tensor) -> tl.tensor:
+    """How many ranks reach `threshold`. Their first tile, `head`, stays in registers."""
+    hits = (head >= threshold).to(tl.int32)
+    for start in range(head.shape[0], count, head.shape[0]):
+        i = start + tl.arange(0, head.shape[0])
+        hits += tl.load(ranks + i, i < count, LOWEST) >= threshold
+    return tl.sum(hits)
+
+
+@triton.jit
+def keep_best(ranks: tl.tensor, count: tl.tensor, out: tl.tensor, K: tl.constexpr, TILE: tl.constexpr) -> None:
+    """Writes the places of the K largest of `count` >= K ranks, in rising order of place."""
+    i = tl.arange(0, TILE)
+    head = tl.load(ranks + i, i < count, LOWEST)
+    # The K-th largest is found bit by bit, stopping as soon as a threshold keeps exactly K.
+    threshold, kept, bit = tl.full((), LOWEST, tl.int32), count, tl.full((), 31, tl.int32)
+    while (bit >= 0) & (kept != K):
+        trial = threshold ^ (1 << bit)
+        reached = count_from(head, ranks, count, trial)
+        threshold, kept = tl.where(reached >= K, trial, threshold), tl.where(reached >= K, reached, kept)
+        bit -= 1
+    ties = tl.full((), K, tl.int32)  # how many ranks equal to the threshold may stay
+    if kept != K:
+        ties -= tl.where(threshold == 2**31 - 1, 0, count_from(head, ranks, count, threshold + 1))
+    above_before, equal_before = 0, 0
+    for start in range(0, count, TILE):
+        live = start + i < count
+        rank = tl.load(ranks + start + i, live, LOWEST)
+        above, equal = rank > threshold, live & (rank == threshold)
+        both = above.to(tl.int32) + (equal.to(tl.int32) << 16)  # two counts in one scan
+        so_far, total = tl.cumsum(both, 0), tl.sum(both)
+        equals = equal_before + (so_far >> 16)
+        place = above_before + (so_far & 0xFFFF) + tl.minimum(equals, ties) - 1
+        tl.store(out + place, start + i, above | (equal & (equals <= ties)))
+        above_before, equal_before = above_before + (total & 0xFFFF), equal_before + (total >> 16)
+    tl.debug_barrier()
+
+
+@triton.jit
+def indexer_top_k(
+    ranks: tl.tensor,
+    maxima: tl.tensor,
+    pages: tl.tensor,
+    owners: tl.tensor,
+    counts: tl.tensor,
+    out: tl.tensor,
+    scratch: tl.tensor,
+    PAGES: tl.constexpr,
+    PAGE_ROWS: tl.constexpr,
+    CAPACITY: tl.constexpr,
+    TOP_K: tl.constexpr,
+    DIRECT: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    t = tl.program_id(0).to(tl.int64)
+    count, owner = tl.load(counts + t), tl.load(owners + t)
+    ranks += t * CAPACITY
+    out += t * TOP_K
+    k = tl.arange(0, triton.next_power_of_2(TOP_K))
+    entry = k
+    if CAPACITY > DIRECT and count > DIRECT:
+        # The best K entries lie in the K groups with the best maxima, so one block never walks a long row.
+        groups = scratch + t * (TOP_K * (GROUP + 1))
+        shortlist = groups + TOP_K
+        keep_best(maxima + t * (CAPACITY // GROUP), tl.cdiv(count, GROUP), groups, TOP_K, TILE)
+        for start in range(0, TOP_K * GROUP, TILE):
+            i = start + tl.arange(0, TILE)
+            live = i < TOP_K * GROUP
+            tl.store(shortlist + i, tl.load(ranks + tl.load(groups + i // GROUP, live, 0) * GROUP + i % GROUP), live)
+        tl.debug_barrier()
+        keep_best(shortlist, tl.full((), TOP_K * GROUP, tl.int32), out, TOP_K, TILE)
+        place = tl.load(out + k, k < TOP_K, 0)
+        entry = tl.load(groups + place // GROUP) * GROUP + place % GROUP
+    elif count > TOP_K:
+        keep_best(ranks, count, out, TOP_K, TILE)
+        entry = tl.load(out + k, k < TOP_K, 0)
+    found = k < tl.minimum(count, TOP_K)
+    row = tl.load(pages + owner * PAGES + entry // PAGE_ROWS, found, 0) * PAGE_ROWS + entry % PAGE_ROWS
+    tl.debug_barrier()
+    tl.store(out + k, tl.where(found, row, -1), k < TOP_K)
+
+
+def select_entries(
+    q: Array,
+    head_weights: Array,
+    rotation: Array,
+    pool: IndexPool,
+    layer: Layer,
+    candidates: Candidates,
+    top_k: int,
+    gpu: Gpu | None,
+) -> Array:
+    assert gpu is not None and pool.scales is not None
+    (tokens, heads, width), pages, scales = q.shape, candidates.pages, pool.scales
+    capacity, direct = triton.cdiv(candidates.capacity, KEYS) * KEYS, 2 * top_k * GROUP.value
+    sizes = {
+        "PAGES": pages.shape[1], "PAGE_ROWS": candidates.page_rows, "CAPACITY": capacity, "TOP_K": top_k,
+        "DIRECT": direct,
+    }  # fmt: skip
+
+    def select(part: tuple[Array, ...]) -> Array:
+        q, head_weights, owners, counts = part
+
+        def integers(columns: int) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((len(q), columns), jnp.int32)
+
+        splits = min(triton.cdiv(4 * gpu.sm_count, len(q)), capacity // KEYS)
+        ranks, maxima = launch(
+            indexer_scores, q, head_weights, pool.data, scales, scalar(layer), pages, owners, counts,
+            pool.data.shape[1], out=[integers(capacity), integers(capacity // GROUP.value)],
+            grid=(len(q), splits), gpu=gpu, HEADS=heads, WIDTH=width, KEYS=KEYS, SPLITS=splits, **sizes,
+        )  # fmt: skip
+        return launch(
+            indexer_top_k, ranks, maxima, pages, owners, counts,
+            out=[integers(top_k), integers(top_k * (GROUP.value + 1) if capacity > direct else 1)],
+            grid=(len(q),), gpu=gpu, num_warps=8, num_stages=1, TILE=4096, **sizes,
+        )[0]  # fmt: skip
+
+    (q,) = launch(
+        indexer_queries, q, rotation, out=[q], grid=(tokens, heads // 16), gpu=gpu,
+        HEADS=heads, WIDTH=width, ROTARY=2 * rotation.shape[2],
+    )  # fmt: skip
+    inputs = (q, head_weights, candidates.owners, candidates.counts)
+    parts = triton.cdiv(4 * tokens * capacity, SCORE_BYTES)
+    if parts == 1:
+        return select(inputs)
+    padding = [(0, -tokens % parts)]
+    split = tuple(jnp.pad(x, padding + [(0, 0)] * (x.ndim - 1)).reshape(parts, -1, *x.shape[1:]) for x in inputs)
+    return lax.map(select, split).reshape(-1, top_k)[:tokens]

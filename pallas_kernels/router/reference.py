@@ -1,0 +1,24 @@
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.pools import Layer
+
+# Below this, softplus(x) equals exp(x) in float32. Logarithms keep the weights finite where that underflows.
+LINEAR_BELOW = -20.0
+
+
+def route(
+    logits: Array, token_ids: Array, table: Array, bias: Array, layer: Layer, scale: float
+) -> tuple[Array, Array]:
+    hash_layers, _, k = table.shape
+    softplus = jax.nn.softplus(jnp.maximum(logits, LINEAR_BELOW))
+    log_scores = jnp.where(logits < LINEAR_BELOW, logits, jnp.log(softplus)) / 2
+    experts = jnp.zeros((len(logits), k), jnp.int32)
+    if len(bias):
+        experts = lax.top_k(jnp.exp(log_scores) + bias[jnp.maximum(layer - hash_layers, 0)], k)[1]
+    if hash_layers:
+        experts = jnp.where(layer < hash_layers, table[jnp.minimum(layer, hash_layers - 1), token_ids], experts)
+    weights = scale * jax.nn.softmax(jnp.take_along_axis(log_scores, experts, 1))
+    live = token_ids[:, None] >= 0
+    return jnp.where(live, experts, -1), jnp.where(live, weights, 0)

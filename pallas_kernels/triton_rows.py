@@ -1,0 +1,84 @@
+"""Triton twins of `rotary`, `quantizers` and `pools`, for the fused kernels. Tiles are float32 [rows, width]."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def to_bf16(x: tl.tensor) -> tl.tensor:
+    """Rounds where the reference stores an activation."""
+    return x.to(tl.bfloat16).to(tl.float32)
+
+
+@triton.jit
+def norm(x: tl.tensor, gain: tl.tensor, WIDTH: tl.constexpr, EPS: tl.constexpr) -> tl.tensor:
+    """Columns past WIDTH must be zero."""
+    i = tl.arange(0, x.shape[1])[None, :]
+    return to_bf16(x * tl.rsqrt(tl.sum(x * x, 1) / WIDTH + EPS)[:, None] * tl.load(gain + i, i < WIDTH, 0.0))
+
+
+@triton.jit
+def rotate(x: tl.tensor, rotation: tl.tensor, ROTARY: tl.constexpr) -> tl.tensor:
+    a, b = tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
+    pair = tl.arange(0, x.shape[1] // 2)[None, :] - (x.shape[1] - ROTARY) // 2
+    cos, sin = tl.load(rotation + pair, pair >= 0, 1.0), tl.load(rotation + ROTARY // 2 + pair, pair >= 0, 0.0)
+    return to_bf16(tl.join(a * cos - b * sin, a * sin + b * cos).reshape(x.shape[0], x.shape[1]))
+
+
+@triton.jit
+def hadamard_signs(WIDTH: tl.constexpr) -> tl.tensor:
+    bits = tl.arange(0, WIDTH)[:, None] & tl.arange(0, WIDTH)[None, :]
+    bits ^= bits >> 4
+    return 1.0 - 2.0 * ((0x6996 >> (bits & 15)) & 1)  # the parity of up to 8 bits
+
+
+@triton.jit
+def power_of_two(exponents: tl.tensor) -> tl.tensor:
+    return (exponents << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def split_scale(blocks: tl.tensor, LARGEST: tl.constexpr, FLOOR: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Each row of `blocks` over its power-of-two scale, and that scale's biased exponent."""
+    ratio = tl.maximum(tl.max(tl.abs(blocks), 1), FLOOR) * (1.0 / LARGEST)
+    exponents = tl.maximum((ratio.to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23, 1)
+    return blocks * power_of_two(254 - exponents)[:, None], exponents
+
+
+@triton.jit
+def encode_fp4(scaled: tl.tensor) -> tl.tensor:
+    size = tl.abs(scaled)
+    codes = (size > 0.25).to(tl.int32) + (size >= 0.75) + (size > 1.25) + (size >= 1.75) + (size > 2.5)
+    return codes + (size >= 3.5) + (size > 5.0) + tl.where(scaled < 0, 8, 0)
+
+
+@triton.jit
+def decode_fp4(codes: tl.tensor) -> tl.tensor:
+    """The low four bits of each code as float16: the value times 2**-14."""
+    codes = codes.to(tl.uint16)
+    return (((codes & 7) << 9) | ((codes & 8) << 12)).to(tl.uint16).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def store_latent(x: tl.tensor, data: tl.tensor, scales: tl.tensor, row: tl.tensor, ROTARY: tl.constexpr) -> None:
+    """Packs one vector into a `LatentPool`. `row` is an int64 counted from the first layer's first."""
+    WIDTH: tl.constexpr = x.shape[1]
+    PLAIN: tl.constexpr = WIDTH - ROTARY
+    blocks = x.reshape(WIDTH // 64, 64)
+    block = tl.arange(0, WIDTH // 64)
+    i = block[:, None] * 64 + tl.arange(0, 64)[None, :]
+    scaled, exponents = split_scale(blocks, 448.0, 1e-4)
+    data += row * (WIDTH + ROTARY)
+    tl.store(data + i, scaled.to(tl.float8e4nv).to(tl.uint8, bitcast=True), i < PLAIN)
+    tl.store((data + PLAIN).to(tl.pointer_type(tl.bfloat16)) + (i - PLAIN), blocks.to(tl.bfloat16), i >= PLAIN)
+    tl.store(scales + row * ((PLAIN // 64 + 7) // 8 * 8) + block, exponents.to(tl.uint8), block < PLAIN // 64)
+
+
+@triton.jit
+def store_index_key(x: tl.tensor, data: tl.tensor, scales: tl.tensor, row: tl.tensor) -> None:
+    """Packs one vector into an `IndexPool`."""
+    WIDTH: tl.constexpr = x.shape[1]
+    scaled, exponents = split_scale(x.reshape(WIDTH // 32, 32), 6.0, 0.0)
+    codes = encode_fp4(scaled).reshape(2, WIDTH // 2) << (4 * tl.arange(0, 2)[:, None])
+    tl.store(data + row * (WIDTH // 2) + tl.arange(0, WIDTH // 2), tl.sum(codes, 0).to(tl.uint8))
+    tl.store(scales + row * (WIDTH // 32) + tl.arange(0, WIDTH // 32), exponents.to(tl.uint8))
