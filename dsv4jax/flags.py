@@ -1,0 +1,97 @@
+"""The flags that choose a model and size its engine, shared by the commands."""
+
+import json
+import logging
+import os
+from pathlib import Path
+
+import jax
+import tokenizers
+from absl import flags
+
+import dsv4jax
+
+_log = logging.getLogger(__name__)
+
+_CACHE_HOME = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+
+MODEL = flags.DEFINE_string("model", "nano", "A checkpoint folder, a Hugging Face id, or `nano`, the bundled model.")
+_MESH = flags.DEFINE_integer("mesh", 1, "Devices to use. With no GPU, CPU devices are simulated.", lower_bound=1)
+_DTYPE = flags.DEFINE_enum("dtype", "bfloat16", ["bfloat16", "float32"], "Type of the activations.")
+_QUANTIZE_CACHE = flags.DEFINE_bool("quantize_cache", True, "Keep FP8 cache rows and FP4 indexer keys, as released.")
+_BACKEND = flags.DEFINE_enum("backend", "auto", ["auto", "pallas", "triton", "xla"], "Which kernels to run.")
+_RANDOM_WEIGHTS = flags.DEFINE_bool("random_weights", False, "Read only the config, and make seeded random weights.")
+_CONFIG_OVERRIDES = flags.DEFINE_string("config_overrides", None, "A JSON object of config.json fields to replace.")
+_TOKENIZER = flags.DEFINE_string("tokenizer", None, "A tokenizer.json to use instead of the checkpoint's.")
+_COMPILATION_CACHE_DIR = flags.DEFINE_string(
+    "compilation_cache_dir", str(_CACHE_HOME / "dsv4jax" / "xla"), "Where compiled steps are kept; empty for nowhere."
+)
+_MAX_BATCH_SIZE = flags.DEFINE_integer("max_batch_size", None, "Most sequences that run at once.", lower_bound=1)
+_MAX_CONTEXT = flags.DEFINE_integer("max_context", None, "Most tokens of prompt and output together.", lower_bound=1)
+_CHUNK_SIZE = flags.DEFINE_integer("chunk_size", None, "Most tokens in one step, on each device.", lower_bound=1)
+_CACHE_TOKENS = flags.DEFINE_integer("cache_tokens", None, "Size of the cache, in tokens.", lower_bound=1)
+_MAX_QUEUE = flags.DEFINE_integer("max_queue", 4096, "Most sequences that may wait for a slot.", lower_bound=1)
+_STEP_TIMEOUT_S = flags.DEFINE_float("step_timeout_s", 120, "A longer step fails the engine.", lower_bound=0.001)
+_PREFIX_CACHE = flags.DEFINE_bool("prefix_cache", True, "Reuse the cache of prompts that begin alike.")
+
+
+def model_from_flags() -> "dsv4jax.Model":
+    """Call before anything else starts JAX. Bad input raises `ValueError` or `OSError`."""
+    overrides = _read_overrides()
+    tokenizer = _read_tokenizer()
+    jax.config.update("jax_num_cpu_devices", _MESH.value)  # has no bearing on GPUs
+    if _COMPILATION_CACHE_DIR.value:
+        jax.config.update("jax_compilation_cache_dir", _COMPILATION_CACHE_DIR.value)
+    if jax.default_backend() == "cpu":
+        _log.warning("No GPU found: running on %d simulated CPU device(s)", _MESH.value)
+    model = dsv4jax.load(
+        MODEL.value,
+        mesh=_MESH.value,
+        dtype=_DTYPE.value,
+        quantize_cache=_QUANTIZE_CACHE.value,
+        backend=_BACKEND.value,
+        random_weights=_RANDOM_WEIGHTS.value,
+        config_overrides=overrides,
+        progress=True,
+    )
+    if tokenizer is not None:
+        if tokenizer.get_vocab_size() > model.config.vocab_size:
+            sizes = f"{tokenizer.get_vocab_size()} tokens, but the model only {model.config.vocab_size}"
+            raise ValueError(f"--tokenizer has {sizes}")
+        model.tokenizer = tokenizer
+    return model
+
+
+def engine_from_flags(model: "dsv4jax.Model | None" = None) -> "dsv4jax.Engine":
+    """An engine that is neither warmed up nor started, for `model` or else for the one that the flags name."""
+    return dsv4jax.Engine(
+        model_from_flags() if model is None else model,
+        max_batch_size=_MAX_BATCH_SIZE.value,
+        max_context=_MAX_CONTEXT.value,
+        chunk_size=_CHUNK_SIZE.value,
+        cache_tokens=_CACHE_TOKENS.value,
+        max_queue=_MAX_QUEUE.value,
+        step_timeout_s=_STEP_TIMEOUT_S.value,
+        prefix_cache=_PREFIX_CACHE.value,
+    )
+
+
+def _read_overrides() -> dict | None:
+    if _CONFIG_OVERRIDES.value is None:
+        return None
+    try:
+        overrides = json.loads(_CONFIG_OVERRIDES.value)
+    except ValueError as error:
+        raise ValueError(f"--config_overrides is not valid JSON: {error}") from None
+    if not isinstance(overrides, dict):
+        raise ValueError("--config_overrides must be a JSON object")
+    return overrides
+
+
+def _read_tokenizer() -> tokenizers.Tokenizer | None:
+    if _TOKENIZER.value is None:
+        return None
+    try:
+        return tokenizers.Tokenizer.from_file(_TOKENIZER.value)
+    except Exception as error:  # the library raises nothing narrower
+        raise ValueError(f"--tokenizer: cannot read {_TOKENIZER.value}: {error}") from None

@@ -1,0 +1,92 @@
+"""Serves DeepSeek-V4 over the OpenAI and Anthropic protocols.
+
+python -m dsv4jax.serve --model nano --mesh 8
+"""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import sys
+from typing import Any
+
+import jax.monitoring
+from absl import app, flags
+
+from dsv4jax import flags as engine_flags
+from dsv4jax.server.http import Server
+from dsv4jax.server.limits import MAX_BODY_BYTES
+from dsv4jax.server.metrics import Metrics
+from dsv4jax.server.service import Service
+
+_log = logging.getLogger("dsv4jax.serve")
+
+flags.adopt_module_key_flags(engine_flags)
+_HOST = flags.DEFINE_string("host", "127.0.0.1", "Address to listen on.")
+_PORT = flags.DEFINE_integer("port", 8000, "Port to listen on; 0 picks a free one.", lower_bound=0, upper_bound=65535)
+_NAME = flags.DEFINE_string("served_model_name", None, "The name that requests use. The default is --model.")
+_API_KEY = flags.DEFINE_string("api_key", None, "Guards everything but /health. The default is $DSV4JAX_API_KEY.")
+_MAX_BODY_BYTES = flags.DEFINE_integer("max_body_bytes", MAX_BODY_BYTES, "Largest request body.", lower_bound=1)
+_DRAIN_TIMEOUT_S = flags.DEFINE_float("drain_timeout_s", 30, "Time for open requests after SIGTERM.", lower_bound=0)
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+def _load(metrics: Metrics) -> Service:
+    model = engine_flags.model_from_flags()
+    engine = engine_flags.engine_from_flags(model)
+    engine.warm_up(progress=True)
+
+    def count(event: str, duration_secs: float, **details: Any) -> None:
+        if event == "/jax/core/compile/backend_compile_duration":
+            metrics.compilations.inc()
+            _log.warning("Compiled %s after warm-up, in %.1f s", details.get("fun_name"), duration_secs)
+
+    jax.monitoring.register_event_duration_secs_listener(count)
+    engine.start()
+    name = _NAME.value or engine_flags.MODEL.value
+    service = Service(engine, name, is_0731=model.config.dspark_block_size is not None, metrics=metrics)
+    # Tracing leaves a great many objects; a full collection that walked them would pause every stream.
+    gc.collect()
+    gc.freeze()
+    return service
+
+
+async def _serve() -> None:
+    api_key = os.environ.get("DSV4JAX_API_KEY") if _API_KEY.value is None else _API_KEY.value
+    if api_key == "":
+        raise ValueError("The API key is empty; leave it unset to serve without one")
+    metrics = Metrics()
+    server = Server(metrics, api_key=api_key, max_body_bytes=_MAX_BODY_BYTES.value)
+    url = f"http://{_HOST.value}:{await server.start(_HOST.value, _PORT.value)}"
+    _log.info("Listening on %s; /health is 503 until warm-up is over", url)
+    server.service = service = await asyncio.to_thread(_load, metrics)
+
+    stop, loop = asyncio.Event(), asyncio.get_running_loop()
+    for number in _STOP_SIGNALS:
+        loop.add_signal_handler(number, stop.set)
+    _log.info("Ready: serving %r on %s", service.model, url)
+    await stop.wait()
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+    _log.info("Draining for up to %g s; a second signal stops at once", _DRAIN_TIMEOUT_S.value)
+    await server.drain(_DRAIN_TIMEOUT_S.value)
+    service.close()
+    service.engine.close()
+
+
+def main(argv: list[str]) -> None:
+    if len(argv) > 1:
+        raise app.UsageError(f"Unexpected argument {argv[1]!r}; name the model with --model")
+    # Loading cannot be interrupted and leaves nothing to drain, so until it is over a signal just ends the process.
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        asyncio.run(_serve())
+    except (ValueError, OSError) as error:
+        sys.exit(f"Error: {error}")
+
+
+if __name__ == "__main__":
+    app.run(main)

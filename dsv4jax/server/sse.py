@@ -1,0 +1,13 @@
+"""JSON and server-sent events as they go on the wire."""
+
+import json
+from typing import Any
+
+DONE = "data: [DONE]\n\n"
+
+# ASCII only: some clients split a stream at Unicode line separators too.
+to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def event(data: Any, name: str | None = None) -> str:
+    return f"event: {name}\ndata: {to_json(data)}\n\n" if name else f"data: {to_json(data)}\n\n"
