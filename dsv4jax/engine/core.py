@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
 import queue
 import reprlib
@@ -18,6 +19,8 @@ from dsv4jax.engine.scheduler import Scheduler
 from dsv4jax.engine.stepper import Stepper, Update
 
 _log = logging.getLogger(__name__)
+
+_DELIVERY_BATCH = 128  # a whole step's results at once would live long enough to set off full garbage collections
 
 
 @dataclasses.dataclass(frozen=True)
@@ -184,10 +187,10 @@ class EngineCore:
         try:
             while self._await_work():
                 self._current_step = object()
-                updates = self._stepper.step()
+                for updates in itertools.batched(self._stepper.step(), _DELIVERY_BATCH):
+                    with self._lock:
+                        self._deliver(updates)
                 self._current_step = None
-                with self._lock:
-                    self._deliver(updates)
         except BaseException as error:  # a panic in a Rust extension is not an Exception
             _log.exception("A step failed")
             self._fail(f"a step failed: {type(error).__name__}: {error}")
@@ -218,7 +221,7 @@ class EngineCore:
             self._stepper.add(completion)
         self._deliver([update for completion in cancelled for update in self._stepper.abort(completion)])
 
-    def _deliver(self, updates: list[Update]) -> None:
+    def _deliver(self, updates: Iterable[Update]) -> None:
         # First, so that whoever sees a request end also sees its pages returned.
         self._stats = self._scheduler.stats()
         for completion, result in updates:
@@ -248,8 +251,8 @@ class EngineCore:
                 return
 
     def _fail(self, reason: str) -> None:
+        self._failure = self._failure or reason  # before the lock, which a callback that hangs would hold
         with self._lock:
-            self._failure = self._failure or reason
             for completion in list(self._open):
                 self._call_back(completion, Result(finish_reason="error", error=self._failure))
             self._lock.notify_all()

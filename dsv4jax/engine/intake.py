@@ -2,6 +2,7 @@
 
 import reprlib
 import secrets
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,7 +41,7 @@ class Intake:
             raise InvalidRequest("stop needs a tokenizer, and this checkpoint has none; use stop_token_ids")
 
         seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
-        job = Job(tokens, len(tokens), max_length, params, seed)
+        job = Job(array("i", tokens), len(tokens), max_length, params, seed)
         job.unscored = params.prompt_logprobs is not None and len(tokens) > 1
         if self._prefix_cache:
             job.hash_pages()

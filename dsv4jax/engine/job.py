@@ -8,12 +8,13 @@ import numpy as np
 from jaxtyping import Int32
 
 from dsv4jax.cache.units import PAGE_TOKENS
+from dsv4jax.engine.plan import Span
 from dsv4jax.engine.request import SamplingParams
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Job:
-    tokens: list[int]  # the prompt, then the output that the host has read
+    tokens: array[int]  # the prompt, then the output that the host has read; no list, for the collector would walk it
     prompt_length: int
     max_length: int  # of prompt and output together
     params: SamplingParams
@@ -35,6 +36,7 @@ class Job:
     announced: bool = False  # the runner has had its Admission
     computed: int = 0  # positions that launched steps, or the prefix cache, cover
     last_turn: int = -1  # the number of its last span among all spans
+    decode_span: Span | None = None  # reused from step to step, with a new start
     pages: list[int] = dataclasses.field(default_factory=list)
     window_blocks: list[int] = dataclasses.field(default_factory=list)
     first_block: int = 0  # entries of `window_blocks` before this one have been released
@@ -53,5 +55,5 @@ class Job:
     def hash_pages(self) -> None:
         """Extends `digests` over the full pages. The hash is cryptographic, so that equal digests need no check."""
         for page in range(len(self.digests), len(self.tokens) // PAGE_TOKENS):
-            content = array("i", self.tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]).tobytes()
+            content = self.tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS].tobytes()
             self.digests.append(hashlib.sha256((self.digests[-1] if page else b"") + content).digest())

@@ -18,7 +18,6 @@ _MAX_PASSED_OVER = 16  # requests that do not fit, in one look at the queue
 _PREFILL_TOKENS_PER_REQUEST = 1024
 _AFFINITY_REQUESTS = 4  # how much more load any prefix hit is worth, beside the prefill that it saves
 
-_LAST_SAMPLED = (LAST_SAMPLED,)
 _by_arrival = operator.attrgetter("arrival")
 
 
@@ -249,11 +248,10 @@ class Scheduler:
         if len(decodes) > room:
             decodes = sorted(decodes, key=operator.attrgetter("last_turn"))[:room]
         for job in decodes:
-            if job.in_flight and (job.computed + 1) % WINDOW_BLOCK_TOKENS > 1:
-                # Nearly every span is one of these, which neither starts nor ends a block, so it has a short path.
-                step.spans.append(
-                    Span(device.index, job.slot, job.computed, _LAST_SAMPLED, job.pages, job.window_blocks, True)
-                )
+            # Nearly every span follows an unread token and neither starts nor ends a block, so that has a short path.
+            if job.in_flight and (job.computed + 1) % WINDOW_BLOCK_TOKENS > 1 and (span := job.decode_span):
+                span.start = job.computed
+                step.spans.append(span)
                 step.jobs.append(job)
                 job.in_flight += 1
                 job.computed += 1
@@ -284,16 +282,17 @@ class Scheduler:
             return
         if not job.announced:
             job.announced = True
-            prompt, output = job.tokens[: job.prompt_length], job.tokens[job.prompt_length :]
+            prompt, output = job.tokens[: job.prompt_length].tolist(), job.tokens[job.prompt_length :].tolist()
             step.admissions.append(
                 Admission(device.index, job.slot, job.params, job.seed, prompt, output, job.pages, job.window_blocks)
             )
         start, end = job.computed, job.computed + tokens
         sample = len(job.tokens) + job.in_flight == end < job.max_length
-        ids = _LAST_SAMPLED if job.in_flight else job.tokens[start:end]
+        ids = [LAST_SAMPLED] if job.in_flight else job.tokens[start:end].tolist()
         span = Span(device.index, job.slot, start, ids, job.pages, job.window_blocks, sample)
         if job.unscored:
-            span.targets = job.tokens[start + 1 : min(end + 1, job.prompt_length)]
+            span.targets = job.tokens[start + 1 : min(end + 1, job.prompt_length)].tolist()
+        job.decode_span = span if job.in_flight else None
         if sample:
             span.allowed = job.allowed
             job.in_flight += 1

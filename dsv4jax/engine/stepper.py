@@ -1,5 +1,7 @@
 """Keeps the devices busy: launches each step before it reads the one before."""
 
+from collections.abc import Iterator
+
 from dsv4jax.engine.completion import Completion
 from dsv4jax.engine.job import Job
 from dsv4jax.engine.plan import PendingStep, Runner
@@ -32,7 +34,8 @@ class Stepper:
         self._remove(completion.job)
         return [(completion, completion.end("abort"))]
 
-    def step(self) -> list[Update]:
+    def step(self) -> Iterator[Update]:
+        """Runs as it is iterated, which must be to the end."""
         previous, self._unread = self._unread, None
         # A grammar's mask depends on the last token, so under overlap such a request joins only every other step.
         # That costs the others nothing; but when they are few, it is cheaper for the devices to wait for the host.
@@ -40,12 +43,12 @@ class Stepper:
             step = self._scheduler.plan()
             if step.spans:
                 self._unread = step, self._runner.launch(step.admissions, step.spans)
-        return [] if previous is None else self._read(*previous)
+        if previous is not None:
+            yield from self._read(*previous)
 
-    def _read(self, step: Step, pending: PendingStep) -> list[Update]:
+    def _read(self, step: Step, pending: PendingStep) -> Iterator[Update]:
         output = pending.wait()
         tokens = output.sampled.tokens.tolist()
-        updates = []
         for row, (job, span) in enumerate(zip(step.jobs, step.spans, strict=True)):
             if (completion := self._open.get(job)) is None:
                 continue  # it ended after this step was launched
@@ -53,12 +56,14 @@ class Stepper:
                 completion.score_prompt(span.start, output.targets[row])
             if span.sample:
                 self._scheduler.record(job, tokens[row])
-                updates.append((completion, completion.advance(output.sampled, row)))
+                result = completion.advance(output.sampled, row)
             elif span.start + len(span.tokens) == job.max_length:
-                updates.append((completion, completion.end("length")))
+                result = completion.end("length")
+            else:
+                continue
             if completion.finished:
                 self._remove(job)
-        return updates
+            yield completion, result
 
     def _remove(self, job: Job) -> None:
         del self._open[job]

@@ -1,5 +1,6 @@
 """A runner with no JAX, which checks that each step reads back exactly what the request's own past wrote."""
 
+import copy
 import dataclasses
 import threading
 import time
@@ -110,7 +111,7 @@ class FakeRunner:
                 admission, [*admission.prompt, *admission.output], script
             )
         self.admissions += admissions
-        self.steps.append(list(spans))
+        self.steps.append([copy.copy(span) for span in spans])
         self.overlapped += self.unread > 0
         self.unread += 1
 

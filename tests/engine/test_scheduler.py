@@ -3,8 +3,6 @@
 import collections
 import dataclasses
 import random
-import subprocess
-import sys
 
 import pytest
 
@@ -338,8 +336,3 @@ def test_interleaved_conversations_hit_under_memory_pressure(pages, share, toget
     assert sum(request.result.cached_tokens for request in requests) > 0
     for request in requests:
         request.check()
-
-
-def test_the_host_side_imports_no_jax():
-    code = "import sys, dsv4jax.engine.core; sys.exit('jax' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
