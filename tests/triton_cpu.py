@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import jax
@@ -20,7 +20,9 @@ from pallas_kernels import triton_launch  # noqa: E402
 from pallas_kernels.triton_launch import InPlace  # noqa: E402
 
 TYPE_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float8_e4m3fn": "fp8e4nv", "bool": "i1"}
-LOCK = threading.Lock()  # the interpreter patches triton.language, and simulated devices call back from threads
+# One thread, because the interpreter patches triton.language; started here, because XLA's threads flush subnormals.
+WORKER = ThreadPoolExecutor(1)
+WORKER.submit(int).result()
 
 
 def type_name(dtype):
@@ -54,7 +56,10 @@ def true_narrow_floats():
     def bf16(_, value):
         return handle(np.array([value], narrow["bf16"]), tl.bfloat16)
 
-    patches = {"cast_impl": cast, "create_fp_to_fp": cast, "create_dot": dot, "get_bf16": bf16}
+    def splat(_, ty, x):  # a comparison keeps its operands' type tag, so the stock one would widen a mask
+        return handle(np.full(ty.shape, x.data.reshape(-1)[0], x.data.dtype), x.dtype.scalar)
+
+    patches = {"cast_impl": cast, "create_fp_to_fp": cast, "create_dot": dot, "get_bf16": bf16, "create_splat": splat}
     with mock.patch.object(interpreter, "_get_np_dtype", numpy_type):  # noqa: SIM117
         with mock.patch.multiple(builder, create=True, **patches):
             yield
@@ -74,7 +79,7 @@ def run_grid(kernel, args, grid, constants):
         return rewritten(self.fn)(*args, **kwargs)
 
     grid = (*grid, 1, 1)[:3]
-    with LOCK, true_narrow_floats(), np.errstate(all="ignore"), mock.patch.object(triton.JITFunction, "__call__", call):
+    with true_narrow_floats(), np.errstate(all="ignore"), mock.patch.object(triton.JITFunction, "__call__", call):
         scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
         try:
             values = [pointer(a) if is_array(a) else interpreter._implicit_cvt(a) for a in args]
@@ -100,7 +105,7 @@ def interpret_call(kernel, args, out, gpu, options, constants):
         outputs = [np.empty(s.shape, s.dtype) for s in shapes[: len(out)]]
         for output in outputs:
             output.reshape(-1).view(np.uint8)[:] = 255  # NaN or -1, so that an unwritten element shows
-        run_grid(kernel, [*values, *outputs], options["grid"], constants)
+        WORKER.submit(run_grid, kernel, [*values, *outputs], options["grid"], constants).result()
         return (*outputs, *(values[i] for i in written))
 
     return jax.pure_callback(callback, shapes, *(args[i] for i in places))

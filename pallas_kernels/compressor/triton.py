@@ -27,6 +27,7 @@ def compress_group(
     state_rows: int,
     pool_rows: int,
     COLUMNS: tl.constexpr,
+    STATE_COLUMNS: tl.constexpr,
     FIRST: tl.constexpr,
     RATIO: tl.constexpr,
     SPAN: tl.constexpr,
@@ -48,7 +49,7 @@ def compress_group(
         channel = member // RATIO * WIDTH + tl.arange(0, WIDTH)[None, :]
         token, old = tl.load(tokens + group * SPAN + member), tl.load(stored + group * SPAN + member)
         new_at = projected + token.to(tl.int64) * COLUMNS + FIRST + channel
-        old_at = state + (index * state_rows + old) * COLUMNS + FIRST + channel
+        old_at = state + (index * state_rows + old) * STATE_COLUMNS + FIRST + channel
         values = tl.load(new_at, token >= 0, 0.0) + tl.load(old_at, old >= 0, 0.0)
         gates = tl.load(new_at + CHANNELS, token >= 0, 0.0) + tl.load(old_at + CHANNELS, old >= 0, 0.0)
         gates += tl.load(ape + (index * RATIO + member % RATIO) * CHANNELS + channel)
@@ -83,7 +84,8 @@ def compress[P: Pool](
         compress_group, projected, InPlace(state), *groups, ape, gain, InPlace(pool.data), InPlace(pool.scales),
         scalar(layer), state.shape[1], pool.data.shape[1],
         grid=(count,), gpu=gpu, num_warps=4 if span <= 8 else 8, num_stages=1,
-        COLUMNS=projected.shape[1], FIRST=first_column, RATIO=ape.shape[1], SPAN=span, MEMBERS=min(span, 16),
+        COLUMNS=projected.shape[1], STATE_COLUMNS=state.shape[2], FIRST=first_column,
+        RATIO=ape.shape[1], SPAN=span, MEMBERS=min(span, 16),
         WIDTH=gain.shape[1], ROTARY=2 * groups.rotation.shape[2], INDEX_KEY=isinstance(pool, IndexPool), EPS=eps,
     )  # fmt: skip
     return dataclasses.replace(pool, data=data, scales=scales), state

@@ -96,9 +96,9 @@ def mhc_read(
     scale += index * PARTS
     if tl.program_id(1) == 0:
         i = tl.arange(0, triton.next_power_of_2(D))[None, :]
-        streams += t * (4 * D) + i
-        x0, x1 = tl.load(streams, i < D, 0.0), tl.load(streams + D, i < D, 0.0)
-        x2, x3 = tl.load(streams + 2 * D, i < D, 0.0), tl.load(streams + 3 * D, i < D, 0.0)
+        at = streams + t * (4 * D) + i
+        x0, x1 = tl.load(at, i < D, 0.0), tl.load(at + D, i < D, 0.0)
+        x2, x3 = tl.load(at + 2 * D, i < D, 0.0), tl.load(at + 3 * D, i < D, 0.0)
         pre = tl.sigmoid(logits_of(partials, base, scale, four, D, SPLITS, NORM_EPS)) + EPS
         u = tl.sum(tl.where(four == 0, pre, 0.0)) * x0 + tl.sum(tl.where(four == 1, pre, 0.0)) * x1
         u += tl.sum(tl.where(four == 2, pre, 0.0)) * x2 + tl.sum(tl.where(four == 3, pre, 0.0)) * x3

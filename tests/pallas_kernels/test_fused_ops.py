@@ -1,0 +1,210 @@
+"""The small fused kernels against their references: on a GPU if there is one, else in Triton's interpreter."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels.backend import H100, RTX_PRO_6000, Backend, Gpu, resolve
+from pallas_kernels.compressor import Groups, compress
+from pallas_kernels.indexer import Candidates, reference, select_entries
+from pallas_kernels.latent import store_latents
+from pallas_kernels.mhc import Residual, hyper_connect
+from pallas_kernels.pools import IndexPool, LatentPool
+from pallas_kernels.router import route
+from tests.triton_cpu import compile_launches, interpreted
+
+ON_GPU = jax.default_backend() == "gpu"
+KERNELS = resolve("triton") if ON_GPU else Backend("triton", H100)
+BF16 = jnp.bfloat16
+gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
+
+
+def normal(seed, *shape, dtype=np.float32, scale=1.0):
+    return (np.random.default_rng(seed).standard_normal(shape, np.float32) * scale).astype(dtype)
+
+
+def rotation(tokens):
+    angles = normal(99, tokens, 32, scale=3)
+    return np.stack([np.cos(angles), np.sin(angles)], 1)
+
+
+def run(op, args, backend):
+    # Without this, XLA skips the roundings to bf16 that the reference spells out.
+    fn = jax.jit(functools.partial(op, backend=backend), compiler_options={"xla_allow_excess_precision": False})
+    with interpreted():
+        return jax.block_until_ready(fn(*args))
+
+
+def both(op, args):
+    return run(op, args, KERNELS), run(op, args, Backend())
+
+
+def error(got, expected):
+    got, expected = np.asarray(got, np.float64), np.asarray(expected, np.float64)
+    return np.linalg.norm(got - expected) / np.linalg.norm(expected)
+
+
+def empty_pool(kind, rows, width):
+    return kind.zeros(2, rows, width, BF16, quantized=True, packed=True)
+
+
+def assert_same_pool(got, expected, rows):
+    """The written rows agree but for a rare rounding that falls the other way, and no other byte is touched."""
+    rows = np.asarray(rows)[np.asarray(rows) >= 0]
+    a, b = (np.asarray(pool.read(1, rows, jnp.float32)) for pool in (got, expected))
+    assert (a != b).mean() < 0.01 and error(a, b) < 0.02
+    for array in (np.array(got.data), np.array(got.scales)):
+        array[1, rows] = 0
+        assert not array.any()
+
+
+def mhc_case(tokens, hidden, outputs):
+    residual = Residual(
+        normal(0, tokens, 4, hidden, dtype=BF16), normal(1, tokens, hidden, dtype=BF16), normal(2, tokens, 5, 4)
+    )
+    fn = normal(3, 2, outputs, 4 * hidden, scale=(4 * hidden) ** -0.5)
+    scale, gain = normal(5, 2, 3 if outputs > 4 else 1), 1 + normal(6, 2, hidden, scale=0.2)
+    return hyper_connect, (residual, fn, normal(4, 2, outputs, scale=4), scale, gain, np.int32(1))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "outputs"),
+    [(3, 192, 24), (2, 64, 4), gpu(1, 4096, 24), gpu(33, 7168, 24), gpu(1000, 4096, 24), gpu(10, 4096, 4)],
+)
+def test_mhc(tokens, hidden, outputs):
+    got, expected = both(*mhc_case(tokens, hidden, outputs))
+    assert error(got.streams, expected.streams) < 2e-4
+    assert error(got.branch, expected.branch) < 1e-3
+    assert outputs == 4 or error(got.mixing, expected.mixing) < 1e-4
+
+
+def latent_case(tokens, rank, width):
+    rows = np.random.default_rng(0).permutation(2 * tokens)[:tokens].astype(np.int32)
+    rows[1] = -1
+    gains = 1 + normal(1, 2, rank, scale=0.2), normal(2, 2, width) * np.logspace(-6, 3, width, dtype=np.float32)
+    pool = empty_pool(LatentPool, 2 * tokens, width)
+    return store_latents, (
+        normal(0, tokens, rank + width, dtype=BF16),
+        *gains,
+        rotation(tokens),
+        pool,
+        np.int32(1),
+        rows,
+    )
+
+
+@pytest.mark.parametrize(("tokens", "rank", "width"), [(4, 96, 128), (3, 1024, 512), gpu(300, 1536, 512)])
+def test_window_write(tokens, rank, width):
+    op, args = latent_case(tokens, rank, width)
+    got, expected = both(op, args)
+    assert error(got[0], expected[0]) < 2e-4
+    assert_same_pool(got[1], expected[1], args[-1])
+
+
+def compressor_case(kind, ratio, width, count):
+    span, rng = 8 if ratio == 4 else ratio, np.random.default_rng(0)
+    channels, tokens = span // ratio * width, rng.integers(0, 40, (count, span), np.int32)
+    where = rng.integers(0, 3, (count, span))
+    where[:, -1] = 0
+    rows = np.arange(count, dtype=np.int32)[::-1] - 1
+    groups = Groups(np.where(where == 0, tokens, -1), np.where(where == 1, tokens, -1), rows, rotation(count))
+    projected, state = normal(0, 40, 2 * channels + 192, scale=2), normal(1, 2, 41, 2 * channels + 128, scale=2)
+    state[:, -1] = np.nan  # where an index of -1 would wrap to
+    weights = normal(2, 2, ratio, channels), 1 + normal(3, 2, width, scale=0.2)
+    op = functools.partial(compress, first_column=128, dtype=BF16)
+    return op, (projected, state, groups, *weights, empty_pool(kind, count, width), np.int32(1))
+
+
+@pytest.mark.parametrize(
+    ("kind", "ratio", "width"), [(LatentPool, 4, 512), (LatentPool, 128, 512), (IndexPool, 4, 128)]
+)
+def test_compressor(kind, ratio, width):
+    op, args = compressor_case(kind, ratio, width, 200 if ON_GPU else 4)
+    got, expected = both(op, args)
+    assert_same_pool(got[0], expected[0], args[2].rows)
+    np.testing.assert_array_equal(got[1], args[1])
+
+
+def router_case(experts, k, layer):
+    logits = normal(0, 12, experts, scale=3)
+    logits[:4] = normal(1, 4, experts) + np.float32([-200, -20, 0, 100])[:, None]
+    logits[-1] = np.nan
+    table = np.random.default_rng(0).permuted(np.tile(np.arange(experts, dtype=np.int32), (2, 20, 1)), axis=2)[..., :k]
+    bias, ids = 8.7 + normal(2, 2, experts, scale=0.05), np.int32([*range(11), -1])
+    return functools.partial(route, scale=1.5), (logits, ids, table, bias, np.int32(layer))
+
+
+@pytest.mark.parametrize("backend", [KERNELS, Backend()], ids=["triton", "xla"])
+@pytest.mark.parametrize(("experts", "k", "layer"), [(256, 6, 1), (256, 6, 3), (384, 6, 2)])
+def test_router_against_float64(experts, k, layer, backend):
+    op, args = router_case(experts, k, layer)
+    chosen, weights = run(op, args, backend)
+    logits, _, table, bias, _ = args
+    scores = np.sqrt(np.logaddexp(0, logits[:-1].astype(np.float64)))
+    expected = table[layer, :11] if layer < 2 else np.argsort(-(scores + bias[layer - 2]), 1)[:, :k]
+    picked = np.take_along_axis(scores, expected, 1)
+    np.testing.assert_array_equal(chosen[:-1], expected)
+    np.testing.assert_allclose(weights[:-1], 1.5 * picked / picked.sum(1, keepdims=True), rtol=3e-5)
+    assert (np.asarray(chosen[-1]) == -1).all() and not np.asarray(weights[-1]).any()
+
+
+def indexer_case(counts, heads, top_k, distinct=None):
+    tokens, pages = len(counts), -(-max(counts) // 64)
+    keys = normal(0, distinct or 128 * pages, 128, dtype=BF16)
+    pool, rows = empty_pool(IndexPool, 128 * pages, 128), np.arange(128 * pages)
+    pool = jax.jit(IndexPool.write)(pool, 1, rows, keys[rows % len(keys)])
+    table = np.random.default_rng(1).permutation(2 * pages).reshape(2, pages).astype(np.int32)
+    candidates = Candidates(table, np.arange(tokens, dtype=np.int32) % 2, np.int32(counts), 64)
+    args = normal(2, tokens, heads, 128, dtype=BF16), normal(3, tokens, heads), rotation(tokens), pool, np.int32(1)
+    return functools.partial(select_entries, top_k=top_k), (*args, candidates)
+
+
+@pytest.mark.parametrize(
+    ("counts", "heads", "top_k", "distinct"),
+    [
+        ((0, 5, 12, 13, 200, 384, 385, 700), 16, 12, None),
+        ((30, 200, 700), 16, 16, 7),  # mostly ties
+        gpu((0, 512, 513, 2048, 4097, 16384, 16385, 70001), 64, 512, None),
+        gpu((600, 5000, 40000), 64, 512, 7),
+        gpu((262144, 1030), 64, 1024, None),
+    ],
+)
+def test_indexer_keeps_the_best(counts, heads, top_k, distinct):
+    op, args = indexer_case(counts, heads, top_k, distinct)
+    got, expected = map(np.asarray, both(op, args))
+    q, head_weights, angles, pool, layer, candidates = jax.tree.map(jnp.asarray, args)
+    rows = candidates.rows(jnp.arange(candidates.capacity))
+    scores = np.asarray(reference.score(reference.prepare_queries(q, angles, pool), head_weights, pool, layer, rows))
+    for t, count in enumerate(counts):
+        kept = min(count, top_k)
+        assert len(set(got[t, :kept])) == kept and (got[t, kept:] == -1).all()
+        if distinct or count <= top_k:
+            assert set(got[t]) == set(expected[t])
+        else:  # sums in another order may swap entries that tie at the cut to rounding
+            picked = np.isin(rows[t], got[t])
+            assert picked.sum() == kept and scores[t, picked].min() > scores[t, ~picked].max() - 1e-3
+
+
+def test_indexer_in_parts_equals_whole(monkeypatch):
+    op, args = indexer_case((20, 100, 50), 16, 8)
+    whole = run(op, args, KERNELS)
+    monkeypatch.setattr("pallas_kernels.indexer.triton.SCORE_BYTES", 1024)
+    np.testing.assert_array_equal(run(op, args, KERNELS), whole)
+
+
+@pytest.mark.parametrize("target", [H100, Gpu("B200", 100, 148), RTX_PRO_6000], ids=lambda gpu: gpu.compute_capability)
+def test_kernels_compile_at_flash_widths(target):
+    cases = [mhc_case(8, 4096, 24), latent_case(8, 1024, 512), router_case(256, 6, 0)]
+    cases += [compressor_case(LatentPool, 128, 512, 4), compressor_case(IndexPool, 4, 128, 4)]
+    op, (*args, candidates) = indexer_case((64,), 64, 512)
+    cases.append((op, (*args, dataclasses.replace(candidates, pages=np.zeros((2, 4096), np.int32)))))
+    backend = Backend("triton", target)
+    kernels = compile_launches(
+        lambda inputs: [op(*a, backend=backend) for (op, _), a in zip(cases, inputs, strict=True)],
+        [a for _, a in cases],
+    )
+    assert len(kernels) == 9
