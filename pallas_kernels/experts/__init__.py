@@ -1,5 +1,8 @@
 """The routed experts of one device: row layout, both matrix products, and the weighted sum."""
 
+import functools
+from collections.abc import Callable
+
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import gemm
@@ -32,7 +35,13 @@ def routed_experts(
     if len(w2.shape) != 4 or w13.shape != (*w2.shape[:2], 2 * w2.shape[3], x.shape[1]) or w2.shape[2] != x.shape[1]:
         raise ValueError(f"expected w13[L, G, 2F, D] and w2[L, G, D, F], D = {x.shape[1]}, not {w13.shape}, {w2.shape}")
     backend = resolve(backend)
-    rows, row_of_choice, sizes = reference.dispatch(x, experts, w13.shape[1])
+    dispatch: Callable[..., tuple[Array, Array, Array]] = reference.dispatch
+    combine: Callable[..., Array] = reference.combine
+    if backend.pick("expert rows", triton=None) == "triton":
+        from pallas_kernels.experts import triton
+
+        dispatch, combine = (functools.partial(f, gpu=backend.gpu) for f in (triton.dispatch, triton.combine))
+    rows, row_of_choice, sizes = dispatch(x, experts, w13.shape[1])
     hidden = gemm.grouped_matmul(rows, w13, layer, sizes, swiglu_limit=swiglu_limit, fill=fill, backend=backend)
     results = gemm.grouped_matmul(hidden, w2, layer, sizes, fill=fill, backend=backend)
-    return reference.combine(results, row_of_choice, weights)
+    return combine(results, row_of_choice, weights)

@@ -5,9 +5,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.backend import Backend, resolve
-from pallas_kernels.gemm import reference
-from pallas_kernels.gemm.tuning import Config
-from pallas_kernels.gemm.weights import Format, Weight, check_scales, dequantize, pack, unpack
+from pallas_kernels.gemm import reference, tuning
+from pallas_kernels.gemm.tuning import Config, Problem
+from pallas_kernels.gemm.weights import BLOCK, Format, Weight, check_scales, dequantize, pack, unpack
 
 __all__ = ["Config", "Format", "Weight", "check_scales", "dequantize", "grouped_matmul", "matmul", "pack", "unpack"]
 
@@ -30,8 +30,7 @@ def matmul(
     if x.ndim not in (2, 3) or len(w.shape) != x.ndim + 1 or w.shape[1:-2] != x.shape[1:-1]:
         raise ValueError(f"matmul takes x[T, K], w[L, N, K] or x[T, G, K], w[L, G, N, K], not {x.shape}, {w.shape}")
     out_dtype = _check(x, w, layer, swiglu_limit, out_dtype)
-    resolve(backend)
-    return reference.matmul(x, w, jnp.asarray(layer, jnp.int32), swiglu_limit=swiglu_limit, out_dtype=out_dtype)
+    return _product(x, w, layer, None, swiglu_limit, out_dtype, 1.0, resolve(backend), config)
 
 
 def grouped_matmul(
@@ -56,10 +55,50 @@ def grouped_matmul(
             f"grouped_matmul takes x[R, K], w[L, G, N, K] and G sizes, not {x.shape}, {w.shape}, {group_sizes.shape}"
         )
     out_dtype = _check(x, w, layer, swiglu_limit, out_dtype)
-    resolve(backend)
-    return reference.grouped_matmul(
-        x, w, jnp.asarray(layer, jnp.int32), group_sizes, swiglu_limit=swiglu_limit, out_dtype=out_dtype
-    )
+    if not 0 < fill <= 1:
+        raise ValueError(f"fill must be above 0 and at most 1, not {fill}")
+    return _product(x, w, layer, group_sizes.astype(jnp.int32), swiglu_limit, out_dtype, fill, resolve(backend), config)
+
+
+def _product(
+    x: Array,
+    w: Weight,
+    layer: int | Array,
+    group_sizes: Array | None,
+    swiglu_limit: float | None,
+    out_dtype: jnp.dtype,
+    fill: float,
+    backend: Backend,
+    config: Config | None,
+) -> Array:
+    layer = jnp.asarray(layer, jnp.int32)
+    n, k = w.shape[-2:]
+    groups = w.shape[1] if len(w.shape) == 4 else 1
+    problem = Problem(w.format, x.shape[0], groups, n, k, group_sizes is not None, swiglu_limit is not None, fill)
+    name = backend.pick(f"{w.format} matmul {n}x{k}", **_obstacles(problem, x.dtype, w.values.dtype))
+    if name == "xla":
+        if group_sizes is None:
+            return reference.matmul(x, w, layer, swiglu_limit=swiglu_limit, out_dtype=out_dtype)
+        return reference.grouped_matmul(x, w, layer, group_sizes, swiglu_limit=swiglu_limit, out_dtype=out_dtype)
+    if backend.gpu is None:
+        raise ValueError(f"the {backend.name} backend names no GPU")
+    if name == "pallas":
+        from pallas_kernels.gemm.hopper import product
+    else:
+        from pallas_kernels.gemm.triton import product
+    config = config or (tuning.plan_hopper if name == "pallas" else tuning.plan_triton)(problem, backend.gpu)
+    options = {"problem": problem, "config": config, "swiglu_limit": swiglu_limit, "out_dtype": out_dtype}
+    return product(x, w, layer, group_sizes, gpu=backend.gpu, **options).reshape(*x.shape[:-1], problem.width)
+
+
+def _obstacles(problem: Problem, x_dtype: jnp.dtype, w_dtype: jnp.dtype) -> dict[str, str | None]:
+    if problem.format != "dense":
+        obstacle = None if x_dtype == jnp.bfloat16 else f"packed weights need bfloat16 activations, not {x_dtype}"
+        return {"pallas": obstacle, "triton": obstacle}
+    # Dense products of any other shape or type have a Triton kernel only.
+    if x_dtype == w_dtype == jnp.bfloat16 and problem.n % BLOCK == problem.k % BLOCK == 0:
+        return {"pallas": None, "triton": None}
+    return {"triton": None}
 
 
 def _check(

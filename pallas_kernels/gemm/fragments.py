@@ -1,0 +1,155 @@
+"""Moves between memory and the tensor cores' registers: decoding a tile, summing over a cluster, storing results."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import vector
+
+from pallas_kernels.gemm.ptx import SCALAR, Ref, Scalar, int32, operand
+from pallas_kernels.gemm.tiles import BOTH_HALVES, CODE_WORDS, MOVES, TILE
+
+WGMMA = plgpu.Layout.WGMMA
+EXPERIMENT = set()
+
+
+def _scales_ptx(format: str) -> list[str]:
+    """Sets s0 to s3, each a pair of bf16 multipliers for the thread's two rows. FP8 has one pair, in s0."""
+    offset = 4 * CODE_WORDS[format]
+    if format == "fp8":
+        return [f"ld.shared.b32 s0, [$16 + {offset}];"]
+    per_quad = 4 if format == "mxfp4" else 8
+    lines = ["shr.u32 a, $17, 2;", f"mad.lo.u32 a, a, {per_quad}, $16;"]
+    if format == "mxfp4":
+        lines += [f"ld.shared.b32 s1, [a + {offset}];", "shl.b32 s0, s1, 7;", "shr.b32 s1, s1, 1;"]
+        return lines + [f"and.b32 s{i}, s{i}, 0x7f807f80;" for i in range(2)]
+    lines += [f"ld.shared.v2.b32 {{s1, s3}}, [a + {offset}];", "mov.b32 t, 0x7b007b00;"]  # 2**119
+    for i in (0, 2):
+        lines += [f"shl.b32 s{i}, s{i + 1}, 4;", f"shr.b32 s{i + 1}, s{i + 1}, 4;"]
+    for i in range(4):
+        lines += [f"and.b32 s{i}, s{i}, 0x07f007f0;"] + [f"mul.rn.bf16x2 s{i}, s{i}, t;"] * 2
+    return lines
+
+
+def _decode_ptx(format: str) -> str:
+    """Sets $0 to $15 to thread $17's registers of the tile at address $16."""
+    lines = [".reg .b32 a, r, t, low, high, w<8>, s<4>;", ".reg .b16 l, h;", "mad.lo.u32 a, $17, 16, $16;"]
+    for part in range(CODE_WORDS[format] // 512):
+        words = ", ".join(f"w{4 * part + i}" for i in range(4))
+        lines.append(f"ld.shared.v4.b32 {{{words}}}, [a + {2048 * part}];")
+    lines += _scales_ptx(format)
+    for i in range(16):
+        word, place = divmod(i, len(MOVES[format]))
+        for j, (shift, mask) in enumerate(MOVES[format][place]):
+            lines.append(f"{'shl' if shift >= 0 else 'shr'}.b32 t, w{word}, {abs(shift)};")
+            lines.append(f"lop3.b32 r, t, {mask * BOTH_HALVES:#x}, {'r' if j else 0}, 0xea;")  # t & mask | r
+        scale = {"fp8": 0, "mxfp4": i // 8, "nvfp4": i // 4}[format]
+        lines.append(f"mov.b32 {{l, h}}, s{scale}; mov.b32 low, {{l, l}}; mov.b32 high, {{h, h}};")
+        if format == "fp8" and "nolow" in EXPERIMENT:
+            lines.append(f"mul.rn.bf16x2 ${i}, r, high;")
+        elif format == "fp8":
+            lines.append(f"mul.rn.bf16x2 t, r, low; fma.rn.bf16x2 ${i}, r, high, t;")
+        else:
+            lines.append(f"mul.rn.bf16x2 ${i}, r, {'high' if i % 2 else 'low'};")
+    return "{ " + "\n".join(lines) + " }"
+
+
+def decode(format: str, tile_smem: Ref, thread: Scalar) -> jax.Array:
+    """A packed tile as the bf16[64, 64] register operand of a product."""
+
+    @plgpu.inline_mgpu(
+        arg_types=(plgpu.RefType(), SCALAR), return_type=plgpu.ShapeDtypeStruct((TILE, TILE), jnp.bfloat16, WGMMA)
+    )
+    def run(_: mgpu.LaunchContext, *args: Any) -> mgpu.FragmentedArray:
+        words = mgpu.utils.inline_ptx(
+            _decode_ptx(format), *map(operand, args), result_types=[int32()] * 16, has_side_effects=True
+        )
+        pair = ir.VectorType.get((2,), ir.BF16Type.get())
+        return _from_registers([mgpu.utils.bitcast(word, pair) for word in words], (TILE, TILE))
+
+    return run(tile_smem, thread)
+
+
+def send(partial: jax.Array, inbox_smem: Ref, barrier: Ref, block: Scalar) -> None:
+    """Writes the thread's float32 registers to `inbox_smem[:]`, of shape [columns / 8, ..., 4], in another block."""
+    stride = 4 * 4 * 128
+
+    @plgpu.inline_mgpu(arg_types=(WGMMA, plgpu.RefType(), plgpu.RefType(), SCALAR))
+    def run(_: mgpu.LaunchContext, partial: mgpu.FragmentedArray, *args: Any) -> None:
+        inbox, barrier, block = map(operand, args)
+        remote = [
+            mgpu.utils.inline_ptx("mapa.shared::cluster.u32 $0, $1, $2;", local, block, result_types=int32())
+            for local in (inbox, barrier)
+        ]
+        store = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+        for i, values in enumerate(_elements(partial)):
+            mgpu.utils.inline_ptx(f"{store} [$0 + {i * stride}], {{$2, $3, $4, $5}}, [$1];", *remote, *values.flat)
+
+    run(partial, inbox_smem, barrier, block)
+
+
+def put(partial: jax.Array, inbox_smem: Ref) -> None:
+    """Like `send`, within the block."""
+
+    @plgpu.inline_mgpu(arg_types=(WGMMA, plgpu.RefType()))
+    def run(_: mgpu.LaunchContext, partial: mgpu.FragmentedArray, inbox: ir.Value) -> None:
+        address = operand(inbox)
+        for i, values in enumerate(_elements(partial)):
+            mgpu.utils.inline_ptx(f"st.shared.v4.f32 [$0 + {i * 2048}], {{$1, $2, $3, $4}};", address, *values.flat)
+
+    run(partial, inbox_smem)
+
+
+def receive(inbox_smem: Ref) -> jax.Array:
+    """The registers that `send` wrote to the same place."""
+    shape, stride = (TILE, 8 * inbox_smem.shape[0]), 4 * 4 * 128
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=plgpu.ShapeDtypeStruct(shape, jnp.float32, WGMMA))
+    def run(_: mgpu.LaunchContext, inbox: ir.Value) -> mgpu.FragmentedArray:
+        f32, address, registers = ir.F32Type.get(), operand(inbox), []
+        for i in range(shape[1] // 8):
+            load = f"ld.shared.v4.f32 {{$0, $1, $2, $3}}, [$4 + {i * stride}];"
+            values = mgpu.utils.inline_ptx(load, address, result_types=[f32] * 4, has_side_effects=True)
+            registers += [vector.from_elements(ir.VectorType.get((2,), f32), values[j : j + 2]) for j in (0, 2)]
+        return _from_registers(registers, shape)
+
+    return run(inbox_smem)
+
+
+def store_transposed(result: jax.Array, corner_gmem: Ref, row_length: int, rows: Scalar) -> None:
+    """Writes float32[64, tokens] as the first `rows` rows of the output, counting from this thread's own corner."""
+    row_bytes = row_length * corner_gmem.dtype.itemsize
+    if corner_gmem.dtype == jnp.float32:
+        store = "@p st.global.v2.f32 [$0 + {}], {{$2, $3}};"
+    else:
+        store = "cvt.rn.bf16x2.f32 pair, $3, $2; @p st.global.b32 [$0 + {}], pair;"
+
+    @plgpu.inline_mgpu(arg_types=(WGMMA, plgpu.RefType(), SCALAR))
+    def run(_: mgpu.LaunchContext, result: mgpu.FragmentedArray, *args: Any) -> None:
+        corner, rows = map(operand, args)
+        values = _elements(result)
+        for i, j in np.ndindex(len(values), 2):
+            row = 8 * i + j
+            text = f"{{ .reg .pred p; .reg .b32 pair; setp.gt.s32 p, $1, {row}; {store.format(row * row_bytes)} }}"
+            mgpu.utils.inline_ptx(text, corner, rows, *values[i, :, j])
+
+    run(result, corner_gmem, rows)
+
+
+def _elements(x: mgpu.FragmentedArray) -> np.ndarray:
+    """A thread's share of x[64, columns], by group of 8 columns, row of its two, and column of its two."""
+    elements = np.empty((x.registers.size, 2), object)
+    for i, j in np.ndindex(elements.shape):
+        elements[i, j] = vector.extract(x.registers.flat[i], [], [j])
+    return elements.reshape(-1, 2, 2)
+
+
+def _from_registers(values: list[ir.Value], shape: tuple[int, int]) -> mgpu.FragmentedArray:
+    registers = np.empty(mgpu.WGMMA_LAYOUT.registers_shape(shape), object)
+    for i, value in enumerate(values):
+        registers.flat[i] = value
+    return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)

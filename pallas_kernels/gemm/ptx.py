@@ -1,0 +1,137 @@
+"""What the Hopper kernel needs and Pallas does not offer, as inline PTX.
+
+Scalars here belong to one CUDA thread and may differ between threads, which lane lowering allows. Barriers are plain
+shared memory because Pallas's own expect all 128 threads to arrive for every copy.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm
+
+type Ref = Any
+type Scalar = jax.Array
+
+SCALAR = plgpu.Layout.WG_SPLAT(())
+SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
+
+
+def int32() -> ir.Type:
+    return ir.IntegerType.get_signless(32)
+
+
+def operand(value: Any) -> ir.Value:
+    """A scalar's register, or the address of a reference's first element."""
+    if isinstance(value, mgpu.FragmentedArray):
+        return value.registers.item()
+    width = 32 if mgpu.utils.is_smem_ref(value) else 64
+    return llvm.ptrtoint(ir.IntegerType.get_signless(width), mgpu.utils.memref_ptr(value))
+
+
+def _run(text: str, *args: Ref | Scalar, returns: bool = False) -> Any:
+    arg_types = [SCALAR if isinstance(a, jax.Array) else plgpu.RefType() for a in args]
+    result = plgpu.ShapeDtypeStruct((), jnp.int32, SCALAR) if returns else None
+
+    @plgpu.inline_mgpu(arg_types=arg_types, return_type=result)
+    def run(_: mgpu.LaunchContext, *values: Any) -> mgpu.FragmentedArray | None:
+        types = int32() if returns else None
+        out = mgpu.utils.inline_ptx(
+            text, *map(operand, values), result_types=types, has_side_effects=True, convergent=True
+        )
+        return mgpu.FragmentedArray.splat(out, (), is_signed=True) if returns else None
+
+    return run(*args)
+
+
+def thread_index() -> Scalar:
+    """The thread's place in its warpgroup."""
+    return _run("mov.u32 $0, %tid.x;", returns=True) & 127
+
+
+def elect() -> Scalar:
+    """True in one thread of the warp."""
+    return _run("{ .reg .pred p; elect.sync _|p, -1; selp.b32 $0, 1, 0, p; }", returns=True) != 0
+
+
+def warp_sum(x: Scalar) -> Scalar:
+    return _run("redux.sync.add.s32 $0, $1, -1;", x, returns=True)
+
+
+def warp_cumsum(x: Scalar) -> Scalar:
+    steps = "".join(f"shfl.sync.up.b32 t|p, $0, {1 << i}, 0, -1; @p add.s32 $0, $0, t; " for i in range(5))
+    return _run(f"{{ .reg .pred p; .reg .b32 t; mov.b32 $0, $1; {steps}}}", x, returns=True)
+
+
+def init_barrier(barrier: Ref, arrivals: Scalar) -> None:
+    _run("mbarrier.init.shared::cta.b64 [$0], $1;", barrier, arrivals)
+
+
+def publish_barriers(*, to_cluster: bool) -> None:
+    """Makes new barriers visible to the block and its copies; to other blocks once they `await_cluster`."""
+    cluster = "barrier.cluster.arrive.relaxed.aligned;" if to_cluster else ""
+    _run(f"fence.mbarrier_init.release.cluster; bar.sync 0; {cluster}")
+
+
+def sync(warpgroups: int) -> None:
+    """Waits until that many warpgroups are here."""
+    _run(f"bar.sync 1, {128 * warpgroups};")
+
+
+def await_cluster() -> None:
+    _run("barrier.cluster.wait.aligned;")
+
+
+def arrive(barrier: Ref, when: Scalar) -> None:
+    text = "{ .reg .pred p; setp.ne.b32 p, $1, 0; @p mbarrier.arrive.shared::cta.b64 _, [$0]; }"
+    _run(text, barrier, when.astype(jnp.int32))
+
+
+def arrive_expecting(barrier: Ref, n_bytes: int) -> None:
+    _run(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {n_bytes};", barrier)
+
+
+def wait(barrier: Ref, parity: Scalar, scope: str = "cta") -> None:
+    """Waits for the phase of this parity to end. On a new barrier, parity 1 passes."""
+    attempt = f"mbarrier.try_wait.parity.acquire.{scope}.shared::cta.b64 p, [$0], $1;"
+    _run(f"{{ .reg .pred p; again: {attempt} @!p bra again; }}", barrier, parity)
+
+
+def copy_bytes(src_gmem: Ref, dst_smem: Ref, n_bytes: int, barrier: Ref, *, read_once: bool) -> None:
+    """Starts a contiguous copy. Data that is `read_once` is the first to leave the L2 cache."""
+    policy = f"createpolicy.fractional.L2::{'evict_first' if read_once else 'evict_normal'}.b64 policy, 1.0;"
+    copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+    _run(f"{{ .reg .b64 policy; {policy} {copy} [$1], [$0], {n_bytes}, [$2], policy; }}", src_gmem, dst_smem, barrier)
+
+
+def prefetch_bytes(src_gmem: Ref, n_bytes: int) -> None:
+    _run(f"cp.async.bulk.prefetch.L2.global [$0], {n_bytes};", src_gmem)
+
+
+def copy_box(
+    src_gmem: Ref, starts: tuple[Scalar, ...], box: tuple[int, ...], order: tuple[int, ...], dst_smem: Ref, barrier: Ref
+) -> None:
+    """Starts a swizzled copy of a box of bf16 rows, 64 wide, with its axes put in `order`; zeros lie outside `src`.
+
+    Unlike a tiled Pallas copy, it may start at any row.
+    """
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), (SCALAR,) * len(starts), plgpu.RefType(SWIZZLED), plgpu.RefType()))
+    def run(ctx: mgpu.LaunchContext, src: ir.Value, starts: Any, dst: ir.Value, barrier: ir.Value) -> None:
+        zero = mgpu.c(0, int32())
+        indices = (arith.index_cast(ir.IndexType.get(), operand(start)) for start in starts)
+        ctx.async_copy(
+            src_ref=src,
+            dst_ref=mgpu.memref_reshape(dst, tuple(box[axis] for axis in order)),
+            gmem_slice=tuple(mgpu.ds(i, size) for i, size in zip(indices, box, strict=False)),
+            gmem_transform=mgpu.TransposeTransform(order),
+            barrier=mgpu.BarrierRef(mgpu.utils.memref_ptr(barrier), zero, zero, 1),
+            swizzle=128,
+            arrive=False,
+            predicate=None,
+        )
+
+    run(src_gmem, starts, dst_smem, barrier)

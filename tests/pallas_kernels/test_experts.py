@@ -1,0 +1,71 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels.experts import reference, routed_experts
+from tests.pallas_kernels.gemm_support import BACKENDS, error, normal, random_weight, run, swiglu
+
+gpu = pytest.mark.gpu
+
+
+def routing(tokens, groups, k, fill):
+    """Each token picks k different experts, of which about `fill` are on this device."""
+    rng = np.random.default_rng(0)
+    experts = np.argsort(rng.random((tokens, round(groups / fill))))[:, :k].astype(np.int32)
+    return np.where(experts < groups, experts, -1), rng.random((tokens, k), np.float32)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("format", "tokens", "groups", "width", "fill"),
+    [
+        ("mxfp4", 12, 4, 128, 0.25),
+        pytest.param("nvfp4", 80, 32, 512, 0.125, marks=gpu),
+        pytest.param("fp8", 1024, 8, 384, 1.0, marks=gpu),
+        pytest.param("mxfp4", 5000, 8, 512, 0.125, marks=gpu),
+    ],
+)
+def test_routed_experts(backend, format, tokens, groups, width, fill):
+    w13, exact13 = random_weight(format, 2, groups, 512, width)
+    w2, exact2 = random_weight(format, 2, groups, width, 256, seed=1)
+    x, (experts, weights) = normal(2, tokens, width), routing(tokens, groups, 6, fill)
+    experts[1] = -1
+    expected = np.zeros(x.shape)
+    for group in range(groups):
+        token, choice = np.nonzero(experts == group)
+        hidden = swiglu(x[token].astype(np.float64) @ exact13[1, group].T, 10.0)
+        expected[token] += weights[token, choice, None] * (hidden @ exact2[1, group].T)
+    idle = (experts < 0).all(1)
+    x[idle], weights[experts < 0] = np.nan, np.nan
+
+    got = run(routed_experts, x, experts, weights, w13, w2, 1, swiglu_limit=10.0, fill=fill, backend=backend)
+    assert error(got, expected) < 6.7e-3
+    assert not got[idle].any()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_no_valid_choice_gives_zeros(backend):
+    (w13, _), (w2, _) = random_weight("mxfp4", 1, 2, 256, 128), random_weight("mxfp4", 1, 2, 128, 128)
+    x, experts = jnp.full((1, 128), np.nan, jnp.bfloat16), np.full((1, 6), -1)
+    assert not run(routed_experts, x, experts, np.ones((1, 6)), w13, w2, 0, swiglu_limit=10.0, backend=backend).any()
+
+
+@pytest.mark.parametrize("tokens", [9, 1100])
+def test_the_kernel_lays_rows_out_as_the_reference(tokens):
+    triton = pytest.importorskip("pallas_kernels.experts.triton")
+    x, (experts, _) = normal(0, tokens, 24), routing(tokens, 5, 3, 0.5)
+    experts[3] = 2  # one expert chosen three times
+    experts[20:-20][np.arange(max(tokens - 40, 0)) % 16 > 0] = -1  # keeps the interpreter quick
+
+    def layout(x, experts, backend):
+        rows, *indices = triton.dispatch(x, experts, 5, gpu=backend.gpu) if backend.gpu else reference.dispatch(x, experts, 5)
+        used = jnp.arange(len(rows))[:, None] < indices[1].sum()
+        return jnp.concatenate([a.ravel().astype(jnp.float32) for a in (jnp.where(used, rows, 0), *indices)])
+
+    np.testing.assert_array_equal(run(layout, x, experts, backend="triton"), run(layout, x, experts, backend="xla"))
+
+
+def test_mismatched_weights_are_refused_with_their_shapes():
+    w, _ = random_weight("dense", 1, 2, 16, 8)
+    with pytest.raises(ValueError, match=r"D = 8, not \(1, 2, 16, 8\), \(1, 2, 16, 8\)"):
+        routed_experts(jnp.zeros((3, 8)), jnp.zeros((3, 2), int), jnp.zeros((3, 2)), w, w, 0, swiglu_limit=10.0)
