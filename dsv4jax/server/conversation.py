@@ -107,23 +107,26 @@ class Prompt:
 
 
 class ChatFormat:
-    def __init__(self, model: str, vocabulary: Vocabulary, is_0731: bool) -> None:
-        self.model, self.vocabulary = model, vocabulary
+    def __init__(self, model: str, vocabulary: Vocabulary, markers: Markers, is_0731: bool) -> None:
+        self.model, self.vocabulary, self.markers = model, vocabulary, markers
         self.options = recipe.ConversionOptions().with_model_alias(model, recipe.ModelVersion.DeepseekV4Pro)
         self._is_0731 = is_0731
-        if not vocabulary.pieces:
-            return
         tokenizer = vocabulary.tokenizer
         self.tokenizer = recipe.Tokenizer.from_str(tokenizer.to_str())
-        self.markers = Markers(tokenizer.token_to_id("</think>"), tokenizer.token_to_id("｜DSML｜"))
         self.special_ids = {token for token, added in tokenizer.get_added_tokens_decoder().items() if added.special}
         self.partial_ids = {token for token, piece in enumerate(vocabulary.pieces) if not piece or "\ufffd" in piece}
         self._encoding = recipe.DeepseekV4Encoding().with_tokenizer(self.tokenizer)
 
+    @classmethod
+    def of(cls, model: str, vocabulary: Vocabulary, is_0731: bool) -> "ChatFormat | None":
+        """None unless the model has a tokenizer with the format's markers."""
+        if not vocabulary.pieces:
+            return None
+        think_end, dsml = map(vocabulary.tokenizer.token_to_id, ("</think>", "｜DSML｜"))
+        return None if think_end is None or dsml is None else cls(model, vocabulary, Markers(think_end, dsml), is_0731)
+
     def prompt(self, protocol: type[Request], body: dict[str, Any], turn: Turn, param: str = "messages") -> Prompt:
         """`body` holds only the fields that the package is to read. `param` names its messages."""
-        if not self.vocabulary.pieces or None in (self.markers.think_end, self.markers.dsml):
-            raise ApiError(400, "This model has no tokenizer with V4's chat markers; use /v1/completions")
         try:
             options = self.options.with_default_thinking_mode(turn.thinks)
             request = protocol(body | {"model": self.model}).convert(options)

@@ -100,7 +100,7 @@ class _Builder:
         return f'{dsml} "tool_calls>\\n" ({call}){"+" if parallel else ""} "</" {dsml} "tool_calls>"'
 
     def _parameters(self, tool: ToolRule) -> str:
-        schema = {"additionalProperties": True} if tool.schema is None else tool.schema
+        schema: dict[str, Any] = {"additionalProperties": True} if tool.schema is None else tool.schema
         param = f"tools.{tool.name}"
         if unknown := sorted(schema.keys() - _OBJECT_KEYWORDS):
             raise invalid(param, f"cannot be enforced: '{unknown[0]}' is not supported at the top of its schema")

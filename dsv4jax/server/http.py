@@ -36,7 +36,7 @@ class Server:
         self._open_requests = 0
         self._idle = asyncio.Event()
         self._idle.set()
-        app = web.Application(middlewares=[self._guard], client_max_size=max_body_bytes + 1)
+        app = web.Application(middlewares=[self._guard], client_max_size=max_body_bytes)
         app.router.add_get("/health", self._health)
         app.router.add_get("/metrics", self._render_metrics)
         app.router.add_get("/v1/models", self._models)

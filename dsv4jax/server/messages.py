@@ -58,6 +58,8 @@ def _read_prompt(fields: Fields, chat: ChatFormat) -> tuple[Prompt, Turn]:
     )
     output.finish()
     turn.read_thinking(fields)
+    if turn.continues and turn.thinking is None:
+        turn.thinking = False  # or the reply would open with an empty thinking block
     _read_tool_choice(fields.child("tool_choice"), turn)
     tools = turn.take_strict(fields.items("tools", dict))
     body = {"messages": messages, "system": system, "tools": tools, "max_tokens": 1}

@@ -48,7 +48,7 @@ class Service:
         self._metrics = metrics or Metrics()
         self._metrics.watch(engine.stats)
         self._vocabulary = Vocabulary(engine.tokenizer, engine.limits.vocab_size, engine.limits.max_context)
-        self._format = ChatFormat(model, self._vocabulary, is_0731)
+        self._format = ChatFormat.of(model, self._vocabulary, is_0731)
         if engine.tokenizer is not None:
             # The engine indexes its vocabulary for the first grammar, holding the GIL. Better now than amid streams.
             engine.submit([0], SamplingParams(max_tokens=1, grammar="start: /./"), lambda result: None).cancel()
@@ -133,18 +133,23 @@ class Service:
             case "/v1/completions":
                 return completions.prepare(fields, self.model, self._vocabulary)
             case "/v1/chat/completions":
-                return chat.prepare(fields, self._format)
+                return chat.prepare(fields, self._chat())
             case "/v1/responses":
-                return responses.prepare(fields, self._format)
+                return responses.prepare(fields, self._chat())
             case "/v1/messages":
-                return messages.prepare(fields, self._format)
+                return messages.prepare(fields, self._chat())
             case "/v1/messages/count_tokens":
-                return messages.count_tokens(fields, self._format)
+                return messages.count_tokens(fields, self._chat())
             case "/tokenize":
-                return tokenize.tokenize(fields, self._format)
+                return tokenize.tokenize(fields, self._vocabulary, self._chat)
             case "/detokenize":
                 return tokenize.detokenize(fields, self._vocabulary)
         raise ApiError(404, f"There is no endpoint {reprlib.repr(path)}")
+
+    def _chat(self) -> ChatFormat:
+        if self._format is None:
+            raise ApiError(400, "This model has no tokenizer with V4's chat markers; use /v1/completions")
+        return self._format
 
     async def _events(self, job: Job, generation: Generation) -> AsyncGenerator[str]:
         while generation.running:

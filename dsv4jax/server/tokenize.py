@@ -1,5 +1,6 @@
 """/tokenize and /detokenize, as vLLM serves them."""
 
+from collections.abc import Callable
 from typing import Any
 
 from dsv4jax.server.chat import read_prompt
@@ -8,11 +9,10 @@ from dsv4jax.server.fields import Fields
 from dsv4jax.server.vocabulary import Vocabulary
 
 
-def tokenize(fields: Fields, chat: ChatFormat) -> dict[str, Any]:
-    vocabulary = chat.vocabulary
+def tokenize(fields: Fields, vocabulary: Vocabulary, chat: Callable[[], ChatFormat]) -> dict[str, Any]:
     spelled = fields.take("return_token_strs", bool)
     if "messages" in fields.given:
-        ids = read_prompt(fields, chat, {})[0].ids
+        ids = read_prompt(fields, chat(), {})[0].ids
     else:
         text = fields.require("prompt", str)
         fields.take("add_special_tokens", bool)  # V4's tokenizer adds none either way

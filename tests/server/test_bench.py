@@ -1,0 +1,36 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+BENCH = Path(__file__).parents[2] / "bench"
+
+
+def run(script, served, output, *flags):
+    command = [sys.executable, BENCH / script, f"--url={served.url}", f"--output={output}", *flags]
+    return subprocess.run(command, capture_output=True).returncode, json.loads(output.read_text())
+
+
+def test_load_without_a_tokenizer(serve, tmp_path):
+    served, plot = serve(tokenizer=None), tmp_path / "load.png"
+    flags = ["--concurrency=1,3", "--rounds=2", "--prompt_tokens=9", "--output_tokens=7", f"--plot={plot}"]
+    code, result = run("load.py", served, tmp_path / "load.json", *flags)
+    assert (code, [(row["completed"], row["failed"]) for row in result["rows"]]) == (0, [(2, 0), (6, 0)])
+    assert (served.metric("prompt_tokens_total"), served.metric("generation_tokens_total")) == (8 * 9, 8 * 7)
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_load_reports_failures(served, tmp_path):
+    flags = ["--chat", "--concurrency=2", "--rounds=1", "--output_tokens=5000"]
+    code, result = run("load.py", served, tmp_path / "load.json", *flags)
+    (row,) = result["rows"]
+    assert (code, row["failed"]) == (1, 2) and all("maximum context length" in error for error in row["errors"])
+
+
+def test_a_short_soak(serve, tmp_path):
+    served = serve(devices=2)
+    served.runner.delay_s = 0.001
+    flags = ["--requests=200", "--concurrency=32", "--max_growth=10"]  # the fake runner keeps every step
+    code, result = run("soak.py", served, tmp_path / "soak.json", *flags)
+    assert (code, result["errors"]) == (0, {})
+    assert result["completed"] + result["dropped"] == 200 and result["dropped"] and result["prefix_cache_hit_tokens"]
