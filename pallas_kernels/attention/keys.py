@@ -13,8 +13,8 @@ from pallas_kernels.pools import LatentPool, Layer
 class Keys:
     """Rows of one layer of a pool, listed per token.
 
-    An index of -1 names no key, and may stand anywhere. Every index at or past a token's count must be -1: the work
-    follows `counts`, so `indices` can be as wide as the longest context at no cost.
+    An index of -1 names no key, and may stand anywhere. Every index at or past a token's count must be -1. The work
+    on compressed keys follows `counts`, so their `indices` can be as wide as the longest context at no cost.
     """
 
     pool: LatentPool

@@ -1,0 +1,99 @@
+"""Chooses a kernel's config from the shapes and the GPU. Pure functions of static values."""
+
+import dataclasses
+import math
+from typing import Literal
+
+from pallas_kernels.attention.schedule import TOKEN_COST
+from pallas_kernels.backend import Gpu
+
+type Kernel = Literal["pallas", "triton"]
+
+MAX_SPLITS = 64  # past this, reading the parts back costs more than the shorter stretches save
+_MERGE_KEYS = 192  # the merge takes about as long as a block does over this many keys
+_REGISTERS_PER_SM = 65536
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionConfig:
+    """How a kernel cuts up its work. The Pallas kernel takes any `splits`, and only the defaults of the rest."""
+
+    splits: int = 1  # 1 keeps tokens whole; more lets a schedule cut the longest into about this many parts
+    head_block: int = 64
+    key_block: int = 64
+    warps: int = 16
+    stages: int = 2
+
+    def __post_init__(self) -> None:
+        if self.splits < 1 or self.stages < 1:
+            raise ValueError(f"splits and stages must be positive: {self}")
+        if any(n.bit_count() != 1 for n in (self.head_block, self.key_block, self.warps)) or self.warps < 1:
+            raise ValueError(f"head_block, key_block and warps must be powers of two: {self}")
+        if min(self.head_block, self.key_block) < 16:
+            raise ValueError(f"head_block and key_block must be at least 16: {self}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    """What a plan depends on. `compressed` is the most compressed keys that a token can have."""
+
+    tokens: int
+    heads: int = 64
+    width: int = 512
+    window: int = 128
+    compressed: int = 512
+
+
+@dataclasses.dataclass(frozen=True)
+class Occupancy:
+    """How a config fills the GPU when every token has all its keys."""
+
+    blocks_per_sm: int
+    warps_per_sm: int
+    workers: int  # sets of blocks that run at once, each covering all heads
+    keys_per_worker: int  # of the busiest
+    wave_fill: float  # the share of the workers' time that is not idle
+
+
+def shared_memory(config: AttentionConfig, width: int) -> int:
+    """An upper bound in bytes for a Triton block: the query, a tile in bf16, the weights and the packed stages."""
+    packed = (config.stages - 1) * config.key_block * (width + 96)
+    return 2 * width * (config.head_block + config.key_block) + 4 * config.head_block * config.key_block + packed
+
+
+def occupancy(kernel: Kernel, config: AttentionConfig, shape: Shape, gpu: Gpu) -> Occupancy:
+    blocks = 1
+    if kernel == "triton":  # whose threads take up to 255 registers
+        by_registers = _REGISTERS_PER_SM // (256 * 32 * config.warps)
+        blocks = max(1, min(by_registers, gpu.shared_memory // shared_memory(config, shape.width)))
+    workers = max(1, blocks * gpu.sm_count // math.ceil(shape.heads / config.head_block))
+    tiles = math.ceil(shape.window / config.key_block) + math.ceil(shape.compressed / config.key_block)
+    cost = tiles + TOKEN_COST
+    busiest = math.ceil(shape.tokens / workers) * cost
+    if config.splits > 1:
+        busiest = min(busiest, max(math.ceil(shape.tokens * cost / workers), math.ceil(tiles / config.splits)))
+    fill = shape.tokens * cost / (busiest * workers)
+    return Occupancy(blocks, blocks * config.warps, workers, busiest * config.key_block, min(fill, 1.0))
+
+
+def _triton_blocks(shape: Shape, gpu: Gpu) -> AttentionConfig:
+    """The largest blocks that fit. Each has 8 warps, or shares its SM: 4 alone cannot hide the gather's latency."""
+    for head_block, key_block, stages in ((64, 32, 3), (32, 32, 2), (16, 32, 2), (16, 16, 2)):
+        config = AttentionConfig(1, head_block, key_block, 8, stages)
+        has_wgmma = gpu.compute_capability == 90
+        wasteful = head_block >= 2 * max(shape.heads, 16) or (head_block == 64 and not has_wgmma)
+        if not wasteful and shared_memory(config, shape.width) <= gpu.shared_memory:
+            break
+    return config
+
+
+def choose(kernel: Kernel, shape: Shape, gpu: Gpu) -> AttentionConfig:
+    """Keeps tokens whole unless the idle part of the last wave, or unequal lengths, can cost more than a merge."""
+    whole = AttentionConfig() if kernel == "pallas" else _triton_blocks(shape, gpu)
+    cut = dataclasses.replace(whole, splits=MAX_SPLITS)
+    whole_keys, cut_keys = (occupancy(kernel, c, shape, gpu).keys_per_worker for c in (whole, cut))
+    # A list many times the window is sized for the longest context: real counts then differ, and whole tokens would
+    # leave the GPU waiting for the longest.
+    unequal = shape.compressed > 8 * shape.window
+    saves = whole_keys - cut_keys > max(_MERGE_KEYS, whole_keys // 25)
+    return cut if unequal or saves else whole
