@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 from pathlib import Path
@@ -25,3 +26,11 @@ def release_data():
     if "DSV4JAX_TEST_DATA" not in os.environ:
         pytest.skip("DSV4JAX_TEST_DATA does not name a folder of the release's files")
     return Path(os.environ["DSV4JAX_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def golden(tmp_path_factory):
+    """Maps a case's name to its checkpoint, written on first use, and the reference program's results."""
+    from tests.golden.case import Case
+
+    return functools.cache(lambda name: Case(name, tmp_path_factory.mktemp(name)))

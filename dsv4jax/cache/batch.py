@@ -10,6 +10,8 @@ from dsv4jax.cache.cache import Cache, carried_rows, ring_rows
 from dsv4jax.cache.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS
 from dsv4jax.config import SPARSE_RATIO, Config
 from dsv4jax.rope import rotation_at
+from pallas_kernels.attention import Schedule, make_schedule
+from pallas_kernels.backend import Backend
 from pallas_kernels.compressor import Groups
 from pallas_kernels.indexer import Candidates
 from pallas_kernels.rotary import Rotation
@@ -31,6 +33,9 @@ class CompressedAddresses(NamedTuple):
     state_rows: Int32[Array, "tokens"]  # where a token's compressor state goes, or -1 if no later step needs it
     candidates: Candidates
     all_rows: Int32[Array, "tokens entries"] | None  # every visible entry, for a layer without an indexer
+    counts: Int32[Array, "tokens"]  # of the entries that a token reads
+    most: int  # entries that any token could read
+    schedule: Schedule | None  # of attention's work
 
 
 class Addresses(NamedTuple):
@@ -42,7 +47,7 @@ class Addresses(NamedTuple):
     compressed: dict[int, CompressedAddresses]  # by ratio
 
 
-def address(config: Config, batch: Batch, cache: Cache) -> tuple[Addresses, Cache]:
+def address(config: Config, batch: Batch, cache: Cache, backend: Backend) -> tuple[Addresses, Cache]:
     """Enters the batch's pages and window blocks in the cache's tables, and finds its rows."""
     positions, live = batch.positions, batch.positions >= 0
     owners = jnp.where(live, batch.slots, len(cache.page_table))  # out of range, so that padding writes nothing
@@ -65,7 +70,7 @@ def address(config: Config, batch: Batch, cache: Cache) -> tuple[Addresses, Cach
         window_writes=jnp.where(live, _window_row(batch.window_blocks, positions), -1),
         window_reads=jnp.where(seen <= positions[:, None], _window_row(blocks, seen), -1),
         window_counts=counts,
-        compressed={ratio: _compressed(config, ratio, batch, owners, cache) for ratio in cache.compressed},
+        compressed={ratio: _compressed(config, ratio, batch, owners, cache, backend) for ratio in cache.compressed},
     )
     return addresses, cache
 
@@ -74,7 +79,9 @@ def _window_row(blocks: Array, positions: Array) -> Array:
     return blocks * WINDOW_BLOCK_TOKENS + positions % WINDOW_BLOCK_TOKENS
 
 
-def _compressed(config: Config, ratio: int, batch: Batch, owners: Array, cache: Cache) -> CompressedAddresses:
+def _compressed(
+    config: Config, ratio: int, batch: Batch, owners: Array, cache: Cache, backend: Backend
+) -> CompressedAddresses:
     positions, tokens, slots = batch.positions, len(batch.positions), len(cache.page_table)
     ring, carried, page_rows = ring_rows(config, ratio), carried_rows(config, ratio), PAGE_TOKENS // ratio
 
@@ -90,8 +97,8 @@ def _compressed(config: Config, ratio: int, batch: Batch, owners: Array, cache: 
         return (other >= 0) & (other < tokens) & (owners[jnp.clip(other, 0, tokens - 1)] == owners[token])
 
     # A request finishes at most one group more than its share of the step's tokens.
-    finishes, most = (positions >= 0) & ((positions + 1) % ratio == 0), tokens // ratio + slots
-    last = jnp.nonzero(finishes, size=most, fill_value=-1)[0] if most < tokens else jnp.arange(tokens)
+    finishes, bound = (positions >= 0) & ((positions + 1) % ratio == 0), tokens // ratio + slots
+    last = jnp.nonzero(finishes, size=bound, fill_value=-1)[0] if bound < tokens else jnp.arange(tokens)
     real, ends, back = (last >= 0) & finishes[last], positions[last], jnp.arange(1 - config.span(ratio), 1)
     members = ends[:, None] + back
     exists, new = real[:, None] & (members >= 0), in_step(last[:, None], back)
@@ -105,10 +112,23 @@ def _compressed(config: Config, ratio: int, batch: Batch, owners: Array, cache: 
     rows = state_row(batch.slots, positions)
     overtaken = in_step(jnp.arange(tokens), ring) & (rows < slots * ring)
     candidates = Candidates(cache.page_table, batch.slots, (positions + 1) // ratio, page_rows)
+    most = min(candidates.capacity, config.index_topk) if ratio == SPARSE_RATIO else candidates.capacity
+    counts = jnp.minimum(candidates.counts, most)
     return CompressedAddresses(
         rotation=rotation_at(config, positions, compressed=True),
         groups=groups,
         state_rows=jnp.where((positions >= 0) & ~overtaken, rows, -1),
         candidates=candidates,
-        all_rows=None if ratio == SPARSE_RATIO else candidates.rows(jnp.arange(candidates.capacity)),
+        all_rows=None if ratio == SPARSE_RATIO else candidates.rows(jnp.arange(most)),
+        counts=counts,
+        most=most,
+        schedule=make_schedule(
+            counts,
+            heads=config.num_attention_heads,
+            width=config.head_dim,
+            window=config.sliding_window,
+            compressed=most,
+            rotary=config.qk_rope_head_dim,
+            backend=backend,
+        ),
     )

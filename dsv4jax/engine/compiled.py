@@ -4,11 +4,13 @@ import functools
 import os
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, cast
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from dsv4jax.engine.program_store import ProgramStore, program_name
 from dsv4jax.engine.programs import State
 from dsv4jax.model.model import Model
 from dsv4jax.parallel.mesh import BY_REQUEST, weight_specs
@@ -33,7 +35,7 @@ class Program(NamedTuple):
 
 class Compiled:
     def __init__(self, model: Model, make_state: Callable[[], State], programs: dict[Hashable, Program]):
-        self._mesh, self._programs = model.setup.mesh, programs
+        self._setup, self._mesh, self._programs = model.setup, model.setup.mesh, programs
         # Flattening the model at every call would cost more host time than the dispatch.
         self._weights, self._structure = jax.tree.flatten(model)
         self._weight_specs = self._structure.flatten_up_to(weight_specs(model))
@@ -49,19 +51,31 @@ class Compiled:
         self.state, *outputs = self._executables[key](weights, self.state, *inputs)
         return outputs
 
-    def compile_all(self, keys: Iterable[Hashable], progress: bool) -> None:
-        """Tracing holds the interpreter, but XLA compiles one program while the next is traced."""
+    def compile_all(self, keys: Iterable[Hashable], progress: bool, cache_dir: Path | None = None) -> None:
+        """Tracing holds the interpreter, but XLA compiles or loads one program while the next is traced."""
         keys = [key for key in keys if key not in self._executables]
+        stored = cache_dir and ProgramStore(cache_dir, self._mesh, self._description())
+
+        def build(key: Hashable, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+            executable = self._compile(lowered)
+            if stored:
+                stored.save(key, executable)
+            return executable
+
         with progress_bar("Compiling", len(keys), progress) as advance, ThreadPoolExecutor(os.cpu_count()) as pool:
+            loads = {key: pool.submit(stored.load, key) for key in keys} if stored else {}
             futures = {}
             for key in keys:
-                futures[key] = pool.submit(self._compile, self.lower(key))
+                found = key in loads and loads[key].result() is not None
+                futures[key] = loads[key] if found else pool.submit(build, key, self.lower(key))
                 futures[key].add_done_callback(lambda _: advance(1))
-            self._executables |= {key: future.result() for key, future in futures.items()}
+            for key, future in futures.items():
+                self._executables[key] = cast(jax.stages.Compiled, future.result())
 
-    def executable(self, key: Hashable) -> jax.stages.Compiled:
-        self.compile_all([key], progress=False)
-        return self._executables[key]
+    def _description(self) -> str:
+        """All that the programs depend on beside the source code."""
+        shapes = [(leaf.shape, leaf.dtype.name) for leaf in (*self._weights, *jax.tree.leaves(self.state))]
+        return repr((self._setup, shapes, GPU_OPTIONS))
 
     def lower(self, key: Hashable) -> jax.stages.Lowered:
         program = self._programs[key]
@@ -70,7 +84,7 @@ class Compiled:
             model = [self._structure.unflatten(weights)] if program.needs_model else []
             return program.function(*model, state, *inputs)
 
-        function.__name__ = "_".join(map(str, key)) if isinstance(key, tuple) else str(key)
+        function.__name__ = program_name(key)
         weights, weight_specs = (self._weights, self._weight_specs) if program.needs_model else ([], [])
         in_specs = (weight_specs, self._state_specs, *[program.input_spec] * len(program.inputs))
         sharded = self._on_each_device(function, in_specs, (self._state_specs, *[BY_REQUEST] * program.outputs))

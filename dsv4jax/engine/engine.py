@@ -1,6 +1,8 @@
 """`dsv4jax.Engine`: the scheduler and the devices, joined."""
 
 import logging
+import os
+from pathlib import Path
 
 from dsv4jax.cache.units import PAGE_TOKENS
 from dsv4jax.engine.core import EngineCore
@@ -52,6 +54,10 @@ class Engine(EngineCore):
             prefix_cache=prefix_cache,
         )
 
-    def warm_up(self, progress: bool = False) -> None:
-        """Compiles everything that a request can need. Without it, each program compiles on first use."""
-        self._device_runner.warm_up(progress)
+    def warm_up(self, progress: bool = False, cache_dir: str | os.PathLike[str] | None = None) -> None:
+        """Compiles everything that a request can need. Without it, each program compiles on first use.
+
+        With `cache_dir`, compiled programs are kept there, and a later start with the same settings loads them.
+        They are pickles: use a folder that only you can write to.
+        """
+        self._device_runner.warm_up(progress, Path(cache_dir) if cache_dir else None)

@@ -27,6 +27,7 @@ class State(NamedTuple):
     last_sampled: Int32[Array, "slots"]
     history: History
     hidden: Float[Array, "tokens hidden"]  # of the last step, for prompt logprobs
+    expert_load: Int32[Array, "layers experts"]  # how often this device's tokens chose each expert; wraps around
 
     @classmethod
     def zeros(cls, setup: Setup, capacity: Capacity, chunk_size: int) -> Self:
@@ -36,6 +37,7 @@ class State(NamedTuple):
             jnp.zeros(capacity.slots, jnp.int32),
             History(jnp.zeros(per_token, jnp.int32), jnp.zeros(per_token, jnp.float32)),
             jnp.zeros((chunk_size + -chunk_size % SCORE_TOKENS, config.hidden_size), setup.dtype),
+            jnp.zeros((config.num_hidden_layers, config.n_routed_experts), jnp.int32),
         )
 
     def specs(self) -> Any:
@@ -60,7 +62,7 @@ def step(
     )
     # `words` moves every step, and a kernel whose input moves is recorded into the CUDA graph again.
     batch, rows = lax.optimization_barrier((batch, rows))
-    hidden, _, cache = model.step(batch, state.cache)
+    hidden, experts, cache = model.step(batch, state.cache)
     logits = model.logits(hidden[rows[:, 0]])
     with jax.named_scope("sampling"):
         drawn = sampling.draw(logits, Settings.decode(rows[:, 3:]), rows[:, 2])
@@ -68,6 +70,7 @@ def step(
             cache=cache,
             last_sampled=state.last_sampled.at[state.row(rows[:, 1])].set(drawn, mode="drop"),
             hidden=lax.dynamic_update_slice(state.hidden, hidden, (0, 0)),
+            expert_load=state.expert_load.at[jnp.arange(len(experts))[:, None, None], experts].add(experts >= 0),
         )
         return state, sampling.report(logits, drawn, 0), logits, rows
 

@@ -4,6 +4,7 @@ import bisect
 import dataclasses
 import functools
 from collections.abc import Hashable, Sequence
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -68,13 +69,16 @@ class DeviceRunner:
             for rows in map(self._rows, self.buckets)
         }
 
-    def warm_up(self, progress: bool) -> None:
+    def warm_up(self, progress: bool, cache_dir: Path | None) -> None:
         """Compiles every program, and runs each step once on padding, which loads its kernels and builds its graph."""
-        self.run.compile_all(self._programs, progress)
+        self.run.compile_all(self._programs, progress, cache_dir)
         for bucket in self.buckets:
             _, logits, rows = self.run(("step", bucket), self.encode([], bucket)[0])
             outputs = self.run(("resample", self._rows(bucket)), logits, rows, self._allow_all[self._rows(bucket)])
             jax.block_until_ready(outputs)
+
+    def bucket(self, tokens: int) -> int:
+        return self.buckets[bisect.bisect_left(self.buckets, tokens)]
 
     def launch(self, admissions: Sequence[Admission], spans: Sequence[Span]) -> _Pending:
         for admission in admissions:
@@ -82,7 +86,7 @@ class DeviceRunner:
         loads = [0] * self.limits.devices
         for span in spans:
             loads[span.device] += len(span.tokens)
-        bucket = self.buckets[bisect.bisect_left(self.buckets, max(loads))]
+        bucket = self.bucket(max(loads))
         words, rows, starts, plain = self.encode(spans, bucket)
         report, logits, row_words = self.run(("step", bucket), words)
         if not plain:

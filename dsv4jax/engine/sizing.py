@@ -34,7 +34,7 @@ def plan_limits(
     context = max_context or min(config.max_position_embeddings, config.max_position_embeddings if on_gpu else 8192)
 
     def blocks(pages: int) -> int:
-        return min_window_blocks(slots, chunk, config.sliding_window) + slots + pages // PAGES_PER_SPARE_BLOCK
+        return min_window_blocks(slots, chunk, config.sliding_window) + max(slots, 16) + pages // PAGES_PER_SPARE_BLOCK
 
     def size(pages: int) -> int:
         state = jax.eval_shape(

@@ -52,7 +52,14 @@ class Attention(nnx.Module):
         with jax.named_scope("attention"):
             near = Keys(window, layer, at.window_reads, at.window_counts)
             heads = sparse_attention(
-                q, near, far, self.attn_sink[...], rotation=rotation, eps=config.rms_norm_eps, backend=backend
+                q,
+                near,
+                far,
+                self.attn_sink[...],
+                rotation=rotation,
+                eps=config.rms_norm_eps,
+                backend=backend,
+                schedule=at.compressed[ratio].schedule if ratio else None,
             )
         with jax.named_scope("attention_output"):
             y = self.wo_b(self.wo_a(heads.reshape(tokens, config.o_groups, -1), layer).reshape(tokens, -1), layer)

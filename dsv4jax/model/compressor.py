@@ -81,7 +81,7 @@ class LongRange(nnx.Module):
         cache = dataclasses.replace(cache, entries=entries, index_keys=index_keys, state=state)
         if index_keys is None:
             assert at.all_rows is not None
-            return Keys(entries, layer, at.all_rows, at.candidates.counts), cache
+            return Keys(entries, layer, at.all_rows, at.counts), cache
 
         with jax.named_scope("indexer"):
             # The model scales the head weights by a positive constant, which cannot change the selection.
@@ -92,7 +92,7 @@ class LongRange(nnx.Module):
                 index_keys,
                 layer,
                 at.candidates,
-                top_k=min(config.index_topk, at.candidates.capacity),
+                top_k=at.most,
                 backend=self.setup.backend,
             )
-        return Keys(entries, layer, rows, jnp.minimum(at.candidates.counts, config.index_topk)), cache
+        return Keys(entries, layer, rows, at.counts), cache

@@ -71,7 +71,7 @@ class Model(nnx.Module):
     def step(self, batch: Batch, cache: Cache) -> StepResult:
         """Runs one device's tokens through every layer. Call it inside `shard_map` over the model's mesh."""
         with jax.named_scope("addresses"):
-            at, cache = address(self.config, batch, cache)
+            at, cache = address(self.config, batch, cache, self.setup.backend)
         ratios, chosen = self.config.ratios, []
         # Indices that a kernel loads: each layer's own, and its place among the layers of its ratio.
         indices = np.array([(layer, ratios[:layer].count(ratio)) for layer, ratio in enumerate(ratios)], np.int32)

@@ -1,0 +1,27 @@
+import json
+from pathlib import Path
+
+import numpy as np
+
+from tests.golden import make_checkpoint
+
+HERE = Path(__file__).parent
+DRIFT = {"tiny": 0.097, "tiny-nvfp4": 0.047, "tiny-fp8": 0.040, "tiny-dspark": 0.041, "wide": 0.017}
+
+
+def relative_errors(got, expected):
+    """Per position."""
+    return np.linalg.norm(np.asarray(got) - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+
+
+class Case:
+    def __init__(self, name, folder):
+        self.folder, self.drift, self.stored = folder, DRIFT[name], dict(np.load(HERE / f"{name}.npz"))
+        self.tokens = self.stored["tokens"][:-1]
+        make_checkpoint.write(json.loads((HERE / f"{name}.json").read_text()), folder)
+
+    def errors(self, logits, quantized):
+        """Of the logits for a prefix of `tokens`, at the stored positions."""
+        reached = self.stored["positions"] < len(logits)
+        expected = self.stored["logits_quantized_cache" if quantized else "logits"][reached]
+        return relative_errors(np.asarray(logits)[self.stored["positions"][reached]], expected)
