@@ -1,9 +1,30 @@
 """DeepSeek-V4 in JAX."""
 
-from dsv4jax.checkpoint.load import load
-from dsv4jax.config import Config
-from dsv4jax.engine.engine import Engine
-from dsv4jax.engine.request import Result, SamplingParams
-from dsv4jax.model.model import Model, Output
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dsv4jax.checkpoint.load import load
+    from dsv4jax.config import Config
+    from dsv4jax.engine.engine import Engine
+    from dsv4jax.engine.request import Result, SamplingParams
+    from dsv4jax.model.model import Model, Output
 
 __all__ = ["Config", "Engine", "Model", "Output", "Result", "SamplingParams", "load"]
+
+# Imported on first use, so that the scheduler and the server can be imported without JAX.
+_HOMES = {
+    "Config": "config",
+    "Engine": "engine.engine",
+    "Model": "model.model",
+    "Output": "model.model",
+    "Result": "engine.request",
+    "SamplingParams": "engine.request",
+    "load": "checkpoint.load",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
