@@ -177,7 +177,7 @@ def _plot(model: str, rows: list[dict[str, Any]], path: str) -> None:
             axes.annotate(row["concurrency"], (row[key]["p50"], y), xytext=(-6, 6), textcoords="offset points")
         axes.set(xlabel=label, xlim=(0, None))
         axes.grid(alpha=0.3)
-    figure.axes[0].set(ylabel="Output tokens/s", ylim=(0, None))
+    figure.axes[0].set(ylabel="Output tokens/s", ylim=(0, 1.1 * figure.axes[0].get_ylim()[1]))
     figure.axes[0].legend()
     figure.suptitle(f"{model}: {_PROMPT_TOKENS.value} in, {_OUTPUT_TOKENS.value} out; points show the concurrency")
     figure.savefig(path, dpi=120)

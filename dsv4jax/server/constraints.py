@@ -8,7 +8,7 @@ import llguidance
 
 from dsv4jax.server.errors import ApiError, invalid
 from dsv4jax.server.fields import Fields
-from dsv4jax.server.limits import MAX_SCHEMA_BYTES
+from dsv4jax.server.limits import MAX_PATTERN_BYTES, MAX_SCHEMA_BYTES
 
 _ANY_OBJECT = {"type": "object"}
 _KINDS: dict[str, tuple[type, ...]] = {"json": (dict, str), "regex": (str,), "choice": (list,), "grammar": (str,)}
@@ -37,10 +37,10 @@ def read_constraint(fields: Fields, response_format: Fields) -> Constraint | Non
     return _compile(*found[0]) if found else None
 
 
-def check_size(param: str, value: Any) -> None:
+def check_size(param: str, value: Any, limit: int = MAX_SCHEMA_BYTES) -> None:
     size = len(json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode())
-    if size > MAX_SCHEMA_BYTES:
-        raise invalid(param, f"takes {size} bytes; the limit for what is enforced is {MAX_SCHEMA_BYTES}")
+    if size > limit:
+        raise invalid(param, f"takes {size} bytes; the limit for what is enforced is {limit}")
 
 
 def check_grammar(param: str, grammar: str) -> None:
@@ -72,7 +72,7 @@ def _read_response_format(fields: Fields) -> list[tuple[str, str, Any]]:
 
 
 def _compile(param: str, kind: Any, value: Any) -> Constraint:
-    check_size(param, value)
+    check_size(param, value, MAX_PATTERN_BYTES if kind in ("regex", "grammar") else MAX_SCHEMA_BYTES)
     if kind == "choice" and not (value and all(isinstance(option, str) for option in value)):
         raise invalid(param, "must hold one or more strings")
     try:

@@ -14,6 +14,10 @@ from dsv4jax.server.metrics import Metrics
 
 # Waking the loop releases the GIL. Were it to read at once, it would trade the GIL with the engine for every result.
 _GATHER_S = 0.001
+# A chunk costs the loop tens of microseconds, in which the engine cannot run. So the more sequences a delivery served,
+# the longer until the next; if steps come faster than that, chunks hold several tokens.
+_REST_S_PER_SEQUENCE = 250e-6
+_MAX_REST_S = 0.05
 _WHOLE_REPLY_BATCH_TOKENS = 256
 
 
@@ -22,6 +26,7 @@ class Mailbox:
         self._loop = loop
         self._posted: collections.deque[tuple[Generation, int, Result]] = collections.deque()
         self._awake = False
+        self._rest_until = 0.0
 
     def post(self, generation: "Generation", index: int, result: Result) -> None:
         """Called on the engine's thread."""
@@ -30,21 +35,25 @@ class Mailbox:
         self._posted.append((generation, index, result))
         if not self._awake:
             self._awake = True
-            self._loop.call_soon_threadsafe(self._loop.call_later, _GATHER_S, self._deliver)
+            when = max(self._loop.time() + _GATHER_S, self._rest_until)
+            self._loop.call_soon_threadsafe(self._loop.call_at, when, self._deliver)
 
     def _deliver(self) -> None:
         self._awake = False  # before reading, so that nothing posted from here on is left behind
+        served = set()
         for _ in range(len(self._posted)):
             generation, index, result = self._posted.popleft()
             generation.receive(index, result)
+            served.add((generation, index))
+        self._rest_until = self._loop.time() + min(len(served) * _REST_S_PER_SEQUENCE, _MAX_REST_S)
 
 
 class Generation:
     """The sequences of one request. Results pile up into one delta each until the reader asks, so none waits on it."""
 
-    def __init__(self, mailbox: Mailbox, metrics: Metrics) -> None:
+    def __init__(self, engine: EngineCore, mailbox: Mailbox, metrics: Metrics) -> None:
         self.closed = False
-        self._mailbox, self._metrics = mailbox, metrics
+        self._engine, self._mailbox, self._metrics = engine, mailbox, metrics
         self._arrived_s = time.monotonic()
         self._lock = threading.Lock()  # between `submit` and `close`
         self._cancels: dict[int, Callable[[], None]] = {}  # of the sequences that the reader has not finished
@@ -56,15 +65,13 @@ class Generation:
         self._error: ApiError | None = None
         self._eager = True
 
-    def submit(
-        self, engine: EngineCore, sequences: Sequence[tuple[Sequence[int], SamplingParams]], eager: bool
-    ) -> None:
+    def submit(self, sequences: Sequence[tuple[Sequence[int], SamplingParams]], eager: bool) -> None:
         """Runs on a worker thread, which cannot be interrupted: the client may leave at any point of it."""
         self._eager = eager
         for index, (prompt, params) in enumerate(sequences):
             if self.closed:
                 return
-            handle = engine.submit(prompt, params, functools.partial(self._mailbox.post, self, index))
+            handle = self._engine.submit(prompt, params, functools.partial(self._mailbox.post, self, index))
             with self._lock:
                 if self.closed:
                     handle.cancel()
@@ -75,7 +82,9 @@ class Generation:
         if self.closed or index in self._finished:
             return
         if result.finish_reason in ("error", "abort"):
-            self.fail(ApiError(500, result.error or "The engine dropped the request"))
+            # A healthy engine fails a request only for its grammar, so sending it again would not help.
+            status = 400 if result.error and not self._engine.failure else 500
+            self.fail(ApiError(status, result.error or "The engine dropped the request"))
             return
         if result.token_ids:
             self._tokens[index] += len(result.token_ids)

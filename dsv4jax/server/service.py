@@ -1,12 +1,11 @@
 """Request bodies in, reply bodies or events out. Knows nothing of HTTP but paths and status codes."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import functools
 import reprlib
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import Any
 
 from dsv4jax.engine.core import EngineCore
@@ -19,6 +18,7 @@ from dsv4jax.server.generation import Generation, Mailbox
 from dsv4jax.server.job import Job
 from dsv4jax.server.metrics import Metrics
 from dsv4jax.server.vocabulary import Vocabulary
+from dsv4jax.server.workers import Workers
 
 type Body = dict[str, Any]
 
@@ -54,8 +54,8 @@ class Service:
             engine.submit([0], SamplingParams(max_tokens=1, grammar="start: /./"), lambda result: None).cancel()
         self._generations: set[Generation] = set()
         # Large bodies get threads of their own, so that small ones never queue behind them.
-        self._workers = concurrent.futures.ThreadPoolExecutor(8, "request")
-        self._large_workers = concurrent.futures.ThreadPoolExecutor(2, "large-request")
+        self._workers = Workers(8, "request")
+        self._large_workers = Workers(2, "large-request")
 
     def model_card(self) -> Body:
         return {
@@ -76,11 +76,12 @@ class Service:
     @contextlib.asynccontextmanager
     async def open(self, path: str, body: bytes | Mapping[str, Any]) -> AsyncIterator[Body | AsyncIterator[str]]:
         """Gives the whole reply, or the events of a streamed one. Leaving cancels whatever still runs."""
-        generation = Generation(self._mailbox, self._metrics)
+        generation = Generation(self.engine, self._mailbox, self._metrics)
         self._generations.add(generation)
         try:
             large = isinstance(body, bytes) and len(body) > _LARGE_BODY_BYTES
-            job = await self._in_thread(large, self._start, path, body, generation)
+            workers = self._large_workers if large else self._workers
+            job = await workers.run(self._start, path, body, generation)
             if not isinstance(job, Job):
                 yield job
                 return
@@ -91,7 +92,7 @@ class Service:
                 async for _ in events:
                     pass
             scored = job.sequences[0][1].logprobs is not None or job.sequences[0][1].prompt_logprobs is not None
-            yield await self._in_thread(large, job.reply.body) if scored else job.reply.body()
+            yield await workers.run(job.reply.body) if scored else job.reply.body()
         finally:
             generation.close()
             self._generations.discard(generation)
@@ -102,22 +103,18 @@ class Service:
             generation.fail(error)
 
     def close(self) -> None:
-        for workers in (self._workers, self._large_workers):
-            workers.shutdown(wait=False, cancel_futures=True)
+        self._workers.close()
+        self._large_workers.close()
 
     @functools.cached_property
     def _mailbox(self) -> Mailbox:
         return Mailbox(asyncio.get_running_loop())
 
-    async def _in_thread[T](self, large: bool, function: Callable[..., T], *args: Any) -> T:
-        workers = self._large_workers if large else self._workers
-        return await asyncio.get_running_loop().run_in_executor(workers, function, *args)
-
     def _start(self, path: str, body: bytes | Mapping[str, Any], generation: Generation) -> Job | Body:
         try:
             job = self._prepare(path, parse_body(body))
             if isinstance(job, Job):
-                generation.submit(self.engine, job.sequences, eager=job.stream or job.watch)
+                generation.submit(job.sequences, eager=job.stream or job.watch)
             return job
         except InvalidRequest as error:
             raise ApiError(400, str(error)) from None
@@ -156,7 +153,7 @@ class Service:
             events = ""
             for index, result in (await generation.read()).items():
                 if result.prompt_logprobs:  # as long as the prompt, so too slow for the loop
-                    events += await self._in_thread(True, job.reply.feed, index, result)
+                    events += await self._workers.run(job.reply.feed, index, result)
                 else:
                     events += job.reply.feed(index, result)
                 if job.reply.finished(index):

@@ -4,6 +4,7 @@ import json
 import re
 from typing import Annotated, Literal
 
+import openai
 import pydantic
 import pytest
 
@@ -123,3 +124,15 @@ def test_a_thinking_budget_ends_the_reasoning(served):
     served.say("0123456789abcdef")
     turn = served.turn(False, extra_body={"thinking_token_budget": 10})
     assert (turn["reasoning"], turn["content"]) == ("0123456789", "bcdef")
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_stack(served):
+    links = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(4000)}
+    schema = {"$ref": "#/$defs/0", "$defs": links | {"4000": {"type": "null"}}}
+    assert served.complete(extra_body={"guided_json": schema}).choices[0].text == "null"
+
+
+def test_a_grammar_that_proves_impossible_is_the_clients_error(served):
+    served.say("Hmm.</think>")
+    with pytest.raises(openai.BadRequestError, match="grammar"):
+        served.chat(extra_body={"guided_json": {"$ref": "#"}})

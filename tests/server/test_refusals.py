@@ -5,7 +5,7 @@ import anthropic
 import openai
 import pytest
 
-from dsv4jax.server.limits import MAX_SCHEMA_BYTES
+from dsv4jax.server.limits import MAX_PATTERN_BYTES, MAX_SCHEMA_BYTES
 from tests.server.harness import HI, MODEL, tool
 
 TEXT, CHAT, RESPONSES, MESSAGES = "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"
@@ -80,6 +80,7 @@ BAD = [
     (CHAT, {"tools": [tool("f")], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "'g'"),
     (CHAT, schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
     (CHAT, schema({"description": "x" * MAX_SCHEMA_BYTES}), f"{MAX_SCHEMA_BYTES}"),
+    (CHAT, {"regex": "x" * MAX_PATTERN_BYTES}, f"{MAX_PATTERN_BYTES}"),
     (CHAT, forced(minProperties=1), "minProperties"),
     (CHAT, forced(properties={"a": {"type": "array", "uniqueItems": True}}), "'tools.f' cannot be enforced"),
     (CHAT, forced(properties={"a": {"$ref": "#"}}), "'$ref'"),
