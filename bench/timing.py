@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 RESULTS = Path(__file__).parent / "results"
 MAX_RELATIVE_ERROR = 6.7e-3
@@ -39,7 +40,7 @@ def prepare(fn: Callable[..., Any], input_sets: Sequence[Sequence[Any]]) -> Call
     program = jax.jit(calls, donate_argnums=1, keep_unused=True).lower(arguments, shapes).compile()
 
     def seconds() -> float:
-        out = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes)
+        out = jax.tree.map(lambda s: jax.device_put(np.zeros(s.shape, s.dtype)), shapes)
 
         def burst(repeats: int) -> float:
             nonlocal out

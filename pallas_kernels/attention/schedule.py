@@ -23,7 +23,7 @@ class Schedule:
     A row of `shares` is a worker's first token, its first tile there, its last token, the tile before which it stops
     there, and the worker at which its first token begins. A last token before the first means no work.
     Worker w leaves its part of a token that begins at worker v in slot v + w.
-    A row of `merges` is a token, its first slot and its number of parts. Rows of fewer than two parts are skipped.
+    A row of `merges` is a token, its first slot and its number of parts. That is 0 for a token left whole.
     """
 
     shares: Int32[Array, "workers 5"]
@@ -67,6 +67,7 @@ def deal(counts: Int32[Array, "tokens"], *, window: int, key_block: int, workers
     cut = jnp.arange(tokens) if tokens <= workers else jnp.maximum(last, 0)
     owner = begin[cut] // stretch
     parts = (end[cut] - 1) // stretch - owner + 1
+    parts = jnp.where(parts > 1, parts, 0)
     if tokens > workers:
         parts = jnp.where(owner == jnp.arange(workers), parts, 0)
     return Schedule(jnp.stack(shares, 1), jnp.stack([cut, 2 * owner, parts], 1), (tokens, window, key_block, workers))

@@ -171,32 +171,25 @@ def attend(
 
 
 @triton.jit
-def merge_attention(
-    parts, log_totals, merges, out,
-    HEADS: tl.constexpr, WIDTH: tl.constexpr, HEAD_BLOCK: tl.constexpr, CHANNELS: tl.constexpr, PARTS: tl.constexpr,
-):  # fmt: skip
-    merge = merges + 3 * tl.program_id(0)
+def merge_attention(parts, log_totals, merges, out, HEADS: tl.constexpr, WIDTH: tl.constexpr, BATCH: tl.constexpr):
+    head, merge, channel = tl.program_id(0), merges + 3 * tl.program_id(1), tl.arange(0, WIDTH)
     token, first, count = tl.load(merge).to(tl.int64), tl.load(merge + 1), tl.load(merge + 2)
-    if count > 1:
-        head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
-        channel = tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
-        inside = (head < HEADS) & (channel < WIDTH)
-        top, total = tl.full((HEAD_BLOCK, CHANNELS), -1e30, tl.float32), tl.zeros((HEAD_BLOCK, CHANNELS), tl.float32)
-        merged = tl.zeros((HEAD_BLOCK, CHANNELS), tl.float32)
-        for start in range(0, count, PARTS):
-            # Each thread takes all the parts of its channels, and has a whole batch of loads in flight.
-            logs, values, new_top = (), (), top
-            for i in tl.static_range(PARTS):
-                row, present = (first + start + i) * HEADS + head, start + i < count
-                logs += (tl.load(log_totals + row, (head < HEADS) & present, float("-inf")),)
-                values += (tl.load(parts + row * WIDTH + channel, inside & present, 0.0),)
-                new_top = tl.maximum(new_top, logs[i])
-            shrink = tl.exp2(top - new_top)
-            top, total, merged = new_top, total * shrink, merged * shrink
-            for i in tl.static_range(PARTS):
-                weight = tl.exp2(logs[i] - top)
-                total, merged = total + weight, merged + weight * values[i].to(tl.float32)
-        tl.store(out + (token * HEADS + head) * WIDTH + channel, tl.where(total == 0, 0.0, merged / total), inside)
+    top, total, merged = -1e30, 0.0, tl.zeros((WIDTH,), tl.float32)
+    for start in range(0, count, BATCH):
+        # Scalar weights spare the threads any exchange, and a whole batch of loads is in flight at once.
+        logs, values, new_top = (), (), top
+        for i in tl.static_range(BATCH):
+            row, present = (first + start + i) * HEADS + head, start + i < count
+            values += (tl.load(parts + row * WIDTH + channel, present, 0.0, volatile=True),)
+            logs += (tl.load(log_totals + row, present, float("-inf"), volatile=True),)
+            new_top = tl.maximum(new_top, logs[i])
+        shrink = tl.exp2(top - new_top)
+        top, total, merged = new_top, total * shrink, merged * shrink
+        for i in tl.static_range(BATCH):
+            weight = tl.exp2(logs[i] - top)
+            total, merged = total + weight, merged + weight * values[i].to(tl.float32)
+    # The largest part weighs 1, so a smaller total means that the token has no key.
+    tl.store(out + (token * HEADS + head) * WIDTH + channel, merged * (1 / tl.maximum(total, 1.0)), count > 0)
 
 
 @functools.partial(jax.jit, static_argnames="gpu")
@@ -210,22 +203,18 @@ def merge(
 ) -> BFloat16[Array, "tokens heads width"]:
     """Fills in the tokens that were cut into parts."""
     _, heads, width = out.shape
-    typical = len(parts) // 2 // len(merges) + 1  # parts per token
-    batch = min(triton.next_power_of_2(typical), 16)
-    # With few tokens, many thin blocks hide the latency; with many, fewer blocks start sooner.
-    head_block, channels = (1, 256) if len(merges) <= 4 else (2, 512) if len(merges) <= 32 else (4, 512)
+    typical = max(2, len(parts) // 2 // len(merges))  # parts per token
     return launch(
         merge_attention,
         parts,
         log_totals,
         merges,
         InPlace(out),
-        grid=(len(merges), triton.cdiv(heads, head_block), triton.cdiv(width, channels)),
+        grid=(heads, len(merges)),
         gpu=gpu,
+        num_warps=2,
         num_stages=1,
         HEADS=heads,
         WIDTH=width,
-        HEAD_BLOCK=head_block,
-        CHANNELS=channels,
-        PARTS=batch,
+        BATCH=min(typical, 12),
     )[0]
