@@ -24,7 +24,7 @@ _RANDOM_WEIGHTS = flags.DEFINE_bool("random_weights", False, "Read only the conf
 _CONFIG_OVERRIDES = flags.DEFINE_string("config_overrides", None, "A JSON object of config.json fields to replace.")
 _TOKENIZER = flags.DEFINE_string("tokenizer", None, "A tokenizer.json to use instead of the checkpoint's.")
 _COMPILATION_CACHE_DIR = flags.DEFINE_string(
-    "compilation_cache_dir", str(_CACHE_HOME / "dsv4jax" / "xla"), "Where compiled steps are kept; empty for nowhere."
+    "compilation_cache_dir", str(_CACHE_HOME / "dsv4jax"), "Where compiled steps are kept; empty for nowhere."
 )
 _MAX_BATCH_SIZE = flags.DEFINE_integer("max_batch_size", None, "Most sequences that run at once.", lower_bound=1)
 _MAX_CONTEXT = flags.DEFINE_integer("max_context", None, "Most tokens of prompt and output together.", lower_bound=1)
@@ -41,7 +41,11 @@ def model_from_flags() -> "dsv4jax.Model":
     tokenizer = _read_tokenizer()
     jax.config.update("jax_num_cpu_devices", _MESH.value)  # has no bearing on GPUs
     if _COMPILATION_CACHE_DIR.value:
-        jax.config.update("jax_compilation_cache_dir", _COMPILATION_CACHE_DIR.value)
+        jax.config.update("jax_compilation_cache_dir", str(Path(_COMPILATION_CACHE_DIR.value) / "xla"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # The cache pool takes what JAX's allocator has left, which by default is three quarters of the GPU.
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
     if jax.default_backend() == "cpu":
         _log.warning("No GPU found: running on %d simulated CPU device(s)", _MESH.value)
     model = dsv4jax.load(
@@ -74,6 +78,11 @@ def engine_from_flags(model: "dsv4jax.Model | None" = None) -> "dsv4jax.Engine":
         step_timeout_s=_STEP_TIMEOUT_S.value,
         prefix_cache=_PREFIX_CACHE.value,
     )
+
+
+def warm_up_from_flags(engine: "dsv4jax.Engine") -> None:
+    folder = _COMPILATION_CACHE_DIR.value
+    engine.warm_up(progress=True, cache_dir=Path(folder) / "programs" if folder else None)
 
 
 def _read_overrides() -> dict | None:

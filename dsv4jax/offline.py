@@ -29,7 +29,7 @@ def _run(lines: list[batch.Line], total: int, output: BinaryIO, console: Console
     """Returns how many lines failed."""
     model = engine_flags.model_from_flags()
     engine = engine_flags.engine_from_flags(model)
-    engine.warm_up(progress=True)
+    engine_flags.warm_up_from_flags(engine)
     service = Service(
         engine, _NAME.value or engine_flags.MODEL.value, is_0731=model.config.dspark_block_size is not None
     )

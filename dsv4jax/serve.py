@@ -36,7 +36,7 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 def _load(metrics: Metrics) -> Service:
     model = engine_flags.model_from_flags()
     engine = engine_flags.engine_from_flags(model)
-    engine.warm_up(progress=True)
+    engine_flags.warm_up_from_flags(engine)
 
     def count(event: str, duration_secs: float, **details: Any) -> None:
         if event == "/jax/core/compile/backend_compile_duration":

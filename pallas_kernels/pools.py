@@ -1,7 +1,7 @@
 """Pools of cache rows: attention's latent vectors, and the indexer's keys."""
 
 import dataclasses
-from typing import Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,8 @@ def _nonnegative(rows: Array, size: int) -> Array:
 @dataclasses.dataclass(frozen=True)
 class Pool:
     """Rows stored as floats. `quantized` rows are rounded as the packed pools round them, but pass gradients."""
+
+    WIDEST: ClassVar[int] = 1024  # that the fused kernels take
 
     data: Array  # [layers, rows, width]
     scales: UInt8[Array, "layers rows blocks"] | None = None  # set when `data` is packed into bytes
@@ -49,8 +51,8 @@ class Pool:
         """Why the fused kernels cannot fill or read this pool with vectors of `width` from activations of `dtype`."""
         if not self.packed or dtype != jnp.bfloat16:
             return f"it needs bfloat16 and the quantised cache, not {dtype} and a pool of {self.data.dtype}"
-        if width < 64 or width & (width - 1):
-            return f"the width must be a power of two from 64, not {width}"
+        if not 64 <= width <= self.WIDEST or width & (width - 1):
+            return f"the width must be a power of two from 64 to {self.WIDEST}, not {width}"
         if gpu is not None and gpu.compute_capability < 89:
             return f"it needs the FP8 casts of sm89, and this is sm{gpu.compute_capability}"
         return None
@@ -113,6 +115,8 @@ class LatentPool(Pool):
 @dataclasses.dataclass(frozen=True)
 class IndexPool(Pool):
     """The indexer's keys. Byte i of a packed row holds the E2M1 codes of channels i (low) and i + width / 2 (high)."""
+
+    WIDEST: ClassVar[int] = 256
 
     @classmethod
     def zeros(cls, layers: int, rows: int, width: int, dtype: DTypeLike, *, quantized: bool, packed: bool) -> Self:

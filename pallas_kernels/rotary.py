@@ -31,9 +31,13 @@ def norm(x: Float[Array, "*rows width"], gain: Float32[Array, "width"], eps: flo
     return (rms(x, eps) * gain).astype(x.dtype)
 
 
+def hadamard_signs(width: int) -> Float[np.ndarray, "width width"]:
+    index = np.arange(width)
+    return (-1.0) ** np.bitwise_count(index[:, None] & index)
+
+
 def hadamard(x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
     """The orthogonal Hadamard transform in Sylvester order, which spreads outliers before FP4 rounding."""
-    index = np.arange(x.shape[-1])
-    signs = (-1.0) ** np.bitwise_count(index[:, None] & index)
+    signs = hadamard_signs(x.shape[-1])
     product = jnp.dot(x, signs.astype(x.dtype), precision="highest", preferred_element_type=jnp.float32)
-    return (product * len(index) ** -0.5).astype(x.dtype)
+    return (product * len(signs) ** -0.5).astype(x.dtype)

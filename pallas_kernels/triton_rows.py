@@ -1,4 +1,8 @@
-"""Triton twins of `rotary`, `quantizers` and `pools`, for the fused kernels. Tiles are float32 [rows, width]."""
+"""Triton twins of `rotary`, `quantizers` and `pools`, for the fused kernels. Tiles are float32 [rows, width].
+
+In decoding these kernels are bound by latency, and no load moves above a reduction's barrier. So they issue every
+load first, and the functions here take values rather than addresses.
+"""
 
 import triton
 import triton.language as tl
@@ -13,23 +17,34 @@ def to_bf16(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def norm(x: tl.tensor, gain: tl.tensor, WIDTH: tl.constexpr, EPS: tl.constexpr) -> tl.tensor:
     """Columns past WIDTH must be zero."""
-    i = tl.arange(0, x.shape[1])[None, :]
-    return to_bf16(x * tl.rsqrt(tl.sum(x * x, 1) / WIDTH + EPS)[:, None] * tl.load(gain + i, i < WIDTH, 0.0))
+    return to_bf16(x * tl.rsqrt(tl.sum(x * x, 1) / WIDTH + EPS)[:, None] * gain)
 
 
 @triton.jit
-def rotate(x: tl.tensor, rotation: tl.tensor, ROTARY: tl.constexpr) -> tl.tensor:
+def load_rotation(rotation: tl.tensor, WIDTH: tl.constexpr, ROTARY: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Cosine and sine for every pair of a row; the plain channels turn by nothing."""
+    pair = tl.arange(0, WIDTH // 2)[None, :] - (WIDTH - ROTARY) // 2
+    return tl.load(rotation + pair, pair >= 0, 1.0), tl.load(rotation + ROTARY // 2 + pair, pair >= 0, 0.0)
+
+
+@triton.jit
+def rotate(x: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tl.tensor:
     a, b = tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
-    pair = tl.arange(0, x.shape[1] // 2)[None, :] - (x.shape[1] - ROTARY) // 2
-    cos, sin = tl.load(rotation + pair, pair >= 0, 1.0), tl.load(rotation + ROTARY // 2 + pair, pair >= 0, 0.0)
     return to_bf16(tl.join(a * cos - b * sin, a * sin + b * cos).reshape(x.shape[0], x.shape[1]))
 
 
 @triton.jit
 def hadamard_signs(WIDTH: tl.constexpr) -> tl.tensor:
-    bits = tl.arange(0, WIDTH)[:, None] & tl.arange(0, WIDTH)[None, :]
-    bits ^= bits >> 4
-    return 1.0 - 2.0 * ((0x6996 >> (bits & 15)) & 1)  # the parity of up to 8 bits
+    return 1.0 - 2.0 * ((0x6996 >> (tl.arange(0, WIDTH)[:, None] & tl.arange(0, WIDTH)[None, :])) & 1)  # parities to 15
+
+
+@triton.jit
+def hadamard(x: tl.tensor) -> tl.tensor:
+    """Of one row up to 256 wide, as the Kronecker product of two small transforms."""
+    WIDTH: tl.constexpr = x.shape[1]
+    inner = tl.sum(x.reshape(WIDTH // 16, 1, 16) * hadamard_signs(16)[None, :, :], 2)
+    outer = tl.sum(hadamard_signs(WIDTH // 16)[:, :, None] * inner[None, :, :], 1)
+    return to_bf16(outer.reshape(1, WIDTH) * WIDTH**-0.5)
 
 
 @triton.jit

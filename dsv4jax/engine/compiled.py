@@ -16,10 +16,12 @@ from dsv4jax.model.model import Model
 from dsv4jax.parallel.mesh import BY_REQUEST, weight_specs
 from dsv4jax.progress import progress_bar
 
-# By default XLA leaves loops and collectives out of its CUDA graphs, and launches their kernels one by one.
 GPU_OPTIONS = {
-    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,COLLECTIVES,WHILE",
-    "xla_gpu_command_buffer_unroll_loops": True,
+    # Collectives join the CUDA graphs. The loop over layers stays outside, and replays its body's graph: one graph for
+    # the whole step is slower, because moving the step's input makes the driver upload all of it again.
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,COLLECTIVES",
+    # Kernels that share no buffer become parallel branches: the shared expert runs beside the router, for one.
+    "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
 }
 
 

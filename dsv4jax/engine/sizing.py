@@ -47,6 +47,7 @@ def plan_limits(
         free = min(_free_bytes(device) for device in setup.mesh.local_devices)
         reserved = size(0) + scratch_bytes(setup, slots, chunk, context)
         room = int((free - reserved) / per_page)
+        room -= room % 2 ** max(room.bit_length() - 6, 0)  # so that a few bytes more or less do not mean new programs
     else:
         room = max(int(_CPU_BYTES / per_page), pages_for(context), pages_for(cache_tokens or 1))
     pages = pages_for(cache_tokens) if cache_tokens else min(room, (slots + 1) * pages_for(context))

@@ -72,10 +72,10 @@ class LongRange(nnx.Module):
         config, columns = self.setup.config, self.setup.config.compressor_columns(self.ratio)
         with jax.named_scope("compressor"):
             projected = self.projection(x, layer, dtype=jnp.float32)
-            entries, state = self.compressor(projected, cache.state, at.groups, cache.entries, layer)
-            index_keys = cache.index_keys
-            if index_keys is not None:
+            index_keys, state = cache.index_keys, cache.state
+            if index_keys is not None:  # first, so that scoring can start beside the other compressor
                 index_keys, state = self.index_compressor(projected, state, at.groups, index_keys, layer)
+            entries, state = self.compressor(projected, state, at.groups, cache.entries, layer)
             kept = jnp.where(at.state_rows < 0, state.shape[1], at.state_rows)
             state = state.at[layer, kept].set(projected[:, :columns], mode="drop")
         cache = dataclasses.replace(cache, entries=entries, index_keys=index_keys, state=state)

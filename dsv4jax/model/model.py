@@ -23,7 +23,9 @@ from dsv4jax.model.parts import Linear, Setup, Weights
 from dsv4jax.parallel.mesh import BY_REQUEST, weight_specs
 from pallas_kernels.mhc import Residual
 
-type _Carry = tuple[Residual, Cache]
+# The list holds each layer's index, and its place among the layers of its ratio. Carried rather than sliced from a
+# table, they are ready before an iteration's first kernel.
+type _Carry = tuple[Residual, Cache, list[tuple[Array, Array]]]
 
 
 class Output(NamedTuple):
@@ -73,23 +75,24 @@ class Model(nnx.Module):
         with jax.named_scope("addresses"):
             at, cache = address(self.config, batch, cache, self.setup.backend)
         ratios, chosen = self.config.ratios, []
-        # Indices that a kernel loads: each layer's own, and its place among the layers of its ratio.
-        indices = np.array([(layer, ratios[:layer].count(ratio)) for layer, ratio in enumerate(ratios)], np.int32)
-        carry = spread(self.embed[...][batch.tokens], self.config.hc_mult), cache
+        residual = spread(self.embed[...][batch.tokens], self.config.hc_mult)
         for first, pattern, repeats in repeating_runs(ratios):
-            run = indices[first : first + repeats * len(pattern)].reshape(repeats, len(pattern), 2)
-            carry, experts = lax.scan(functools.partial(self._layers, at, pattern), carry, run)
+            places = [(i, ratios[:i].count(ratios[i])) for i in range(first, first + len(pattern))]
+            carry = residual, cache, jax.tree.map(jnp.int32, places)
+            (residual, cache, _), experts = lax.scan(
+                functools.partial(self._layers, at, pattern), carry, length=repeats
+            )
             chosen.append(experts.reshape(-1, *experts.shape[2:]))
         with jax.named_scope("mhc"):
-            return StepResult(self.hc_head(carry[0], 0).branch, jnp.concatenate(chosen), carry[1])
+            return StepResult(self.hc_head(residual, 0).branch, jnp.concatenate(chosen), cache)
 
     def logits(self, hidden: Float[Array, "tokens hidden"]) -> Float32[Array, "tokens vocabulary"]:
         with jax.named_scope("head"):
             return self.head(hidden, 0, dtype=jnp.float32)
 
-    def _layers(self, at: Addresses, ratios: Sequence[int], carry: _Carry, indices: Array) -> tuple[_Carry, Array]:
-        (residual, cache), chosen = carry, []
-        for ratio, (layer, nth) in zip(ratios, indices, strict=True):
+    def _layers(self, at: Addresses, ratios: Sequence[int], carry: _Carry, _: None) -> tuple[_Carry, Array]:
+        (residual, cache, places), chosen, following = carry, [], []
+        for ratio, (layer, nth) in zip(ratios, places, strict=True):
             with jax.named_scope("mhc"):
                 residual = self.hc_attn(residual, layer)
             y, cache = self.attn(residual.branch, at, cache, ratio, layer, nth)
@@ -98,7 +101,8 @@ class Model(nnx.Module):
             y, experts = self.ffn(residual.branch, at.token_ids, layer)
             residual = residual._replace(branch=y)
             chosen.append(experts)
-        return (residual, cache), jnp.stack(chosen)
+            following.append((layer + len(ratios), nth + ratios.count(ratio)))
+        return (residual, cache, following), jnp.stack(chosen)
 
 
 def repeating_runs(ratios: tuple[int, ...]) -> Iterator[tuple[int, tuple[int, ...], int]]:

@@ -8,7 +8,7 @@ from pallas_kernels.backend import Gpu
 from pallas_kernels.compressor.reference import Groups
 from pallas_kernels.pools import IndexPool, Layer, Pool
 from pallas_kernels.triton_launch import InPlace, launch, scalar
-from pallas_kernels.triton_rows import hadamard_signs, norm, rotate, store_index_key, store_latent, to_bf16
+from pallas_kernels.triton_rows import hadamard, load_rotation, norm, rotate, store_index_key, store_latent, to_bf16
 
 
 @triton.jit
@@ -42,26 +42,25 @@ def compress_group(
     row, index = tl.load(rows + group), tl.load(layer).to(tl.int64)
     if row < 0:
         return
+    gains = tl.load(gain + index * WIDTH + tl.arange(0, WIDTH)[None, :])
+    cos, sin = load_rotation(rotation + group * ROTARY, WIDTH, ROTARY)
     top = tl.full((WIDTH,), -1e30, tl.float32)
     total, pooled = tl.zeros((WIDTH,), tl.float32), tl.zeros((WIDTH,), tl.float32)
     for start in range(0, SPAN, MEMBERS):
         member = start + tl.arange(0, MEMBERS)[:, None]
         channel = member // RATIO * WIDTH + tl.arange(0, WIDTH)[None, :]
         token, old = tl.load(tokens + group * SPAN + member), tl.load(stored + group * SPAN + member)
-        new_at = projected + token.to(tl.int64) * COLUMNS + FIRST + channel
-        old_at = state + (index * state_rows + old) * STATE_COLUMNS + FIRST + channel
-        values = tl.load(new_at, token >= 0, 0.0) + tl.load(old_at, old >= 0, 0.0)
-        gates = tl.load(new_at + CHANNELS, token >= 0, 0.0) + tl.load(old_at + CHANNELS, old >= 0, 0.0)
+        new_at = projected + token.to(tl.int64) * COLUMNS
+        at = tl.where(token >= 0, new_at, state + (index * state_rows + old) * STATE_COLUMNS) + FIRST + channel
+        exists = (token >= 0) | (old >= 0)
+        values, gates = tl.load(at, exists, 0.0), tl.load(at + CHANNELS, exists, float("-inf"))
         gates += tl.load(ape + (index * RATIO + member % RATIO) * CHANNELS + channel)
-        gates = tl.where((token >= 0) | (old >= 0), gates, float("-inf"))
         new_top = tl.maximum(top, tl.max(gates, 0))
         shrink, weights = tl.exp(top - new_top), tl.exp(gates - new_top[None, :])
         top, total, pooled = new_top, total * shrink + tl.sum(weights, 0), pooled * shrink + tl.sum(weights * values, 0)
-    entry = norm(to_bf16(pooled / total)[None, :], gain + index * WIDTH, WIDTH, EPS)
-    entry = rotate(entry, rotation + group * ROTARY, ROTARY)
+    entry = rotate(norm(to_bf16(pooled / total)[None, :], gains, WIDTH, EPS), cos, sin)
     if INDEX_KEY:
-        entry = to_bf16(tl.sum(hadamard_signs(WIDTH) * entry, 1)[None, :] * WIDTH**-0.5)
-        store_index_key(entry, data, scales, index * pool_rows + row)
+        store_index_key(hadamard(entry), data, scales, index * pool_rows + row)
     else:
         store_latent(entry, data, scales, index * pool_rows + row, ROTARY)
 
@@ -83,7 +82,7 @@ def compress[P: Pool](
     state, data, scales = launch(
         compress_group, projected, InPlace(state), *groups, ape, gain, InPlace(pool.data), InPlace(pool.scales),
         scalar(layer), state.shape[1], pool.data.shape[1],
-        grid=(count,), gpu=gpu, num_warps=4 if span <= 8 else 8, num_stages=1,
+        grid=(count,), gpu=gpu, num_warps=max(gain.shape[1] // 128, 1) * (1 if span <= 8 else 2), num_stages=1,
         COLUMNS=projected.shape[1], STATE_COLUMNS=state.shape[2], FIRST=first_column,
         RATIO=ape.shape[1], SPAN=span, MEMBERS=min(span, 16),
         WIDTH=gain.shape[1], ROTARY=2 * groups.rotation.shape[2], INDEX_KEY=isinstance(pool, IndexPool), EPS=eps,

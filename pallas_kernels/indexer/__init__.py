@@ -29,8 +29,8 @@ def select_entries(
     """
     backend, (_, heads, width) = resolve(backend), q.shape
     obstacle = pool.obstacle(q.dtype, width, backend.gpu)
-    if heads < 16 or heads & (heads - 1) or width > 256:
-        obstacle = f"it needs a power of two from 16 heads, at most 256 wide, not {heads} of {width}"
+    if heads < 16 or heads & (heads - 1):
+        obstacle = f"it needs a power of two from 16 heads, not {heads}"
     arguments = (q, head_weights, rotation, pool, layer, candidates, top_k)
     if backend.pick("indexer", triton=obstacle) == "xla":
         return reference.select_entries(*arguments)

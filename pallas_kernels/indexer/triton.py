@@ -9,11 +9,12 @@ from jax import Array, lax
 from pallas_kernels.backend import Gpu
 from pallas_kernels.indexer.reference import Candidates
 from pallas_kernels.pools import IndexPool, Layer
+from pallas_kernels.rotary import hadamard_signs
 from pallas_kernels.triton_launch import launch, scalar
 from pallas_kernels.triton_rows import (
     decode_fp4,
     encode_fp4,
-    hadamard_signs,
+    load_rotation,
     power_of_two,
     rotate,
     split_scale,
@@ -22,21 +23,31 @@ from pallas_kernels.triton_rows import (
 
 SCORE_BYTES = 2**29  # scores held at once; a long chunk at a long context goes through in parts
 KEYS = 128  # per tile of the score kernel
+SHARE_ABOVE = 128  # a step with more tokens than this is taken for a prefill
 GROUP = tl.constexpr(16)  # neighbouring scores that one maximum stands for
 LOWEST = tl.constexpr(-(2**31))
 
 
 @triton.jit
 def indexer_queries(
-    q: tl.tensor, rotation: tl.tensor, out: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr, ROTARY: tl.constexpr
+    q: tl.tensor,
+    rotation: tl.tensor,
+    signs: tl.tensor,
+    out: tl.tensor,
+    HEADS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROTARY: tl.constexpr,
 ) -> None:
-    t = tl.program_id(0).to(tl.int64)
-    at = (t * HEADS + tl.program_id(1) * 16 + tl.arange(0, 16)[:, None]) * WIDTH + tl.arange(0, WIDTH)[None, :]
-    x = rotate(tl.load(q + at).to(tl.float32), rotation + t * ROTARY, ROTARY)
-    x = to_bf16(tl.dot(x.to(tl.bfloat16), hadamard_signs(WIDTH).to(tl.bfloat16)) * WIDTH**-0.5)
-    scaled, exponents = split_scale(x.reshape(WIDTH // 2, 32), 6.0, 0.0)
+    """A block makes one quantisation block of channels for BLOCK heads."""
+    t, c, mine = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH), tl.program_id(2) * 32 + tl.arange(0, 32)[None, :]
+    heads = (t * HEADS + tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]) * WIDTH
+    x, transform = tl.load(q + heads + c[None, :]), tl.load(signs + c[:, None] * WIDTH + mine)
+    cos, sin = load_rotation(rotation + t * ROTARY, WIDTH, ROTARY)
+    x = to_bf16(tl.dot(rotate(x.to(tl.float32), cos, sin).to(tl.bfloat16), transform) * WIDTH**-0.5)
+    scaled, exponents = split_scale(x, 6.0, 0.0)
     x = decode_fp4(encode_fp4(scaled)).to(tl.float32) * 16384.0 * power_of_two(exponents)[:, None]
-    tl.store(out + at, x.reshape(16, WIDTH))
+    tl.store(out + heads + mine, x)
 
 
 @triton.jit
@@ -60,6 +71,7 @@ def indexer_scores(
     owners: tl.tensor,
     counts: tl.tensor,
     pool_rows: int,
+    tokens: int,
     ranks: tl.tensor,
     maxima: tl.tensor,
     HEADS: tl.constexpr,
@@ -67,33 +79,45 @@ def indexer_scores(
     PAGES: tl.constexpr,
     PAGE_ROWS: tl.constexpr,
     CAPACITY: tl.constexpr,
+    TOKENS: tl.constexpr,
     KEYS: tl.constexpr,
     SPLITS: tl.constexpr,
     TOP_K: tl.constexpr,
     DIRECT: tl.constexpr,
 ) -> None:
-    """Writes scores as integers of the same order and, past DIRECT entries, the maximum of every GROUP."""
-    t, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    count, owner, first_row = tl.load(counts + t), tl.load(owners + t), tl.load(layer).to(tl.int64) * pool_rows
-    if count <= TOP_K or split * KEYS >= count:
-        return
-    h, c, block = tl.arange(0, HEADS)[None, :], tl.arange(0, WIDTH // 2), tl.arange(0, WIDTH // 64)[None, :]
-    q += (t * HEADS + h) * WIDTH + c[:, None]
-    q_low, q_high, weights = tl.load(q), tl.load(q + WIDTH // 2), tl.load(head_weights + t * HEADS + h)
-    for start in range(split * KEYS, count, SPLITS * KEYS):
-        entry = start + tl.arange(0, KEYS)
-        seen = entry < count
-        page = tl.load(pages + owner * PAGES + entry // PAGE_ROWS, seen, 0)
-        row = (first_row + page * PAGE_ROWS + entry % PAGE_ROWS)[:, None]
-        codes, exponents = tl.load(data + row * (WIDTH // 2) + c[None, :]), scales + row * (WIDTH // 32) + block
-        products = tl.dot(expand_keys(codes, tl.load(exponents)), q_low)
-        products = tl.dot(expand_keys(codes >> 4, tl.load(exponents + WIDTH // 64)), q_high, products)
-        bits = tl.sum(tl.maximum(products, 0.0) * weights, 1).to(tl.int32, bitcast=True)
-        rank = tl.where(seen, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), LOWEST)
-        tl.store(ranks + t * CAPACITY + entry, rank)
-        if CAPACITY > DIRECT:
-            group = start // GROUP + tl.arange(0, KEYS // GROUP)
-            tl.store(maxima + t * (CAPACITY // GROUP) + group, tl.max(rank.reshape(KEYS // GROUP, GROUP), 1))
+    """Writes scores as integers of the same order, and the maximum of every GROUP.
+
+    A block takes TOKENS neighbours. Those of one request, as in prefill, share the work of expanding its keys.
+    """
+    first, split, first_row = tl.program_id(0) * TOKENS, tl.program_id(1), tl.load(layer).to(tl.int64) * pool_rows
+    t = (first + tl.arange(0, TOKENS)).to(tl.int64)
+    own_counts, own_owners = tl.load(counts + t, t < tokens, 0), tl.load(owners + t, t < tokens, -1)
+    h, c = first.to(tl.int64) * HEADS + tl.arange(0, TOKENS * HEADS)[None, :], tl.arange(0, WIDTH // 2)
+    q += h * WIDTH + c[:, None]
+    real, block = h < tokens * HEADS, tl.arange(0, WIDTH // 64)[None, :]
+    q_low, q_high, weights = tl.load(q, real, 0.0), tl.load(q + WIDTH // 2, real, 0.0), tl.load(head_weights + h, real)
+    waiting = own_counts > tl.maximum(TOP_K, split * KEYS)
+    owner = tl.max(tl.where(waiting, own_owners, -1), 0)
+    while owner >= 0:
+        served = waiting & (own_owners == owner)
+        count = tl.max(tl.where(served, own_counts, 0), 0)
+        for start in range(split * KEYS, count, SPLITS * KEYS):
+            entry = start + tl.arange(0, KEYS)
+            page = tl.load(pages + owner * PAGES + entry // PAGE_ROWS, entry < count, 0)
+            row = (first_row + page * PAGE_ROWS + entry % PAGE_ROWS)[:, None]
+            codes, exponents = tl.load(data + row * (WIDTH // 2) + c[None, :]), scales + row * (WIDTH // 32) + block
+            low, high = tl.load(exponents), tl.load(exponents + WIDTH // 64)
+            products = tl.dot(expand_keys(codes >> 4, high), q_high, tl.dot(expand_keys(codes, low), q_low))
+            scores = tl.sum((tl.maximum(products, 0.0) * weights).reshape(KEYS, TOKENS, HEADS), 2)
+            bits = scores.to(tl.int32, bitcast=True)
+            rank = tl.where(entry[:, None] < own_counts, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), LOWEST)
+            tl.store(ranks + t * CAPACITY + entry[:, None], rank, served)
+            if CAPACITY > DIRECT:
+                group = start // GROUP + tl.arange(0, KEYS // GROUP)[:, None]
+                largest = tl.max(rank.reshape(KEYS // GROUP, GROUP, TOKENS), 1)
+                tl.store(maxima + t * (CAPACITY // GROUP) + group, largest, served)
+        waiting &= ~served
+        owner = tl.max(tl.where(waiting, own_owners, -1), 0)
 
 
 @triton.jit
@@ -103,7 +127,7 @@ def count_from(head: tl.tensor, ranks: tl.tensor, count: tl.tensor, threshold: t
     for start in range(head.shape[0], count, head.shape[0]):
         i = start + tl.arange(0, head.shape[0])
         hits += tl.load(ranks + i, i < count, LOWEST) >= threshold
-    return tl.sum(hits)
+    return tl.sum(hits, 0)
 
 
 @triton.jit
@@ -127,7 +151,7 @@ def keep_best(ranks: tl.tensor, count: tl.tensor, out: tl.tensor, K: tl.constexp
         rank = tl.load(ranks + start + i, live, LOWEST)
         above, equal = rank > threshold, live & (rank == threshold)
         both = above.to(tl.int32) + (equal.to(tl.int32) << 16)  # two counts in one scan
-        so_far, total = tl.cumsum(both, 0), tl.sum(both)
+        so_far, total = tl.cumsum(both, 0), tl.sum(both, 0)
         equals = equal_before + (so_far >> 16)
         place = above_before + (so_far & 0xFFFF) + tl.minimum(equals, ties) - 1
         tl.store(out + place, start + i, above | (equal & (equals <= ties)))
@@ -203,11 +227,14 @@ def select_entries(
         def integers(columns: int) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((len(q), columns), jnp.int32)
 
-        splits = min(triton.cdiv(4 * gpu.sm_count, len(q)), capacity // KEYS)
+        together = max(256 // heads, 1) if len(q) > SHARE_ABOVE else 1
+        blocks = triton.cdiv(len(q), together)
+        splits = min(triton.cdiv(4 * gpu.sm_count, blocks), capacity // KEYS)
         ranks, maxima = launch(
             indexer_scores, q, head_weights, pool.data, scales, scalar(layer), pages, owners, counts,
-            pool.data.shape[1], out=[integers(capacity), integers(capacity // GROUP.value)],
-            grid=(len(q), splits), gpu=gpu, HEADS=heads, WIDTH=width, KEYS=KEYS, SPLITS=splits, **sizes,
+            pool.data.shape[1], len(q), out=[integers(capacity), integers(capacity // GROUP.value)],
+            grid=(blocks, splits), gpu=gpu, num_warps=8, num_stages=3 if together > 1 and gpu.shared_memory > 2**17 else 1,
+            HEADS=heads, WIDTH=width, TOKENS=together, KEYS=KEYS, SPLITS=splits, **sizes,
         )  # fmt: skip
         return launch(
             indexer_top_k, ranks, maxima, pages, owners, counts,
@@ -215,9 +242,11 @@ def select_entries(
             grid=(len(q),), gpu=gpu, num_warps=8, num_stages=1, TILE=4096, **sizes,
         )[0]  # fmt: skip
 
+    block = min(heads, 64)
     (q,) = launch(
-        indexer_queries, q, rotation, out=[q], grid=(tokens, heads // 16), gpu=gpu,
-        HEADS=heads, WIDTH=width, ROTARY=2 * rotation.shape[2],
+        indexer_queries, q, rotation, jnp.asarray(hadamard_signs(width), q.dtype), out=[q],
+        grid=(tokens, heads // block, width // 32), gpu=gpu,
+        HEADS=heads, BLOCK=block, WIDTH=width, ROTARY=2 * rotation.shape[2],
     )  # fmt: skip
     inputs = (q, head_weights, candidates.owners, candidates.counts)
     parts = triton.cdiv(4 * tokens * capacity, SCORE_BYTES)

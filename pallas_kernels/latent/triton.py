@@ -8,7 +8,7 @@ from jax import Array
 from pallas_kernels.backend import Gpu
 from pallas_kernels.pools import LatentPool, Layer
 from pallas_kernels.triton_launch import InPlace, launch, scalar
-from pallas_kernels.triton_rows import norm, rotate, store_latent
+from pallas_kernels.triton_rows import load_rotation, norm, rotate, store_latent
 
 
 @triton.jit
@@ -33,11 +33,12 @@ def window_write(
     if tl.program_id(1) == 0:
         i = tl.arange(0, triton.next_power_of_2(RANK))[None, :]
         query = tl.load(projected + i, i < RANK, 0.0).to(tl.float32)
-        tl.store(out + t * RANK + i, norm(query, query_gain + index * RANK, RANK, EPS), i < RANK)
+        tl.store(out + t * RANK + i, norm(query, tl.load(query_gain + index * RANK + i, i < RANK), RANK, EPS), i < RANK)
     else:
-        row = tl.load(rows + t)
-        key = tl.load(projected + RANK + tl.arange(0, WIDTH)[None, :]).to(tl.float32)
-        key = rotate(norm(key, key_gain + index * WIDTH, WIDTH, EPS), rotation + t * ROTARY, ROTARY)
+        row, c = tl.load(rows + t), tl.arange(0, WIDTH)[None, :]
+        key, gain = tl.load(projected + RANK + c).to(tl.float32), tl.load(key_gain + index * WIDTH + c)
+        cos, sin = load_rotation(rotation + t * ROTARY, WIDTH, ROTARY)
+        key = rotate(norm(key, gain, WIDTH, EPS), cos, sin)
         if row >= 0:
             store_latent(key, data, scales, index * pool_rows + row, ROTARY)
 

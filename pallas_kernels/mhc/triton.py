@@ -11,8 +11,6 @@ from pallas_kernels.pools import Layer
 from pallas_kernels.triton_launch import launch, scalar
 from pallas_kernels.triton_rows import norm, to_bf16
 
-CHANNELS = 64  # of each stream, per tile
-
 
 @triton.jit
 def mhc_write(
@@ -30,45 +28,82 @@ def mhc_write(
     CHANNELS: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    """`partials[token, split]` gets this split's share of fn's products, and of the sum of squares in column 31."""
+    """Makes one split of one new stream. `partials[token, split]` gets its share of fn's products and, in column 31,
+    of the sum of squares."""
     split = tl.program_id(0)
-    t = (tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
-    live, o, c = t < tokens, tl.arange(0, 32)[None, :], tl.arange(0, CHANNELS)
-    fn += (tl.load(layer) * OUTPUTS + o) * (4 * D) + c[:, None]
-    products, squares = tl.zeros((TOKENS, 32), tl.float32), tl.zeros((TOKENS, CHANNELS), tl.float32)
-    for tile in range(D // CHANNELS // SPLITS):
-        first = (tile * SPLITS + split) * CHANNELS
-        at = t * (4 * D) + first + c[None, :]
-        y = tl.load(branch + t * D + first + c[None, :], live, 0.0)
+    stream, t = split % 4, (tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
+    weights, real = mixing + t * 20 + stream, t < tokens
+    post, c0, c1 = tl.load(weights, real, 0.0), tl.load(weights + 4, real, 0.0), tl.load(weights + 8, real, 0.0)
+    c2, c3 = tl.load(weights + 12, real, 0.0), tl.load(weights + 16, real, 0.0)
+    # The streams are exact in bf16, and two bf16 terms, in neighbouring columns, hold 16 bits of each weight.
+    live, term, c = real[:, None], tl.arange(0, 64)[None, :], tl.arange(0, CHANNELS)
+    fn += (tl.load(layer) * OUTPUTS + term // 2) * (4 * D) + stream * D + c[:, None]
+    products, squares = tl.zeros((TOKENS, 64), tl.float32), tl.zeros((TOKENS, CHANNELS), tl.float32)
+    for tile in range(4 * D // CHANNELS // SPLITS):
+        first = (tile * (SPLITS // 4) + split // 4) * CHANNELS
+        at = t[:, None] * (4 * D) + first + c[None, :]
+        y = tl.load(branch + t[:, None] * D + first + c[None, :], live, 0.0)
         x0, x1 = tl.load(streams + at, live, 0.0), tl.load(streams + at + D, live, 0.0)
         x2, x3 = tl.load(streams + at + 2 * D, live, 0.0), tl.load(streams + at + 3 * D, live, 0.0)
-        new = ()
-        for j in tl.static_range(4):
-            weights = mixing + t * 20 + j
-            x = tl.load(weights, live, 0.0) * y + tl.load(weights + 4, live, 0.0) * x0
-            x += tl.load(weights + 8, live, 0.0) * x1 + tl.load(weights + 12, live, 0.0) * x2
-            x = (x + tl.load(weights + 16, live, 0.0) * x3).to(tl.bfloat16)
-            new = new + ((x, tl.load(fn + j * D + first, o < OUTPUTS, 0.0)),)  # type: ignore[assignment]  # noqa: RUF005
-        # No load may move above a store, so all of them come first.
-        for j in tl.static_range(4):
-            x, w = new[j]  # type: ignore[misc]
-            tl.store(new_streams + at + j * D, x, live)
-            squares += x.to(tl.float32) * x.to(tl.float32)
-            # The streams are exact in bf16, and two bf16 terms hold 16 bits of each weight.
-            high = w.to(tl.bfloat16)
-            products = tl.dot(x, (w - high).to(tl.bfloat16), tl.dot(x, high, products))
-    tl.store(partials + (t * SPLITS + split) * 32 + o, tl.where(o == 31, tl.sum(squares, 1)[:, None], products), live)
+        w = tl.load(fn + first, term < 2 * OUTPUTS, 0.0)
+        x = post[:, None] * y + c0[:, None] * x0 + c1[:, None] * x1 + c2[:, None] * x2 + c3[:, None] * x3
+        # The select keeps Triton from mixing in the product's layout, which sends each input through shared memory.
+        x = tl.where(live, x, 0.0).to(tl.bfloat16)
+        tl.store(new_streams + at + stream * D, x, live)
+        squares += x.to(tl.float32) * x.to(tl.float32)
+        products = tl.dot(x, tl.where(term % 2 == 0, w, w - to_bf16(w)).to(tl.bfloat16), products)
+    partials += (t * SPLITS + split) * 32
+    o = tl.arange(0, 32)[None, :]
+    tl.store(partials[:, None] + o, tl.sum(products.reshape(TOKENS, 32, 2), 2), live & (o < 31))
+    tl.store(partials + 31, tl.sum(squares, 1), real)
 
 
 @triton.jit
-def logits_of(
-    partials: tl.tensor, base: tl.tensor, scale: tl.tensor, o: tl.tensor, D: tl.constexpr, SPLITS: tl.constexpr,
-    NORM_EPS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    split = tl.arange(0, triton.next_power_of_2(SPLITS))[:, None]
-    products = tl.sum(tl.load(partials + split * 32 + o[None, :], split < SPLITS, 0.0), 0)
-    squares = tl.sum(tl.load(partials + split * 32 + 31 + 0 * o[None, :], split < SPLITS, 0.0), 0)
-    return products * tl.rsqrt(squares / (4 * D) + NORM_EPS) * tl.load(scale) + tl.load(base + o)
+def element(x: tl.tensor, i: tl.constexpr) -> tl.tensor:
+    return tl.sum(tl.where(tl.arange(0, x.shape[0]) == i, x, 0.0), 0)
+
+
+@triton.jit
+def rescale(factor: tl.tensor, a: tl.tuple, b: tl.tuple, EPS: tl.constexpr) -> tl.tensor:
+    """The factor of a row or column that sums to `factor` times a . b, once it is divided by that sum."""
+    return factor / (factor * ((a[0] * b[0] + a[1] * b[1]) + (a[2] * b[2] + a[3] * b[3])) + EPS)
+
+
+@triton.jit
+def sinkhorn_step(factors: tl.tuple, lines: tl.tuple, others: tl.tuple, EPS: tl.constexpr) -> tl.tuple:
+    return (
+        rescale(factors[0], lines[0], others, EPS), rescale(factors[1], lines[1], others, EPS),
+        rescale(factors[2], lines[2], others, EPS), rescale(factors[3], lines[3], others, EPS),
+    )  # fmt: skip
+
+
+@triton.jit
+def softmax_row(logits: tl.tensor, FIRST: tl.constexpr, EPS: tl.constexpr) -> tl.tuple:
+    a, b = element(logits, FIRST), element(logits, FIRST + 1)
+    c, d = element(logits, FIRST + 2), element(logits, FIRST + 3)
+    top = tl.maximum(tl.maximum(a, b), tl.maximum(c, d))
+    a, b, c, d = tl.exp(a - top), tl.exp(b - top), tl.exp(c - top), tl.exp(d - top)
+    share = 1 / (a + b + c + d)
+    return a * share + EPS, b * share + EPS, c * share + EPS, d * share + EPS
+
+
+@triton.jit
+def store_sinkhorn(out: tl.tensor, logits: tl.tensor, STEPS: tl.constexpr, EPS: tl.constexpr) -> None:
+    """The matrix stays as it starts, with a factor for each row and column: all scalars, so that the long chain of
+    steps needs no exchange between threads."""
+    a, b = softmax_row(logits, 8, EPS), softmax_row(logits, 12, EPS)
+    c, d = softmax_row(logits, 16, EPS), softmax_row(logits, 20, EPS)
+    rows = (a, b, c, d)
+    columns = ((a[0], b[0], c[0], d[0]), (a[1], b[1], c[1], d[1]), (a[2], b[2], c[2], d[2]), (a[3], b[3], c[3], d[3]))
+    one = tl.full((), 1.0, tl.float32)
+    by_row = (one, one, one, one)
+    by_column = sinkhorn_step(by_row, columns, by_row, EPS)
+    for _ in range(STEPS - 1):
+        by_row = sinkhorn_step(by_row, rows, by_column, EPS)
+        by_column = sinkhorn_step(by_column, columns, by_row, EPS)
+    for i in tl.static_range(4):
+        for j in tl.static_range(4):
+            tl.store(out + 4 * i + j, by_row[i] * rows[i][j] * by_column[j])
 
 
 @triton.jit
@@ -90,30 +125,25 @@ def mhc_read(
     NORM_EPS: tl.constexpr,
 ) -> None:
     """Sinkhorn's long chain runs in a block of its own, beside the one that makes the sub-layer's input."""
-    t, index, four = tl.program_id(0).to(tl.int64), tl.load(layer), tl.arange(0, 4)
-    partials += t * SPLITS * 32
-    base += index * OUTPUTS
-    scale += index * PARTS
+    t, index, o = tl.program_id(0).to(tl.int64), tl.load(layer), tl.arange(0, 32)
+    split, i = tl.arange(0, triton.next_power_of_2(SPLITS))[:, None], tl.arange(0, triton.next_power_of_2(D))[None, :]
+    shares = tl.load(partials + (t * SPLITS + split) * 32 + o[None, :], split < SPLITS, 0.0)
+    bases = tl.load(base + index * OUTPUTS + o, o < OUTPUTS, 0.0)
+    scales = tl.load(scale + index * PARTS + tl.minimum(o // 4, PARTS - 1))
+    at, wanted = streams + t * (4 * D) + i, (i < D) & (tl.program_id(1) == 0)
+    x0, x1 = tl.load(at, wanted, 0.0), tl.load(at + D, wanted, 0.0)
+    x2, x3 = tl.load(at + 2 * D, wanted, 0.0), tl.load(at + 3 * D, wanted, 0.0)
+    gains = tl.load(gain + index * D + i, wanted, 0.0)
+
+    sums = tl.sum(shares, 0)
+    logits = sums * tl.rsqrt(element(sums, 31) / (4 * D) + NORM_EPS) * scales + bases
     if tl.program_id(1) == 0:
-        i = tl.arange(0, triton.next_power_of_2(D))[None, :]
-        at = streams + t * (4 * D) + i
-        x0, x1 = tl.load(at, i < D, 0.0), tl.load(at + D, i < D, 0.0)
-        x2, x3 = tl.load(at + 2 * D, i < D, 0.0), tl.load(at + 3 * D, i < D, 0.0)
-        pre = tl.sigmoid(logits_of(partials, base, scale, four, D, SPLITS, NORM_EPS)) + EPS
-        u = tl.sum(tl.where(four == 0, pre, 0.0)) * x0 + tl.sum(tl.where(four == 1, pre, 0.0)) * x1
-        u += tl.sum(tl.where(four == 2, pre, 0.0)) * x2 + tl.sum(tl.where(four == 3, pre, 0.0)) * x3
-        tl.store(out + t * D + i, norm(to_bf16(u), gain + index * D, D, NORM_EPS), i < D)
+        pre = tl.sigmoid(logits) + EPS
+        u = element(pre, 0) * x0 + element(pre, 1) * x1 + element(pre, 2) * x2 + element(pre, 3) * x3
+        tl.store(out + t * D + i, norm(to_bf16(u), gains, D, NORM_EPS), i < D)
     elif OUTPUTS > 4:
-        post = logits_of(partials, base, scale + 1, 4 + four, D, SPLITS, NORM_EPS)
-        a = logits_of(partials, base, scale + 2, 8 + tl.arange(0, 16), D, SPLITS, NORM_EPS).reshape(4, 4)
-        c = tl.exp(a - tl.max(a, 1)[:, None])
-        c = c / tl.sum(c, 1)[:, None] + EPS
-        c /= tl.sum(c, 0)[None, :] + EPS
-        for _ in range(STEPS - 1):
-            c /= tl.sum(c, 1)[:, None] + EPS
-            c /= tl.sum(c, 0)[None, :] + EPS
-        tl.store(mixing + t * 20 + four, 2 * tl.sigmoid(post))
-        tl.store(mixing + t * 20 + 4 + 4 * four[:, None] + four[None, :], c)
+        store_sinkhorn(mixing + t * 20 + 4, logits, STEPS, EPS)
+        tl.store(mixing + t * 20 - 4 + o, 2 * tl.sigmoid(logits), (o >= 4) & (o < 8))
 
 
 def hyper_connect(
@@ -131,14 +161,14 @@ def hyper_connect(
     gpu: Gpu | None,
 ) -> tuple[Array, Array, Array]:
     tokens, _, hidden = streams.shape
-    block = 16 if tokens <= 256 else 32
-    blocks, tiles = triton.cdiv(tokens, block), hidden // CHANNELS
-    splits = max(s for s in range(1, tiles + 1) if tiles % s == 0 and (s == 1 or s * blocks <= 1024))
+    block, channels = (16, 64 if hidden % 128 else 128) if tokens <= 128 else (64, 64)
+    blocks, tiles = triton.cdiv(tokens, block), hidden // channels
+    splits = 4 * max(s for s in range(1, tiles + 1) if tiles % s == 0 and (s == 1 or s * blocks <= 256))
     shape = {"D": hidden, "OUTPUTS": fn.shape[1], "SPLITS": splits}
     streams, partials = launch(
         mhc_write, streams, branch, mixing, fn, scalar(layer), tokens,
         out=[streams, jax.ShapeDtypeStruct((tokens, splits, 32), jnp.float32)],
-        grid=(splits, blocks), gpu=gpu, num_stages=1, TOKENS=block, CHANNELS=CHANNELS, **shape,
+        grid=(splits, blocks), gpu=gpu, num_stages=1, TOKENS=block, CHANNELS=channels, **shape,
     )  # fmt: skip
     x, mixing = launch(
         mhc_read, streams, partials, base, scale, gain, scalar(layer), out=[branch, mixing],

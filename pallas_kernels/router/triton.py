@@ -46,12 +46,12 @@ def route_token(
         ranks = tl.where(e < EXPERTS, bits ^ ((bits >> 31) & 0x7FFFFFFF), -(2**31))
         chosen = tl.zeros_like(k)
         for i in tl.static_range(K):
-            best = tl.min(tl.where(ranks == tl.max(ranks), e, EXPERTS))
+            best = tl.min(tl.where(ranks == tl.max(ranks, 0), e, EXPERTS), 0)
             chosen, ranks = tl.where(k == i, best, chosen), tl.where(e == best, -(2**31), ranks)
     picked = tl.where(k < K, log_score(tl.load(logits + chosen)), float("-inf"))
-    scores = tl.exp(picked - tl.max(picked))
+    scores = tl.exp(picked - tl.max(picked, 0))
     tl.store(experts + t * K + k, tl.where(token >= 0, chosen, -1), k < K)
-    tl.store(weights + t * K + k, tl.where(token >= 0, SCALE * scores / tl.sum(scores), 0.0), k < K)
+    tl.store(weights + t * K + k, tl.where(token >= 0, SCALE * scores / tl.sum(scores, 0), 0.0), k < K)
 
 
 def route(

@@ -73,7 +73,15 @@ def mhc_case(tokens, hidden, outputs):
 
 @pytest.mark.parametrize(
     ("tokens", "hidden", "outputs"),
-    [(3, 192, 24), (2, 64, 4), gpu(1, 4096, 24), gpu(33, 7168, 24), gpu(1000, 4096, 24), gpu(10, 4096, 4)],
+    [
+        (3, 192, 24),
+        (2, 64, 4),
+        gpu(1, 4096, 24),
+        gpu(33, 7168, 24),
+        gpu(100, 4096, 24),
+        gpu(1000, 4096, 24),
+        gpu(10, 4096, 4),
+    ],
 )
 def test_mhc(tokens, hidden, outputs):
     got, expected = both(*mhc_case(tokens, hidden, outputs))
@@ -189,10 +197,11 @@ def test_indexer_keeps_the_best(counts, heads, top_k, distinct):
             assert picked.sum() == kept and scores[t, picked].min() > scores[t, ~picked].max() - 1e-3
 
 
-def test_indexer_in_parts_equals_whole(monkeypatch):
-    op, args = indexer_case((20, 100, 50), 16, 8)
+@pytest.mark.parametrize(("limit", "value"), [("SCORE_BYTES", 4096), ("SHARE_ABOVE", 1)])
+def test_indexer_in_parts_or_shared_equals_token_by_token(monkeypatch, limit, value):
+    op, args = indexer_case((20, 100, 300, 3, 270), 64, 8)
     whole = run(op, args, KERNELS)
-    monkeypatch.setattr("pallas_kernels.indexer.triton.SCORE_BYTES", 1024)
+    monkeypatch.setattr(f"pallas_kernels.indexer.triton.{limit}", value)
     np.testing.assert_array_equal(run(op, args, KERNELS), whole)
 
 
@@ -200,7 +209,7 @@ def test_indexer_in_parts_equals_whole(monkeypatch):
 def test_kernels_compile_at_flash_widths(target):
     cases = [mhc_case(8, 4096, 24), latent_case(8, 1024, 512), router_case(256, 6, 0)]
     cases += [compressor_case(LatentPool, 128, 512, 4), compressor_case(IndexPool, 4, 128, 4)]
-    op, (*args, candidates) = indexer_case((64,), 64, 512)
+    op, (*args, candidates) = indexer_case((64,) * 256, 64, 512)
     cases.append((op, (*args, dataclasses.replace(candidates, pages=np.zeros((2, 4096), np.int32)))))
     backend = Backend("triton", target)
     kernels = compile_launches(
