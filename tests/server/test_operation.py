@@ -1,5 +1,7 @@
 import concurrent.futures
 import socket
+import subprocess
+import sys
 import threading
 
 import anthropic
@@ -178,3 +180,8 @@ def test_draining_ends_what_outlasts_it_with_an_error(serve):
     served.run(served.server.drain(0)).result()
     with pytest.raises(openai.APIError, match="shutting down"):
         list(chunks)
+
+
+def test_the_server_imports_no_jax():
+    code = "import sys, dsv4jax.server.http; sys.exit('jax' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
