@@ -29,12 +29,12 @@ def dispatch_token(
     t = tl.program_id(0)
     i = tl.arange(0, triton.next_power_of_2(CHUNK * K))
     if t >= T:
-        tl.store(sizes + (t - T), tl.sum((tl.load(experts + i, i < T * K, -1) == t - T).to(tl.int32)))
+        tl.store(sizes + (t - T), tl.sum((tl.load(experts + i, i < T * K, -1) == t - T).to(tl.int32), 0))
     else:
         slot = tl.arange(0, triton.next_power_of_2(K))
         mine = tl.load(experts + t * K + slot, slot < K, -1)
         found = tl.full(slot.shape, -1, tl.int32)
-        if tl.max(mine) >= 0:
+        if tl.max(mine, 0) >= 0:
             d = tl.arange(0, triton.next_power_of_2(D))
             values = tl.load(x + t.to(tl.int64) * D + d, d < D)
             choice = t // CHUNK * CHUNK * K + i
@@ -44,9 +44,9 @@ def dispatch_token(
                 if expert >= 0:
                     is_before = (others == expert) & (choice < t * K + j)
                     if T > CHUNK:
-                        row = tl.load(offsets + t // CHUNK * GROUPS + expert) + tl.sum(is_before.to(tl.int32))
+                        row = tl.load(offsets + t // CHUNK * GROUPS + expert) + tl.sum(is_before.to(tl.int32), 0)
                     else:
-                        row = tl.sum((is_before | (others >= 0) & (others < expert)).to(tl.int32))
+                        row = tl.sum((is_before | (others >= 0) & (others < expert)).to(tl.int32), 0)
                     tl.store(rows + row.to(tl.int64) * D + d, values, d < D)
                     found = tl.where(slot == j, row, found)
         tl.store(row_of_choice + t * K + slot, found, slot < K)

@@ -6,10 +6,20 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.backend import Backend, resolve
 from pallas_kernels.gemm import reference, tuning
-from pallas_kernels.gemm.tuning import Config, Problem
+from pallas_kernels.gemm.problem import Config, Problem
 from pallas_kernels.gemm.weights import BLOCK, Format, Weight, check_scales, dequantize, pack, unpack
 
-__all__ = ["Config", "Format", "Weight", "check_scales", "dequantize", "grouped_matmul", "matmul", "pack", "unpack"]
+__all__ = [
+    "Config",
+    "Format",
+    "Weight",
+    "check_scales",
+    "dequantize",
+    "grouped_matmul",
+    "matmul",
+    "pack",
+    "unpack",
+]
 
 
 def matmul(
@@ -74,7 +84,10 @@ def _product(
     layer = jnp.asarray(layer, jnp.int32)
     n, k = w.shape[-2:]
     groups = w.shape[1] if len(w.shape) == 4 else 1
-    problem = Problem(w.format, x.shape[0], groups, n, k, group_sizes is not None, swiglu_limit is not None, fill)
+    is_ragged, is_gated, itemsize = group_sizes is not None, swiglu_limit is not None, x.dtype.itemsize
+    if w.format == "dense":
+        itemsize = max(itemsize, w.values.dtype.itemsize)
+    problem = Problem(w.format, x.shape[0], groups, n, k, is_ragged, is_gated, fill, itemsize)
     name = backend.pick(f"{w.format} matmul {n}x{k}", **_obstacles(problem, x.dtype, w.values.dtype))
     if name == "xla":
         if group_sizes is None:
@@ -86,7 +99,9 @@ def _product(
         from pallas_kernels.gemm.hopper import product
     else:
         from pallas_kernels.gemm.triton import product
-    config = config or (tuning.plan_hopper if name == "pallas" else tuning.plan_triton)(problem, backend.gpu)
+    config = config or tuning.plan(name, problem, backend.gpu)
+    if reason := tuning.obstacle(name, problem, config, backend.gpu):
+        raise ValueError(f"the {name} kernel cannot run {problem} with {config}: {reason}")
     options = {"problem": problem, "config": config, "swiglu_limit": swiglu_limit, "out_dtype": out_dtype}
     return product(x, w, layer, group_sizes, gpu=backend.gpu, **options).reshape(*x.shape[:-1], problem.width)
 

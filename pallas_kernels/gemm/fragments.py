@@ -1,4 +1,4 @@
-"""Moves between memory and the tensor cores' registers: decoding a tile, summing over a cluster, storing results."""
+"""Moves between memory and the tensor cores' registers: decoding a tile, passing partial sums, storing results."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from pallas_kernels.gemm.ptx import SCALAR, Ref, Scalar, int32, operand
 from pallas_kernels.gemm.tiles import BOTH_HALVES, CODE_WORDS, MOVES, TILE
 
 WGMMA = plgpu.Layout.WGMMA
-EXPERIMENT = set()
+_GROUP_BYTES = 16 * 128  # of a warpgroup's float32 results for 8 rows of x
 
 
 def _scales_ptx(format: str) -> list[str]:
@@ -49,9 +49,7 @@ def _decode_ptx(format: str) -> str:
             lines.append(f"lop3.b32 r, t, {mask * BOTH_HALVES:#x}, {'r' if j else 0}, 0xea;")  # t & mask | r
         scale = {"fp8": 0, "mxfp4": i // 8, "nvfp4": i // 4}[format]
         lines.append(f"mov.b32 {{l, h}}, s{scale}; mov.b32 low, {{l, l}}; mov.b32 high, {{h, h}};")
-        if format == "fp8" and "nolow" in EXPERIMENT:
-            lines.append(f"mul.rn.bf16x2 ${i}, r, high;")
-        elif format == "fp8":
+        if format == "fp8":
             lines.append(f"mul.rn.bf16x2 t, r, low; fma.rn.bf16x2 ${i}, r, high, t;")
         else:
             lines.append(f"mul.rn.bf16x2 ${i}, r, {'high' if i % 2 else 'low'};")
@@ -74,50 +72,52 @@ def decode(format: str, tile_smem: Ref, thread: Scalar) -> jax.Array:
     return run(tile_smem, thread)
 
 
-def send(partial: jax.Array, inbox_smem: Ref, barrier: Ref, block: Scalar) -> None:
-    """Writes the thread's float32 registers to `inbox_smem[:]`, of shape [columns / 8, ..., 4], in another block."""
-    stride = 4 * 4 * 128
+def send(partial: jax.Array, place_smem: Ref) -> None:
+    """Writes a thread's share of float32[64, columns] to its place, [columns / 8, 4], in a buffer of 128 places."""
+
+    @plgpu.inline_mgpu(arg_types=(WGMMA, plgpu.RefType()))
+    def run(_: mgpu.LaunchContext, partial: mgpu.FragmentedArray, place: ir.Value) -> None:
+        address = operand(place)
+        for i, values in enumerate(_elements(partial)):
+            store = f"st.shared.v4.f32 [$0 + {i * _GROUP_BYTES}], {{$1, $2, $3, $4}};"
+            mgpu.utils.inline_ptx(store, address, *values.flat)
+
+    run(partial, place_smem)
+
+
+def send_to_block(partial: jax.Array, place_smem: Ref, barrier: Ref, block: Scalar) -> None:
+    """As `send`, to a block of the cluster, whose `barrier` counts the bytes."""
 
     @plgpu.inline_mgpu(arg_types=(WGMMA, plgpu.RefType(), plgpu.RefType(), SCALAR))
     def run(_: mgpu.LaunchContext, partial: mgpu.FragmentedArray, *args: Any) -> None:
-        inbox, barrier, block = map(operand, args)
+        place, barrier, block = map(operand, args)
         remote = [
             mgpu.utils.inline_ptx("mapa.shared::cluster.u32 $0, $1, $2;", local, block, result_types=int32())
-            for local in (inbox, barrier)
+            for local in (place, barrier)
         ]
         store = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
         for i, values in enumerate(_elements(partial)):
-            mgpu.utils.inline_ptx(f"{store} [$0 + {i * stride}], {{$2, $3, $4, $5}}, [$1];", *remote, *values.flat)
+            mgpu.utils.inline_ptx(
+                f"{store} [$0 + {i * _GROUP_BYTES}], {{$2, $3, $4, $5}}, [$1];", *remote, *values.flat
+            )
 
-    run(partial, inbox_smem, barrier, block)
-
-
-def put(partial: jax.Array, inbox_smem: Ref) -> None:
-    """Like `send`, within the block."""
-
-    @plgpu.inline_mgpu(arg_types=(WGMMA, plgpu.RefType()))
-    def run(_: mgpu.LaunchContext, partial: mgpu.FragmentedArray, inbox: ir.Value) -> None:
-        address = operand(inbox)
-        for i, values in enumerate(_elements(partial)):
-            mgpu.utils.inline_ptx(f"st.shared.v4.f32 [$0 + {i * 2048}], {{$1, $2, $3, $4}};", address, *values.flat)
-
-    run(partial, inbox_smem)
+    run(partial, place_smem, barrier, block)
 
 
-def receive(inbox_smem: Ref) -> jax.Array:
+def receive(place_smem: Ref) -> jax.Array:
     """The registers that `send` wrote to the same place."""
-    shape, stride = (TILE, 8 * inbox_smem.shape[0]), 4 * 4 * 128
+    shape = (TILE, 8 * place_smem.shape[0])
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=plgpu.ShapeDtypeStruct(shape, jnp.float32, WGMMA))
-    def run(_: mgpu.LaunchContext, inbox: ir.Value) -> mgpu.FragmentedArray:
-        f32, address, registers = ir.F32Type.get(), operand(inbox), []
+    def run(_: mgpu.LaunchContext, place: ir.Value) -> mgpu.FragmentedArray:
+        f32, address, registers = ir.F32Type.get(), operand(place), []
         for i in range(shape[1] // 8):
-            load = f"ld.shared.v4.f32 {{$0, $1, $2, $3}}, [$4 + {i * stride}];"
+            load = f"ld.shared.v4.f32 {{$0, $1, $2, $3}}, [$4 + {i * _GROUP_BYTES}];"
             values = mgpu.utils.inline_ptx(load, address, result_types=[f32] * 4, has_side_effects=True)
             registers += [vector.from_elements(ir.VectorType.get((2,), f32), values[j : j + 2]) for j in (0, 2)]
         return _from_registers(registers, shape)
 
-    return run(inbox_smem)
+    return run(place_smem)
 
 
 def store_transposed(result: jax.Array, corner_gmem: Ref, row_length: int, rows: Scalar) -> None:

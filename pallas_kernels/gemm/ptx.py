@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
@@ -17,7 +18,7 @@ type Ref = Any
 type Scalar = jax.Array
 
 SCALAR = plgpu.Layout.WG_SPLAT(())
-SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
+SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
 
 
 def int32() -> ir.Type:
@@ -39,12 +40,17 @@ def _run(text: str, *args: Ref | Scalar, returns: bool = False) -> Any:
     @plgpu.inline_mgpu(arg_types=arg_types, return_type=result)
     def run(_: mgpu.LaunchContext, *values: Any) -> mgpu.FragmentedArray | None:
         types = int32() if returns else None
-        out = mgpu.utils.inline_ptx(
+        out: Any = mgpu.utils.inline_ptx(
             text, *map(operand, values), result_types=types, has_side_effects=True, convergent=True
         )
         return mgpu.FragmentedArray.splat(out, (), is_signed=True) if returns else None
 
     return run(*args)
+
+
+def divide(x: Scalar, divisor: int) -> tuple[Scalar, Scalar]:
+    """`divmod` for an x that is not negative, which spares the sign's corrections."""
+    return lax.div(x, divisor), lax.rem(x, divisor)
 
 
 def thread_index() -> Scalar:
@@ -105,10 +111,6 @@ def copy_bytes(src_gmem: Ref, dst_smem: Ref, n_bytes: int, barrier: Ref, *, read
     policy = f"createpolicy.fractional.L2::{'evict_first' if read_once else 'evict_normal'}.b64 policy, 1.0;"
     copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
     _run(f"{{ .reg .b64 policy; {policy} {copy} [$1], [$0], {n_bytes}, [$2], policy; }}", src_gmem, dst_smem, barrier)
-
-
-def prefetch_bytes(src_gmem: Ref, n_bytes: int) -> None:
-    _run(f"cp.async.bulk.prefetch.L2.global [$0], {n_bytes};", src_gmem)
 
 
 def copy_box(

@@ -13,34 +13,42 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.backend import Gpu
+from pallas_kernels.gemm.problem import Config, Problem
 from pallas_kernels.gemm.reference import swiglu
 from pallas_kernels.gemm.tiles import CODE_WORDS, NVFP4_GAIN, SCALE_WORDS, TILE
-from pallas_kernels.gemm.tuning import Config, Problem
 from pallas_kernels.gemm.weights import Weight
 from pallas_kernels.triton_launch import launch, scalar
 
 
 @triton.jit
-def _fma(a, b, c):
-    """`a * b + c` in bf16. Being impure, it hides the 32-bit loads from the pass that lays out the product's operands."""
+def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """`a * b + c` in bf16. Being impure, it hides the joins from Triton, which would reorder K because of them."""
     asm: tl.constexpr = "fma.rn.bf16x2 $0, $1, $2, $3;"
     return tl.inline_asm_elementwise(asm, "=r,r,r,r", [a, b, c], tl.bfloat16, is_pure=False, pack=2)
 
 
 @triton.jit
-def _bf16(BITS: tl.constexpr):
+def _finished(product: tl.tensor) -> tl.tensor:
+    """Waits for a product. On Hopper, Triton would let it run on while the next step overwrites its registers."""
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [product], tl.float32, is_pure=False, pack=1)
+
+
+@triton.jit
+def _bf16(BITS: tl.constexpr) -> tl.tensor:
     return tl.full((), BITS, tl.uint16).to(tl.bfloat16, bitcast=True)
 
 
 @triton.jit
-def _halves(words):
+def _halves(words: tl.tensor) -> tl.tensor:
     """uint32[...] as bf16[..., 2]."""
     low, high = words.to(tl.uint16), (words >> 16).to(tl.uint16)
     return tl.join(low.to(tl.bfloat16, bitcast=True), high.to(tl.bfloat16, bitcast=True))
 
 
 @triton.jit
-def _fp8_tiles(tiles, tile_stride, WORDS: tl.constexpr, TILES: tl.constexpr, DEPTH: tl.constexpr):
+def _fp8_tiles(
+    tiles: tl.tensor, tile_stride: tl.constexpr, WORDS: tl.constexpr, TILES: tl.constexpr, DEPTH: tl.constexpr
+) -> tl.tensor:
     """Decodes TILES x DEPTH tiles, following `tiles.MOVES`."""
     part, i = tl.arange(0, 2 * DEPTH)[:, None], tl.arange(0, 512 * TILES)[None, :]
     words = tl.load(tiles + (part // 2 * WORDS + part % 2 * 512) + (i // 512 * tile_stride + i % 512))
@@ -54,7 +62,9 @@ def _fp8_tiles(tiles, tile_stride, WORDS: tl.constexpr, TILES: tl.constexpr, DEP
 
 
 @triton.jit
-def _fp4_tiles(tiles, tile_stride, WORDS: tl.constexpr, TILES: tl.constexpr, DEPTH: tl.constexpr):
+def _fp4_tiles(
+    tiles: tl.tensor, tile_stride: tl.constexpr, WORDS: tl.constexpr, TILES: tl.constexpr, DEPTH: tl.constexpr
+) -> tl.tensor:
     # Scales come first: Triton keeps the layout of the later load, and moves the other's data to match.
     SCALES: tl.constexpr = WORDS - 512
     depth, i = tl.arange(0, DEPTH)[:, None], tl.arange(0, SCALES * TILES)[None, :]
@@ -80,8 +90,9 @@ def _fp4_tiles(tiles, tile_stride, WORDS: tl.constexpr, TILES: tl.constexpr, DEP
 
 @triton.jit
 def _weights(
-    w, first_n, first_k, N: tl.constexpr, K: tl.constexpr, WORDS: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr
-):
+    w: tl.tensor, first_n: tl.tensor, first_k: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, WORDS: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """A block of one matrix. WORDS, the length of a packed tile, tells the formats apart, and is 0 for a dense one."""
     if WORDS == 0:
         n, k = tl.minimum(first_n + tl.arange(0, BN), N - 1), first_k + tl.arange(0, BK)
@@ -96,12 +107,12 @@ def _weights(
 
 
 @triton.jit
-def _product(
-    x, w, factor, layer, sizes, out,
+def gemm_product(
+    x: tl.tensor, w: tl.tensor, factor: tl.tensor, layer: tl.tensor, sizes: tl.tensor, out: tl.tensor,
     ROWS: tl.constexpr, GROUPS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, WORDS: tl.constexpr,
     GAIN: tl.constexpr, LIMIT: tl.constexpr, SIZES: tl.constexpr, SPLITS: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """SIZES is GROUPS rounded up to a power of two for a ragged product, and 0 for a batched one."""
     WIDTH: tl.constexpr = N if LIMIT is None else N // 2
     COLUMNS: tl.constexpr = (WIDTH + BN - 1) // BN
@@ -112,7 +123,7 @@ def _product(
         size = tl.load(sizes + tl.arange(0, SIZES), mask=tl.arange(0, SIZES) < GROUPS, other=0)
         count = (size + BM - 1) // BM
         start = tl.cumsum(count, 0) - count
-        row_blocks = tl.sum(count)
+        row_blocks = tl.sum(count, 0)
     else:
         row_blocks = GROUPS * ((ROWS + BM - 1) // BM)
 
@@ -120,9 +131,9 @@ def _product(
         row_block, first_n = job // COLUMNS, job % COLUMNS * BN
         if SIZES:
             is_past, has_begun = start + count <= row_block, start <= row_block
-            group, beside = tl.sum(is_past.to(tl.int32)), 0
-            first_row = tl.sum(tl.where(is_past, size, tl.where(has_begun, (row_block - start) * BM, 0)))
-            end_row = tl.sum(tl.where(has_begun, size, 0))
+            group, beside = tl.sum(is_past.to(tl.int32), 0), 0
+            first_row = tl.sum(tl.where(is_past, size, tl.where(has_begun, (row_block - start) * BM, 0)), 0)
+            end_row = tl.sum(tl.where(has_begun, size, 0), 0)
         else:
             group = row_block // ((ROWS + BM - 1) // BM)
             beside, first_row, end_row = group, row_block % ((ROWS + BM - 1) // BM) * BM, ROWS
@@ -143,6 +154,10 @@ def _product(
             if LIMIT is not None:
                 block = _weights(matrix, WIDTH + first_n, first_k, N, K, WORDS, BN, BK)
                 up = tl.dot(block.to(inputs.dtype), inputs, up, input_precision="ieee")
+            if w.dtype.element_ty != x.dtype.element_ty:  # weights that were converted are in registers
+                result = _finished(result)
+                if LIMIT is not None:
+                    up = _finished(up)
 
         n = tl.arange(0, BN)
         if WORDS:
@@ -181,15 +196,16 @@ def product(
     width = problem.width if whole else problem.n
     side_by_side = 1 if problem.ragged else problem.groups
     block_n = TILE * config.tiles * config.warpgroups // (1 if limit is None else 2)
+    shape = (config.splits, problem.rows, side_by_side, width)
     (out,) = launch(
-        _product,
+        gemm_product,
         x,
         w.values,
-        layer if w.factor is None else w.factor,
+        layer if w.factor is None else w.factor,  # any pointer stands in for one that is not read
         layer,
         layer if group_sizes is None else group_sizes,
-        out=[jax.ShapeDtypeStruct((config.splits, problem.rows, side_by_side, width), out_dtype if whole else "float32")],
-        grid=(min(problem.most_jobs(config), gpu.sm_count * config.blocks_per_sm), config.splits),
+        out=[jax.ShapeDtypeStruct(shape, out_dtype if whole else "float32")],
+        grid=(problem.grid(config, gpu), config.splits),
         gpu=gpu,
         num_warps=4 * config.warpgroups,
         num_stages=config.stages,
@@ -206,7 +222,7 @@ def product(
         BN=block_n,
         BK=config.block_k,
     )
-    out = out.sum(0)
+    out = out[0] if whole else out.sum(0)
     if swiglu_limit is not None and not whole:
         out = swiglu(out[..., : problem.width], out[..., problem.width :], swiglu_limit)
     return out.astype(out_dtype).reshape(problem.rows, -1)

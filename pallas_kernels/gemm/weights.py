@@ -54,7 +54,8 @@ def pack(
     _check_release_layout(format, values, scales, global_scale)
     if scales is None:
         return Weight(values, None, format)
-    return Weight(*_encode(format, values, scales, global_scale), format)
+    words, factor = _encode(format, values, scales, global_scale)
+    return Weight(words, factor, format)
 
 
 def unpack(w: Weight) -> tuple[Array, Array | None, Array | None]:

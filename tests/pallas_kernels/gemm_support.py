@@ -85,12 +85,12 @@ def run(op, *args, backend, **options):
             from tests import triton_cpu
 
             stack.enter_context(triton_cpu.interpreted())
-            stack.enter_context(mock.patch("pallas_kernels.gemm.triton._fma", _plain_fma))
+            stack.enter_context(mock.patch.multiple("pallas_kernels.gemm.triton", _fma=_fma, _finished=lambda x: x))
             backend = Backend("triton", H100)
         return np.asarray(jax.jit(lambda *args: op(*args, backend=resolve(backend), **options))(*args))
 
 
-def _plain_fma(a, b, c):
+def _fma(a, b, c):
     import triton.language as tl
 
     return (a.to(tl.float64) * b.to(tl.float64) + c.to(tl.float64)).to(tl.bfloat16)

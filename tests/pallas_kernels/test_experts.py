@@ -58,7 +58,9 @@ def test_the_kernel_lays_rows_out_as_the_reference(tokens):
     experts[20:-20][np.arange(max(tokens - 40, 0)) % 16 > 0] = -1  # keeps the interpreter quick
 
     def layout(x, experts, backend):
-        rows, *indices = triton.dispatch(x, experts, 5, gpu=backend.gpu) if backend.gpu else reference.dispatch(x, experts, 5)
+        rows, *indices = (
+            triton.dispatch(x, experts, 5, gpu=backend.gpu) if backend.gpu else reference.dispatch(x, experts, 5)
+        )
         used = jnp.arange(len(rows))[:, None] < indices[1].sum()
         return jnp.concatenate([a.ravel().astype(jnp.float32) for a in (jnp.where(used, rows, 0), *indices)])
 

@@ -9,7 +9,17 @@ from pallas_kernels import gemm
 from pallas_kernels.backend import H100, Backend
 from pallas_kernels.gemm import Config
 from tests.pallas_kernels.gemm_support import (
-    BACKENDS, BF16, FORMATS, PALLAS, error, expand, normal, random_weight, release_tensors, run, swiglu,
+    BACKENDS,
+    BF16,
+    FORMATS,
+    PALLAS,
+    error,
+    expand,
+    normal,
+    random_weight,
+    release_tensors,
+    run,
+    swiglu,
 )  # fmt: skip
 
 # Rounding the result to bf16 costs 1.7e-3, and so does each weight matrix whose values do not fit in bf16.
@@ -106,6 +116,19 @@ def test_the_reference_crosses_its_tiles():
 def test_split_sums(backend):
     config = Config(block_rows=16, block_k=128, stages=2, splits=2)
     check_grouped(backend, "mxfp4", 24, [2, 0, 18], 256, 512, LIMIT, config=config)
+
+
+@gpu
+@pytest.mark.parametrize(("warpgroups", "splits", "slices"), [(1, 1, 4), (1, 2, 1), (2, 4, 2), (1, 8, 2)])
+def test_partial_sums_over_many_jobs_are_right_and_repeatable(warpgroups, splits, slices):
+    config = Config(16, 64 * slices, 2, warpgroups, 2, splits, slices)
+    w, exact = random_weight("mxfp4", 1, 1152, 1024)
+    x = normal(1, 1500, 1024)
+    product = jax.jit(lambda x, w: gemm.matmul(x, w, 0, out_dtype=jnp.float32, backend="pallas", config=config))
+    first = product(x, w)
+    assert error(first, x.astype(np.float64) @ exact[0].T) < 1e-5
+    for _ in range(20):
+        np.testing.assert_array_equal(product(x, w), first)
 
 
 @pytest.mark.parametrize("backend", ["triton", PALLAS])

@@ -20,7 +20,9 @@ def test_packing_keeps_every_bit_and_value(format):
 @pytest.mark.parametrize("format", FORMATS[1:])
 def test_any_bytes_survive_packing(format):
     rng = np.random.default_rng(0)
-    tensors = [np.frombuffer(rng.bytes(t.nbytes), t.dtype).reshape(t.shape) for t in release_tensors(format, 2, 3, 256, 384)]
+    tensors = [
+        np.frombuffer(rng.bytes(t.nbytes), t.dtype).reshape(t.shape) for t in release_tensors(format, 2, 3, 256, 384)
+    ]
     for got, expected in zip(gemm.unpack(gemm.pack(format, *tensors)), tensors, strict=False):
         assert np.asarray(got).tobytes() == expected.tobytes()
 

@@ -1,0 +1,195 @@
+"""The matrix products' inputs, and their rows of `bench/results/kernels.json`."""
+
+import dataclasses
+import functools
+import importlib.util
+import itertools
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl import logging
+from jax import lax
+
+from bench import timing
+from pallas_kernels import gemm
+from pallas_kernels.backend import Backend, resolve
+from pallas_kernels.experts import routed_experts
+from pallas_kernels.gemm.problem import Problem
+
+BYTES_PER_SECOND, FLOPS = 3.0e12, 800e12  # an H100's copy bandwidth and bf16 rate
+BITS = {"dense": 16, "fp8": 8, "mxfp4": 4.25, "nvfp4": 4.5}
+EXPERTS, LOCAL_EXPERTS, CHOICES, HIDDEN, INNER, LIMIT = 256, 32, 6, 4096, 2048, 10.0
+
+type Timer = Callable[[], float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """Products that run in a row. Ragged ones take the rows that `requests` tokens send one rank of eight."""
+
+    name: str
+    problems: tuple[Problem, ...]
+    requests: int = 0  # with none, the groups of a ragged product are equal
+    routed: bool = False  # with row layout, gather and combine
+    triton: bool = False
+
+    def sizes(self) -> np.ndarray:
+        first = self.problems[0]
+        if self.requests:
+            experts = routing(self.requests)
+            return np.bincount(experts[experts >= 0], minlength=first.groups).astype(np.int32)
+        return np.full(first.groups, first.rows_per_group, np.int32)
+
+    def floor_us(self) -> float:
+        """The larger of the time to read the weights that have rows, and the time to multiply."""
+        sizes, weights = self.sizes(), sum(p.n * p.k for p in self.problems)
+        n_bytes = np.count_nonzero(sizes) * weights * BITS[self.problems[0].format] / 8
+        return 1e6 * float(max(n_bytes / BYTES_PER_SECOND, 2 * int(sizes.sum()) * weights / FLOPS))
+
+
+@functools.cache
+def routing(requests: int) -> np.ndarray:
+    """Even routing: of the first seeds, the one that touches nearest the expected number of this rank's experts."""
+    draws = [np.random.default_rng(seed).random((requests, EXPERTS)) for seed in range(16 if requests <= 256 else 1)]
+    choices = [np.where(e < LOCAL_EXPERTS, e, -1) for e in (d.argsort(1)[:, :CHOICES] for d in draws)]
+    expected = LOCAL_EXPERTS * (1 - (1 - CHOICES / EXPERTS) ** requests)
+    return min(choices, key=lambda e: abs(np.unique(e[e >= 0]).size - expected)).astype(np.int32)
+
+
+def _experts(format: str, rows: int, fill: float) -> tuple[Problem, Problem]:
+    w13 = Problem(format, rows, LOCAL_EXPERTS, 2 * INNER, HIDDEN, ragged=True, swiglu=True, fill=fill)
+    return w13, dataclasses.replace(w13, n=HIDDEN, k=INNER, swiglu=False)
+
+
+def _rank(format: str, requests: int, prefix: str = "", **options: bool) -> Case:
+    problems = _experts(format, requests * CHOICES, LOCAL_EXPERTS / EXPERTS)
+    return Case(f"{prefix}{format}/C={requests}", problems, requests, **options)
+
+
+# Flash's projections: format, groups, N, K.
+PROJECTIONS = {
+    "wq_a_wkv": ("fp8", 1, 1536, 4096),
+    "wq_b": ("fp8", 1, 32768, 1024),
+    "wo_a": ("fp8", 8, 1024, 4096),
+    "wo_b": ("fp8", 1, 4096, 8192),
+    "shared_w13": ("fp8", 1, 4096, 4096),
+    "shared_w2": ("fp8", 1, 4096, 2048),
+    "compressors": ("dense", 1, 2688, 4096),
+    "router": ("dense", 1, 256, 4096),
+}
+CASES = (
+    *(_rank("mxfp4", requests) for requests in (8, 80, 256, 1024)),
+    _rank("nvfp4", 80),
+    _rank("fp8", 80),
+    Case("mxfp4/rows=512", _experts("mxfp4", 512 * LOCAL_EXPERTS, 1.0)),
+    _rank("mxfp4", 80, "triton/", triton=True),
+    Case("triton/mxfp4/rows=512", _experts("mxfp4", 512 * LOCAL_EXPERTS, 1.0), triton=True),
+    *(_rank("mxfp4", requests, "routed/", routed=True) for requests in (8, 80, 1024, 32768)),
+    *(
+        Case(f"{name}/T={tokens}", (Problem(format, tokens, groups, n, k, swiglu=name == "shared_w13"),))
+        for (name, (format, groups, n, k)), tokens in itertools.product(PROJECTIONS.items(), (10, 128, 4096))
+    ),
+    Case("head/T=10", (Problem("dense", 10, 1, 129280, 4096),)),
+)
+
+
+def release_tensors(format: str, n: int, k: int, index: jax.Array) -> tuple[jax.Array, ...]:
+    """One random matrix in the release's layout. Its products with unit inputs are about 1 in size."""
+    key = jax.random.key(index, impl="rbg")
+
+    def bits(*shape: int) -> jax.Array:
+        return jax.random.bits(key, shape, jnp.uint8)
+
+    if format == "dense":
+        return (jax.random.normal(key, (n, k), jnp.bfloat16) / 64,)
+    if format == "fp8":
+        values = (jax.random.normal(key, (n, k)) * 64).astype(jnp.float8_e4m3fn).view(jnp.uint8)
+        return values, jnp.where(bits(n // 128, k // 128) & 1, 2.0**-12, 2.0**-11)
+    if format == "mxfp4":
+        return bits(n, k // 2), 118 + bits(n, k // 32) % 4
+    return bits(n, k // 2), 96 + bits(n, k // 16) % 24, jnp.full(n // 128, 7e-5, jnp.float32)
+
+
+@functools.cache
+def weight(format: gemm.Format, groups: int, n: int, k: int) -> gemm.Weight:
+    """Enough layers that none is still in L2 when it is next read, and that the host keeps ahead of the GPU."""
+    layers = 4 if groups == LOCAL_EXPERTS else int(np.clip(8e8 // (groups * n * k * BITS[format] / 8), 4, 64))
+
+    def make() -> gemm.Weight:
+        stack = lax.map(lambda i: gemm.pack(format, *release_tensors(format, n, k, i)), jnp.arange(layers * groups))
+        return jax.tree.map(lambda leaf: leaf.reshape(layers, groups, *leaf.shape[1:]), stack)
+
+    return jax.jit(make)()
+
+
+def inputs(case: Case) -> jax.Array:
+    first = case.problems[0]
+    rows = case.requests if case.routed else first.rows
+    shape = (rows, first.k) if first.ragged else (rows, first.groups, first.k)
+    return jax.jit(lambda: jax.random.normal(jax.random.key(0, impl="rbg"), shape, jnp.bfloat16))()
+
+
+def _run(
+    case: Case, backend: Backend, config: gemm.Config | None, x: Any, ws: Sequence[gemm.Weight], routes: Any, layer: Any
+) -> jax.Array:
+    if case.routed:
+        options: dict[str, Any] = {"swiglu_limit": LIMIT, "fill": case.problems[0].fill, "backend": backend}
+        return routed_experts(x, routes[0], routes[1], ws[0], ws[1], layer, **options)
+    for problem, w in zip(case.problems, ws, strict=True):
+        options = {"swiglu_limit": LIMIT if problem.swiglu else None, "backend": backend, "config": config}
+        if problem.ragged:
+            x = gemm.grouped_matmul(x, w, layer, routes, fill=problem.fill, **options)
+        else:
+            x = gemm.matmul(x, w, layer, out_dtype=jnp.float32 if problem.format == "dense" else None, **options)
+    return x
+
+
+def prepare(case: Case, backend: Backend, config: gemm.Config | None = None) -> tuple[float, Timer]:
+    """The kernels' error against the float32 reference, and a timer."""
+    x, ws = inputs(case), [weight(p.format, p.groups, p.n, p.k) for p in case.problems]
+    routes: Any = case.sizes()
+    if case.routed:
+        routes = routing(case.requests), np.full((case.requests, CHOICES), 0.25, np.float32)
+    routes = jax.device_put(routes)
+    valid = int(case.sizes().sum()) if case.requests and not case.routed else len(x)
+    kernels = jax.jit(functools.partial(_run, case, backend, config))
+    exact = jax.jit(lambda x, *rest: _run(case, Backend(), None, x.astype(jnp.float32), *rest)[:valid])
+    error = timing.relative_error(kernels(x, ws, routes, 1)[:valid], exact(x, ws, routes, 1))
+    calls = int(np.clip(1000 / case.floor_us(), 2, min(w.shape[0] for w in ws)))
+    return error, timing.prepare(kernels, [(x, ws, routes, layer) for layer in range(calls)])
+
+
+def rows(selected: Callable[[str], Any] = bool) -> list[timing.Row]:
+    """Measures the cases whose names are `selected`, beside Humming if it is installed."""
+    cases, backend, triton = [case for case in CASES if selected(case.name)], resolve(), resolve("triton")
+    peers: dict[Case, Any] = {}
+    with ThreadPoolExecutor(8) as pool:
+        if importlib.util.find_spec("humming") is None:
+            logging.warning("Humming is not installed, so the matrix products have no peer")
+        else:
+            from bench import humming_peer
+
+            peers = {case: pool.submit(humming_peer.prepare, case) for case in cases if case.name.startswith("mxfp4/")}
+        list(pool.map(lambda key: weight(*key), {(p.format, p.groups, p.n, p.k) for c in cases for p in c.problems}))
+        prepared = list(pool.map(lambda case: prepare(case, triton if case.triton else backend), cases))
+
+    def microseconds(name: str, error: float, seconds: Timer) -> float:
+        if not error <= timing.MAX_RELATIVE_ERROR:
+            raise ArithmeticError(f"{name} is wrong: its relative error is {error:.2e}")
+        return round(1e6 * seconds(), 2)
+
+    results = []
+    for case, (error, seconds) in zip(cases, prepared, strict=True):
+        row = {"case": case.name, "us": microseconds(case.name, error, seconds), "floor_us": round(case.floor_us(), 2)}
+        row["error"] = round(error, 6)
+        if case.requests:
+            row["experts_touched"] = int(np.count_nonzero(case.sizes()))
+        if case in peers:
+            times = [microseconds(f"Humming's {case.name}", *variant) for variant in peers[case].result()]
+            row |= {"peer": "Humming", "peer_us": min(times)}
+        results.append(row)
+    return results
