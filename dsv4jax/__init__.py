@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dsv4jax.checkpoint.load import load
+    from dsv4jax.checkpoint.save import save
     from dsv4jax.config import Config
     from dsv4jax.engine.engine import Engine
     from dsv4jax.engine.request import Result, SamplingParams
     from dsv4jax.model.model import Model, Output
 
-__all__ = ["Config", "Engine", "Model", "Output", "Result", "SamplingParams", "load"]
+__all__ = ["Config", "Engine", "Model", "Output", "Result", "SamplingParams", "load", "save"]
 
 # Imported on first use, so that the scheduler and the server can be imported without JAX.
 _HOMES = {
@@ -21,6 +22,7 @@ _HOMES = {
     "Result": "engine.request",
     "SamplingParams": "engine.request",
     "load": "checkpoint.load",
+    "save": "checkpoint.save",
 }
 
 

@@ -119,6 +119,15 @@ class Config:
             raise ValueError(f"the config lacks {', '.join(missing)}")
         return cls(**_parse({name: raw[name] for name in names}))
 
+    def to_json(self) -> dict[str, Any]:
+        """As the release's config.json has it, for a checkpoint without draft layers."""
+        raw = dataclasses.asdict(self) | {"compress_ratios": list(self.ratios), "num_nextn_predict_layers": 0}
+        raw["rope_scaling"] = raw["rope_scaling"] and {**raw["rope_scaling"], "type": "yarn"}
+        if self.dspark_block_size is None:
+            del raw["dspark_block_size"]
+        identity = {"architectures": ["DeepseekV4ForCausalLM"], "model_type": "deepseek_v4", "topk_method": "noaux_tc"}
+        return {**identity, **_FIXED, **raw}
+
     def override(self, changes: Mapping[str, Any]) -> Self:
         """A copy with some fields changed, given as in config.json."""
         if unknown := sorted(changes.keys() - {field.name for field in dataclasses.fields(self)}):

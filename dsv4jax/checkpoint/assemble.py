@@ -45,7 +45,7 @@ def assemble(
                 continue
             weight = None
             for index, layer in enumerate(stack.layers):
-                arrays = source.matrix(stack, layer, NamedSharding(mesh, PartitionSpec(*sharding.spec[1:])))
+                arrays = source.matrix(stack, layer, layer_sharding(stack, mesh))
                 static = (source.format(stack), stack.groups, sharding)
                 weight = _allocate(arrays, len(stack.layers), *static) if weight is None else weight
                 # Waiting keeps the host from reading ahead of the transfers.
@@ -53,6 +53,10 @@ def assemble(
                 advance(size(stack))
             weights[stack.path] = weight
     return weights
+
+
+def layer_sharding(stack: Stack, mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(*weight_spec(stack.path)[1:]))
 
 
 def _stack_arrays(stack: Stack, source: Source, dtype: np.dtype) -> np.ndarray | jax.Array:

@@ -16,8 +16,10 @@ from tokenizers import Tokenizer
 from dsv4jax.byte_tokenizer import byte_tokenizer
 from dsv4jax.checkpoint import safetensors
 from dsv4jax.checkpoint.assemble import Source, assemble
+from dsv4jax.checkpoint.folder import MANIFEST, ORBAX_FOLDER, refuse_incomplete
 from dsv4jax.checkpoint.layout import stacks
 from dsv4jax.checkpoint.names import release_names
+from dsv4jax.checkpoint.quantize import Requantized
 from dsv4jax.checkpoint.seeded import SeededWeights
 from dsv4jax.checkpoint.stored import StoredWeights
 from dsv4jax.config import FLASH, NANO, PRO, SPARSE_RATIO, Config
@@ -26,6 +28,7 @@ from dsv4jax.model.parts import Setup
 from dsv4jax.parallel.exchange import Exchange
 from dsv4jax.parallel.mesh import make_mesh
 from pallas_kernels.backend import Backend, resolve
+from pallas_kernels.gemm import Format
 from pallas_kernels.quantizers import FP4_BLOCK, FP8_BLOCK
 
 logger = logging.getLogger(__name__)
@@ -42,6 +45,7 @@ def load(
     *,
     random_weights: bool = False,
     config_overrides: Mapping[str, Any] | None = None,
+    weight_format: Format | None = None,
     progress: bool = False,
 ) -> Model:
     """Loads DeepSeek-V4, with its weights packed as they are stored.
@@ -54,15 +58,38 @@ def load(
         backend: `auto`, `pallas`, `triton` or `xla`.
         random_weights: makes seeded weights on the devices, and reads only the config and the tokenizer.
         config_overrides: fields of config.json to replace.
+        weight_format: requantises the routed experts to `fp8`, `mxfp4` or `nvfp4`, and to FP8 the matrices that the
+            release has in FP8. `dense` expands them all to `dtype`, which makes them trainable.
         progress: shows a progress bar.
     """
+    setup, weights, tokenizer = open_checkpoint(
+        source, mesh, dtype, quantize_cache, backend, random_weights=random_weights, config_overrides=config_overrides
+    )
+    if weight_format is not None:
+        weights = Requantized(weights, stacks(setup.config), weight_format, setup.dtype)
+    logger.info("Loading %s on %d devices, with the %s backend", source, setup.mesh.size, setup.backend.name)
+    return Model(setup, assemble(stacks(setup.config), weights, setup.mesh, setup.dtype, progress=progress), tokenizer)
+
+
+def open_checkpoint(
+    source: str | os.PathLike[str],
+    mesh: int | Mesh,
+    dtype: DTypeLike,
+    quantize_cache: bool,
+    backend: str | Backend,
+    *,
+    random_weights: bool = False,
+    config_overrides: Mapping[str, Any] | None = None,
+) -> tuple[Setup, Source, Tokenizer | None]:
+    """All of `load` that comes before reading a weight."""
     folder, tokenizer = None, None
     if source == "nano":
         config, tokenizer, random_weights = NANO, byte_tokenizer(), True
     elif random_weights and isinstance(source, str) and source in _PRESETS:
         config = _PRESETS[source]
     else:
-        folder = _fetch(source, "config.json", "tokenizer.json")
+        folder = _fetch(source, "config.json", "tokenizer.json", MANIFEST)
+        refuse_incomplete(folder)
         config, tokenizer = _read_config(folder / "config.json"), _read_tokenizer(folder / "tokenizer.json")
     config = config.override(config_overrides or {})
     setup = make_setup(config, mesh, dtype, quantize_cache, backend)
@@ -71,13 +98,16 @@ def load(
     if random_weights:
         logger.warning("%s has seeded random weights: it exercises the engine, and its text means nothing", source)
         weights = SeededWeights(config.n_routed_experts, setup.dtype)
+    elif folder and (folder / MANIFEST).exists():
+        from dsv4jax.checkpoint.orbax import OrbaxWeights  # takes seconds to import
+
+        weights = OrbaxWeights(_fetch(source, f"{ORBAX_FOLDER}/*"), list(stacks(config)), setup.dtype)
     else:
         folder = _fetch(source, "*.safetensors", safetensors.INDEX)
         weights = check_tensors(
             setup, safetensors.read_headers(folder), "num_hidden_layers" in (config_overrides or {})
         )
-    logger.info("Loading %s on %d devices, with the %s backend", source, setup.mesh.size, setup.backend.name)
-    return Model(setup, assemble(stacks(config), weights, setup.mesh, setup.dtype, progress=progress), tokenizer)
+    return setup, weights, tokenizer
 
 
 def make_setup(
@@ -107,6 +137,8 @@ def check_tensors(setup: Setup, tensors: Mapping[str, safetensors.Tensor], fewer
         raise ValueError(
             f"DeepSeek-V4 with this config has no place for {len(unused)} tensors: {', '.join(unused[:5])}"
         )
+    if drafts := sum(name.startswith("mtp.") for name in tensors):
+        logger.info("The %d tensors of draft layers (mtp.*) are not read", drafts)
     return stored
 
 

@@ -1,0 +1,43 @@
+"""The weights of a loaded model, back in the release's layout: the inverse of `assemble`."""
+
+import functools
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from dsv4jax.checkpoint.layout import Stack
+from dsv4jax.model.model import Model
+from pallas_kernels import gemm
+
+
+class ResidentWeights:
+    """A `Source`."""
+
+    def __init__(self, model: Model):
+        self._model = model
+
+    def format(self, stack: Stack) -> gemm.Format:
+        return self._find(stack).stack.format
+
+    def array(self, stack: Stack, layer: int) -> jax.Array:
+        values = self._find(stack)[...]
+        return values if stack.kind == "embedding" else values[stack.layers.index(layer)]
+
+    def matrix(self, stack: Stack, layer: int, sharding: NamedSharding) -> tuple[jax.Array, ...]:
+        return _unpack(self._find(stack).stack, stack.layers.index(layer), bool(stack.groups), sharding)
+
+    def _find(self, stack: Stack) -> Any:
+        return functools.reduce(getattr, stack.path.split("."), self._model)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _unpack(weight: gemm.Weight, index: int, grouped: bool, sharding: NamedSharding) -> tuple[jax.Array, ...]:
+    def on_device(weight: gemm.Weight, index: int) -> tuple[jax.Array, ...]:
+        arrays = gemm.unpack(jax.tree.map(lambda leaf: leaf[index], weight))
+        return tuple(a.reshape(-1, *a.shape[2:]) if grouped else a for a in arrays if a is not None)
+
+    specs = (PartitionSpec(None, *sharding.spec), PartitionSpec())
+    return jax.shard_map(on_device, mesh=sharding.mesh, in_specs=specs, out_specs=sharding.spec, check_vma=False)(
+        weight, index
+    )

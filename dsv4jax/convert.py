@@ -1,0 +1,41 @@
+"""Converts a checkpoint to Orbax or to the release's safetensors, a layer at a time.
+
+python -m dsv4jax.convert --model deepseek-ai/DeepSeek-V4-Flash --output flash-orbax
+"""
+
+import logging
+import sys
+
+from absl import app, flags
+
+from dsv4jax.checkpoint.quantize import FORMATS
+from dsv4jax.checkpoint.save import convert
+
+_MODEL = flags.DEFINE_string("model", None, "A checkpoint folder, a Hugging Face id, or `nano`.", required=True)
+_OUTPUT = flags.DEFINE_string("output", None, "A folder that is new or empty.", required=True)
+_FORMAT = flags.DEFINE_enum("format", "orbax", ["orbax", "safetensors"], "What to write.")
+_WEIGHT_FORMAT = flags.DEFINE_enum("weight_format", None, FORMATS, "Of the routed experts. By default, as stored.")
+_DTYPE = flags.DEFINE_enum("dtype", "bfloat16", ["bfloat16", "float32"], "Of the matrices that are not quantised.")
+
+
+def main(argv: list[str]) -> int:
+    if len(argv) > 1:
+        raise app.UsageError(f"Unexpected argument {argv[1]!r}; name the checkpoints with --model and --output")
+    logging.getLogger("absl").setLevel(logging.WARNING)  # Orbax narrates every array
+    try:
+        convert(
+            _MODEL.value,
+            _OUTPUT.value,
+            _FORMAT.value,  # type: ignore[arg-type]
+            weight_format=_WEIGHT_FORMAT.value,  # type: ignore[arg-type]
+            dtype=_DTYPE.value,
+            progress=True,
+        )
+    except (ValueError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    app.run(main)
