@@ -59,6 +59,12 @@ def obstacle(kernel: Implementation, problem: Problem, config: Config, gpu: Gpu)
     return next((rule for rule, holds in rules.items() if not holds), None)
 
 
+def wave_fill(problem: Problem, config: Config, gpu: Gpu) -> float:
+    """The share of SMs with a job to do, averaged over the waves of an expected launch."""
+    blocks = _expected_row_blocks(problem, config.block_rows)[1] * problem.column_blocks(config) * config.splits
+    return blocks / (math.ceil(blocks / gpu.sm_count) * gpu.sm_count)
+
+
 def _hopper_shared_memory(problem: Problem, config: Config, gpu: Gpu) -> int:
     partial_sum = 4 * TILE * config.block_rows * config.tiles * config.warpgroups
     partial_sums = problem.sum_buffers(config, gpu) * (config.slices - 1 + (config.splits > 1))
