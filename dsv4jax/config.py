@@ -23,12 +23,24 @@ _FIXED = {
 _MAY_BE_ZERO = ("num_hash_layers", "eos_token_id", "swiglu_limit", "hc_eps")
 
 
+def _check_numbers(fields: Any) -> None:
+    for field in dataclasses.fields(fields):
+        value = getattr(fields, field.name)
+        if field.type in (int, float):
+            number = type(value) in (int, field.type) and math.isfinite(value)
+            if not number or value < 0 or (value == 0 and field.name not in _MAY_BE_ZERO):
+                raise ValueError(f"{field.name} must be a positive {field.type.__name__}, not {value!r}")
+
+
 @dataclasses.dataclass(frozen=True)
 class Yarn:
     factor: float = 16.0
     original_max_position_embeddings: int = 65536
     beta_fast: float = 32.0
     beta_slow: float = 1.0
+
+    def __post_init__(self) -> None:
+        _check_numbers(self)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,12 +79,7 @@ class Config:
     dspark_block_size: int | None = None  # set in the 0731 release
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            if field.type in (int, float):
-                number = type(value) in (int, field.type) and math.isfinite(value)
-                if not number or value < 0 or (value == 0 and field.name not in _MAY_BE_ZERO):
-                    raise ValueError(f"{field.name} must be a positive {field.type.__name__}, not {value!r}")
+        _check_numbers(self)
         if len(self.compress_ratios) < self.num_hidden_layers:
             raise ValueError(f"compress_ratios has {len(self.ratios)} entries for {self.num_hidden_layers} layers")
         if any(type(r) is not int or r < 0 or (r and PAGE_TOKENS % r) for r in self.ratios):
@@ -142,8 +149,8 @@ def _parse(fields: Mapping[str, Any]) -> dict[str, Any]:
             raise ValueError(f"compress_ratios must be a list, not {fields['compress_ratios']!r}")
         parsed["compress_ratios"] = tuple(fields["compress_ratios"])
     if (scaling := fields.get("rope_scaling")) is not None:
-        kind = scaling.get("rope_type", scaling.get("type"))
-        if kind not in ("yarn", "default"):
+        kind = scaling.get("rope_type", scaling.get("type")) if isinstance(scaling, Mapping) else scaling
+        if kind not in ("yarn", "default") or kind is scaling:
             raise ValueError(f"rope_scaling must be YaRN, not {kind!r}")
         known = {field.name: scaling[field.name] for field in dataclasses.fields(Yarn) if field.name in scaling}
         scaled = kind == "yarn" and known.get("original_max_position_embeddings") != 0

@@ -18,10 +18,14 @@ from dsv4jax.progress import progress_bar
 
 GPU_OPTIONS = {
     # Collectives join the CUDA graphs. The loop over layers stays outside, and replays its body's graph: one graph for
-    # the whole step is slower, because moving the step's input makes the driver upload all of it again.
+    # the whole step measured no faster.
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,COLLECTIVES",
     # Kernels that share no buffer become parallel branches: the shared expert runs beside the router, for one.
     "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
+    # XLA's own fusions here are tiny, and timing their variants would only slow the start.
+    "xla_gpu_experimental_enable_fusion_autotuner": False,
+    # This pass counts a pool that a kernel updates in place twice, and would recompute values to make room.
+    "xla_disable_hlo_passes": "rematerialization",
 }
 
 

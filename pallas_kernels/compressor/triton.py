@@ -40,6 +40,8 @@ def compress_group(
     CHANNELS: tl.constexpr = SPAN // RATIO * WIDTH
     group = tl.program_id(0)
     row, index = tl.load(rows + group), tl.load(layer).to(tl.int64)
+    members = group * SPAN + tl.arange(0, MEMBERS)[:, None]
+    token, old = tl.load(tokens + members), tl.load(stored + members)
     if row < 0:
         return
     gains = tl.load(gain + index * WIDTH + tl.arange(0, WIDTH)[None, :])
@@ -49,12 +51,14 @@ def compress_group(
     for start in range(0, SPAN, MEMBERS):
         member = start + tl.arange(0, MEMBERS)[:, None]
         channel = member // RATIO * WIDTH + tl.arange(0, WIDTH)[None, :]
-        token, old = tl.load(tokens + group * SPAN + member), tl.load(stored + group * SPAN + member)
         new_at = projected + token.to(tl.int64) * COLUMNS
         at = tl.where(token >= 0, new_at, state + (index * state_rows + old) * STATE_COLUMNS) + FIRST + channel
         exists = (token >= 0) | (old >= 0)
         values, gates = tl.load(at, exists, 0.0), tl.load(at + CHANNELS, exists, float("-inf"))
         gates += tl.load(ape + (index * RATIO + member % RATIO) * CHANNELS + channel)
+        if SPAN > MEMBERS:
+            ahead = members + (start + MEMBERS) % SPAN
+            token, old = tl.load(tokens + ahead), tl.load(stored + ahead)
         new_top = tl.maximum(top, tl.max(gates, 0))
         shrink, weights = tl.exp(top - new_top), tl.exp(gates - new_top[None, :])
         top, total, pooled = new_top, total * shrink + tl.sum(weights, 0), pooled * shrink + tl.sum(weights * values, 0)

@@ -229,7 +229,8 @@ def select_entries(
 
         together = max(256 // heads, 1) if len(q) > SHARE_ABOVE else 1
         blocks = triton.cdiv(len(q), together)
-        splits = min(triton.cdiv(4 * gpu.sm_count, blocks), capacity // KEYS)
+        per_sm = 4 if together == 1 else 1  # a block that shares its keys fills an SM
+        splits = max(min(per_sm * gpu.sm_count // blocks, capacity // KEYS), 1)
         ranks, maxima = launch(
             indexer_scores, q, head_weights, pool.data, scales, scalar(layer), pages, owners, counts,
             pool.data.shape[1], len(q), out=[integers(capacity), integers(capacity // GROUP.value)],

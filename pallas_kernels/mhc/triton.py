@@ -64,17 +64,21 @@ def element(x: tl.tensor, i: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def rescale(factor: tl.tensor, a: tl.tuple, b: tl.tuple, EPS: tl.constexpr) -> tl.tensor:
-    """The factor of a row or column that sums to `factor` times a . b, once it is divided by that sum."""
-    return factor / (factor * ((a[0] * b[0] + a[1] * b[1]) + (a[2] * b[2] + a[3] * b[3])) + EPS)
+def reciprocal(x: tl.tensor) -> tl.tensor:
+    root = tl.rsqrt(x)  # one instruction, where a division is several
+    return root * root
 
 
 @triton.jit
-def sinkhorn_step(factors: tl.tuple, lines: tl.tuple, others: tl.tuple, EPS: tl.constexpr) -> tl.tuple:
+def sinkhorn_step(divisors: tl.tuple, lines: tl.tuple, others: tl.tuple, EPS: tl.constexpr) -> tl.tuple:
+    """The divisors of the rows, or of the columns, once each line is divided again by its sum plus EPS."""
+    a, b, c, d = reciprocal(others[0]), reciprocal(others[1]), reciprocal(others[2]), reciprocal(others[3])
     return (
-        rescale(factors[0], lines[0], others, EPS), rescale(factors[1], lines[1], others, EPS),
-        rescale(factors[2], lines[2], others, EPS), rescale(factors[3], lines[3], others, EPS),
-    )  # fmt: skip
+        EPS * divisors[0] + lines[0][0] * a + lines[0][1] * b + lines[0][2] * c + lines[0][3] * d,
+        EPS * divisors[1] + lines[1][0] * a + lines[1][1] * b + lines[1][2] * c + lines[1][3] * d,
+        EPS * divisors[2] + lines[2][0] * a + lines[2][1] * b + lines[2][2] * c + lines[2][3] * d,
+        EPS * divisors[3] + lines[3][0] * a + lines[3][1] * b + lines[3][2] * c + lines[3][3] * d,
+    )
 
 
 @triton.jit
@@ -83,13 +87,13 @@ def softmax_row(logits: tl.tensor, FIRST: tl.constexpr, EPS: tl.constexpr) -> tl
     c, d = element(logits, FIRST + 2), element(logits, FIRST + 3)
     top = tl.maximum(tl.maximum(a, b), tl.maximum(c, d))
     a, b, c, d = tl.exp(a - top), tl.exp(b - top), tl.exp(c - top), tl.exp(d - top)
-    share = 1 / (a + b + c + d)
+    share = reciprocal(a + b + c + d)
     return a * share + EPS, b * share + EPS, c * share + EPS, d * share + EPS
 
 
 @triton.jit
 def store_sinkhorn(out: tl.tensor, logits: tl.tensor, STEPS: tl.constexpr, EPS: tl.constexpr) -> None:
-    """The matrix stays as it starts, with a factor for each row and column: all scalars, so that the long chain of
+    """The matrix stays as it starts, with a divisor for each row and column: all scalars, so that the long chain of
     steps needs no exchange between threads."""
     a, b = softmax_row(logits, 8, EPS), softmax_row(logits, 12, EPS)
     c, d = softmax_row(logits, 16, EPS), softmax_row(logits, 20, EPS)
@@ -103,7 +107,7 @@ def store_sinkhorn(out: tl.tensor, logits: tl.tensor, STEPS: tl.constexpr, EPS: 
         by_column = sinkhorn_step(by_column, columns, by_row, EPS)
     for i in tl.static_range(4):
         for j in tl.static_range(4):
-            tl.store(out + 4 * i + j, by_row[i] * rows[i][j] * by_column[j])
+            tl.store(out + 4 * i + j, rows[i][j] * reciprocal(by_row[i]) * reciprocal(by_column[j]))
 
 
 @triton.jit

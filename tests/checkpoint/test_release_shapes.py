@@ -1,0 +1,87 @@
+"""The real checkpoints' tensor lists, by shapes alone."""
+
+import csv
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding
+
+
+from dsv4jax.checkpoint.layout import stacks
+from dsv4jax.checkpoint.load import check_tensors, make_setup
+from dsv4jax.checkpoint.safetensors import Tensor
+from dsv4jax.config import FLASH, PRO, Config
+from dsv4jax.parallel.mesh import weight_spec
+from pallas_kernels import gemm
+
+
+def read_config(release_data, name):
+    return Config.from_json(json.loads((release_data / f"configs/DeepSeek-V4-{name}/config.json").read_text()))
+
+
+def read_list(release_data, name):
+    tensors = {}
+    with (release_data / f"headers/{name}-derived.tsv").open() as file:
+        for row in csv.DictReader(file, delimiter="\t"):
+            for expert in range(int(row["count"])):
+                name = row["name"].format(e=expert)
+                tensors[name] = Tensor(name, row["dtype"], tuple(json.loads(row["shape"])), Path(), 0)
+    return tensors
+
+
+def bytes_per_device(setup, stored):
+    """Of the arrays that `assemble` would make, packed by the kernels' own code."""
+    total = 0
+    for stack in stacks(setup.config):
+        shape = (len(stack.layers), *[stack.experts] * bool(stack.experts), *stack.layer_shape)
+        leaves = [jax.ShapeDtypeStruct(shape, setup.dtype if stack.kind == "embedding" else np.float32)]
+        if stack.kind == "matrix":
+            *leading, n, k = shape
+            release = {
+                "dense": [((n, k), setup.dtype)],
+                "fp8": [((n, k), jnp.uint8), ((n // 128, k // 128), jnp.float32)],
+                "mxfp4": [((n, k // 2), jnp.uint8), ((n, k // 32), jnp.uint8)],
+                "nvfp4": [((n, k // 2), jnp.uint8), ((n, k // 16), jnp.uint8), ((n // 128,), jnp.float32)],
+            }[stored.format(stack)]
+            arrays = [jax.ShapeDtypeStruct((*leading, *trailing), dtype) for trailing, dtype in release]
+            leaves = jax.tree.leaves(jax.eval_shape(lambda *a, f=stored.format(stack): gemm.pack(f, *a), *arrays))
+        sharding = NamedSharding(setup.mesh, weight_spec(stack.path))
+        total += sum(np.prod(sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+    return total
+
+
+@pytest.mark.parametrize(
+    ("config", "listing", "count", "gigabytes"),
+    [
+        ("Flash", "flash", 69187, 27.24),
+        ("Flash-0731", "flash-0731", 72317, 27.24),
+        ("Flash-NVFP4", "flash-nvfp4", 135235, 28.32),
+        ("Pro", "pro", 145116, 131.45),
+    ],
+)
+def test_every_real_tensor_has_its_place(release_data, config, listing, count, gigabytes):
+    setup, tensors = (
+        make_setup(read_config(release_data, config), 8, "bfloat16", True, "xla"),
+        read_list(release_data, listing),
+    )
+    stored = check_tensors(setup, tensors)  # raises for a tensor that is missing, misshapen or left over
+    assert len(tensors) == count
+    assert bytes_per_device(setup, stored) / 1e9 == pytest.approx(gigabytes, rel=0.005)
+
+
+def test_real_headers_map_too(release_data):
+    headers = json.loads((release_data / "headers/flash-0731-real-headers.json").read_text())
+    real = {name: Tensor(name, h["dtype"], tuple(h["shape"]), Path(h["shard"]), 0) for name, h in headers.items()}
+    assert all(real[name].nbytes == np.diff(h["data_offsets"]) for name, h in headers.items())
+    setup = make_setup(read_config(release_data, "Flash-0731"), 8, "bfloat16", True, "xla")
+    assert not check_tensors(setup, read_list(release_data, "flash-0731") | real).unused
+
+
+@pytest.mark.parametrize(("name", "preset"), [("Flash", FLASH), ("Pro", PRO), ("Pro-NVFP4", PRO)])
+def test_presets_are_the_real_configs(release_data, name, preset):
+    real = read_config(release_data, name)
+    assert real.override({"compress_ratios": real.ratios}) == preset

@@ -1,0 +1,30 @@
+"""`model(tokens)` against DeepSeek's reference program. `tests/golden/README.md` explains the bounds."""
+
+import numpy as np
+import pytest
+
+import dsv4jax
+
+pytestmark = [
+    pytest.mark.parametrize("name", ["tiny", "tiny-nvfp4", "tiny-fp8", "tiny-dspark"]),
+    pytest.mark.parametrize("mesh", [1, 8]),
+]
+
+
+def errors(case, mesh, dtype, quantized):
+    model = dsv4jax.load(case.folder, mesh, dtype, quantized, backend="xla")
+    logits = model(case.tokens[None]).logits
+    assert logits.dtype == np.float32
+    return case.errors(logits[0], quantized)
+
+
+def test_float32(golden, name, mesh):
+    assert errors(golden(name), mesh, "float32", quantized=False).max() < 1e-4
+
+
+def test_float32_with_the_quantised_cache(golden, name, mesh):
+    assert np.median(errors(golden(name), mesh, "float32", quantized=True)) < golden(name).drift / 2
+
+
+def test_bfloat16(golden, name, mesh):
+    assert np.median(errors(golden(name), mesh, "bfloat16", quantized=True)) <= 1.5 * golden(name).drift
