@@ -3,6 +3,7 @@
 import functools
 
 import jax
+from jax.sharding import Mesh
 
 from dsv4jax.cache.cache import Capacity
 from dsv4jax.cache.units import PAGE_TOKENS
@@ -26,12 +27,13 @@ def plan_limits(
     for name, value in given.items():
         if value is not None and (type(value) is not int or value < 1):
             raise ValueError(f"{name} must be a positive integer, not {value!r}")
-    config, devices, on_gpu = setup.config, setup.mesh.size, setup.mesh.devices.flat[0].platform == "gpu"
+    config, devices, free = setup.config, setup.mesh.size, _free_gpu_bytes(setup.mesh)
+    on_gpu = free is not None
     if max_context is not None and max_context > config.max_position_embeddings:
         raise ValueError(f"max_context {max_context} exceeds the model's {config.max_position_embeddings} positions")
     slots = -(-max_batch_size // devices) if max_batch_size else 128 if on_gpu else 8
     chunk = chunk_size or (4096 if on_gpu else 256)
-    context = max_context or min(config.max_position_embeddings, config.max_position_embeddings if on_gpu else 8192)
+    context = max_context or (config.max_position_embeddings if on_gpu else min(config.max_position_embeddings, 8192))
 
     def blocks(pages: int) -> int:
         return min_window_blocks(slots, chunk, config.sliding_window) + max(slots, 16) + pages // PAGES_PER_SPARE_BLOCK
@@ -43,19 +45,18 @@ def plan_limits(
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
 
     per_page = (size(2 * PAGES_PER_SPARE_BLOCK) - size(PAGES_PER_SPARE_BLOCK)) / PAGES_PER_SPARE_BLOCK
-    if on_gpu:
-        free = min(_free_bytes(device) for device in setup.mesh.local_devices)
+    if free is not None:
         reserved = size(0) + scratch_bytes(setup, slots, chunk, context)
         room = int((free - reserved) / per_page)
         room -= room % 2 ** max(room.bit_length() - 6, 0)  # so that a few bytes more or less do not mean new programs
+        if room < pages_for(cache_tokens or 1):
+            raise ValueError(
+                f"a device has {free / 1e9:.1f} GB free and needs {reserved / 1e9:.1f} before any page, which leaves "
+                f"room for {max(room, 0) * PAGE_TOKENS} tokens: lower cache_tokens, max_batch_size or chunk_size"
+            )
     else:
-        room = max(int(_CPU_BYTES / per_page), pages_for(context), pages_for(cache_tokens or 1))
+        room = max(int(_CPU_BYTES / per_page), pages_for(context))
     pages = pages_for(cache_tokens) if cache_tokens else min(room, (slots + 1) * pages_for(context))
-    if pages > room or pages < 1:
-        raise ValueError(
-            f"a device has {free / 1e9:.1f} GB free and needs {reserved / 1e9:.1f} before any page, which leaves room "
-            f"for {max(room, 0) * PAGE_TOKENS} tokens: lower cache_tokens, max_batch_size or chunk_size"
-        )
     if max_context is None:
         context = min(context, pages * PAGE_TOKENS)
     elif pages < pages_for(context):
@@ -77,6 +78,7 @@ def scratch_bytes(setup: Setup, slots: int, chunk: int, context: int) -> int:
     return activations + fixed + 2**29
 
 
-def _free_bytes(device: jax.Device) -> int:
-    stats = device.memory_stats()
-    return stats["bytes_limit"] - stats["bytes_in_use"]
+def _free_gpu_bytes(mesh: Mesh) -> int | None:
+    if mesh.devices.flat[0].platform != "gpu":
+        return None
+    return min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in (d.memory_stats() for d in mesh.local_devices))

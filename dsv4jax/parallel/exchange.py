@@ -35,9 +35,11 @@ class Exchange:
             return run_local(x, experts, weights).astype(jnp.float32)
         local = experts - self.experts_per_device * jnp.arange(self.devices)[:, None, None]
         local = jnp.where((local >= 0) & (local < self.experts_per_device), local, -1)
-        # Ids travel as floats beside the weights, which saves a collective.
-        choices = jnp.stack([local.astype(jnp.float32), jnp.broadcast_to(weights, local.shape)], 2)
         arrived = self.swap(jnp.broadcast_to(x, (self.devices, *x.shape)))
+        # Ids travel as floats beside the weights, which saves a collective. The third row is never read: it makes this
+        # collective wait for the one above, since two that raced could meet in a different order on each device.
+        rows = (local, weights, lax.stop_gradient(arrived[0, 0, 0]))
+        choices = jnp.stack([jnp.broadcast_to(row, local.shape).astype(jnp.float32) for row in rows], 2)
         choices = self.swap(choices).reshape(-1, *choices.shape[2:])
         results = run_local(arrived.reshape(-1, x.shape[1]), choices[:, 0].astype(jnp.int32), choices[:, 1])
         return self.swap(results.reshape(arrived.shape)).sum(0, dtype=jnp.float32)
