@@ -109,18 +109,17 @@ def test_a_prompt_being_tokenised_stalls_nobody(served, monkeypatch):
 
 
 def test_a_full_queue(serve):
-    served = serve(slots=1, engine={"max_queue": 2})
-    served.runner.gate.clear()
-    accepted = [served.send(TEXT, {"prompt": "Hi"})]
-    wait_until(lambda: served.runner.steps)
-    while (waiting := served.engine.stats().waiting) < 2:
-        accepted.append(served.send(TEXT, {"prompt": "Hi"}))
-        wait_until(lambda: served.engine.stats().waiting > waiting)
+    served = serve(slots=1, max_context=100_000, engine={"max_queue": 2})
+    served.runner.delay_s = 0.005
+    occupant = served.send(TEXT, ENDLESS)
+    wait_until(lambda: served.engine.stats().running == 1)
+    accepted = [served.send(TEXT, {"prompt": "Hi"}) for _ in range(2)]
+    wait_until(lambda: served.engine.stats().waiting == 2)
     with pytest.raises(openai.RateLimitError, match="queue is full"):
         served.chat(stream=True)
     with pytest.raises(anthropic.RateLimitError, match="rate_limit_error"):
         served.anthropic.messages.create(model=MODEL, messages=HI, max_tokens=1)
-    served.runner.gate.set()
+    occupant.close()
     assert {connection.getresponse().status for connection in accepted} == {200}
 
 
