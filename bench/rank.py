@@ -44,7 +44,7 @@ def make_model(config: Config, backend: str) -> Model:
 def fill_cache(runner: DeviceRunner, config: Config) -> None:
     """Random rows stand in for a prefill, which would take minutes for the larger cases."""
 
-    def fill(pool: Pool, width: int) -> Pool:
+    def fill[P: Pool](pool: P, width: int) -> P:
         layers, rows, _ = pool.data.shape
         distinct = jax.random.normal(jax.random.key(0), (min(rows, 2**18), width), jnp.bfloat16)
         data, scales = (x[jnp.arange(rows) % len(x)] for x in pool.encode(distinct))

@@ -129,7 +129,7 @@ class Config:
     def to_json(self) -> dict[str, Any]:
         """As the release's config.json has it, for a checkpoint without draft layers."""
         raw = dataclasses.asdict(self) | {"compress_ratios": list(self.ratios), "num_nextn_predict_layers": 0}
-        raw["rope_scaling"] = raw["rope_scaling"] and {**raw["rope_scaling"], "type": "yarn"}
+        raw["rope_scaling"] = self.rope_scaling and dataclasses.asdict(self.rope_scaling) | {"type": "yarn"}
         if self.dspark_block_size is None:
             del raw["dspark_block_size"]
         identity = {"architectures": ["DeepseekV4ForCausalLM"], "model_type": "deepseek_v4", "topk_method": "noaux_tc"}

@@ -95,4 +95,4 @@ def _fill(
 
     specs = (sharding.spec, PartitionSpec(*sharding.spec[1:]), PartitionSpec())
     fill = jax.shard_map(on_device, mesh=sharding.mesh, in_specs=specs, out_specs=sharding.spec, check_vma=False)
-    return fill(weight, arrays, index)
+    return fill(weight, arrays, jnp.asarray(index))

@@ -85,8 +85,9 @@ class StoredWeights:
         if not stack.experts:
             return jax.device_put(self._joined(stack, layer, 0), sharding)
         shards = []
-        for device, (held,) in sharding.addressable_devices_indices_map((stack.experts,)).items():
-            matrices = [self._joined(stack, layer, expert) for expert in range(stack.experts)[held]]
+        for device, index in sharding.addressable_devices_indices_map((stack.experts,)).items():
+            assert index is not None
+            matrices = [self._joined(stack, layer, expert) for expert in range(stack.experts)[index[0]]]
             shards.append([jax.device_put(np.stack(arrays), device) for arrays in zip(*matrices, strict=True)])
         return tuple(
             jax.make_array_from_single_device_arrays((stack.experts, *arrays[0].shape[1:]), sharding, list(arrays))

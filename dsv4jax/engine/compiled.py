@@ -44,7 +44,7 @@ class Compiled:
         self._setup, self._mesh, self._programs = model.setup, model.setup.mesh, programs
         # Flattening the model at every call would cost more host time than the dispatch.
         self._weights, self._structure = jax.tree.flatten(model)
-        self._weight_specs = self._structure.flatten_up_to(weight_specs(model))
+        self._weight_specs = jax.tree.leaves(weight_specs(model))
         self._state_specs = jax.eval_shape(make_state).specs()
         self._executables: dict[Hashable, jax.stages.Compiled] = {}
         self.state: State = jax.jit(self._on_each_device(make_state, (), self._state_specs))()
@@ -87,7 +87,7 @@ class Compiled:
         program = self._programs[key]
 
         def function(weights: list[jax.Array], state: State, *inputs: Any) -> tuple[Any, ...]:
-            model = [self._structure.unflatten(weights)] if program.needs_model else []
+            model = [jax.tree.unflatten(self._structure, weights)] if program.needs_model else []
             return program.function(*model, state, *inputs)
 
         function.__name__ = program_name(key)

@@ -42,8 +42,8 @@ class ProgramStore:
         if not file.exists():
             return None
         try:
-            parts = pickle.loads(file.read_bytes())
-            return serialize_executable.deserialize_and_load(*parts, execution_devices=self._devices)
+            code, inputs, outputs = pickle.loads(file.read_bytes())
+            return serialize_executable.deserialize_and_load(code, inputs, outputs, execution_devices=self._devices)
         except Exception as error:  # whatever is wrong with the file, compiling again mends it
             logger.warning("Compiling again, since %s does not load: %s", file, error)
             return None

@@ -231,10 +231,11 @@ def select_entries(
         blocks = triton.cdiv(len(q), together)
         per_sm = 4 if together == 1 else 1  # a block that shares its keys fills an SM
         splits = max(min(per_sm * gpu.sm_count // blocks, capacity // KEYS), 1)
+        stages = 3 if together > 1 and gpu.shared_memory > 2**17 else 1
         ranks, maxima = launch(
             indexer_scores, q, head_weights, pool.data, scales, scalar(layer), pages, owners, counts,
             pool.data.shape[1], len(q), out=[integers(capacity), integers(capacity // GROUP.value)],
-            grid=(blocks, splits), gpu=gpu, num_warps=8, num_stages=3 if together > 1 and gpu.shared_memory > 2**17 else 1,
+            grid=(blocks, splits), gpu=gpu, num_warps=8, num_stages=stages,
             HEADS=heads, WIDTH=width, TOKENS=together, KEYS=KEYS, SPLITS=splits, **sizes,
         )  # fmt: skip
         return launch(

@@ -1,6 +1,7 @@
 """The real checkpoints' tensor lists, by shapes alone."""
 
 import csv
+import functools
 import json
 from pathlib import Path
 
@@ -9,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import NamedSharding
-
 
 from dsv4jax.checkpoint.layout import stacks
 from dsv4jax.checkpoint.load import check_tensors, make_setup
@@ -48,7 +48,7 @@ def bytes_per_device(setup, stored):
                 "nvfp4": [((n, k // 2), jnp.uint8), ((n, k // 16), jnp.uint8), ((n // 128,), jnp.float32)],
             }[stored.format(stack)]
             arrays = [jax.ShapeDtypeStruct((*leading, *trailing), dtype) for trailing, dtype in release]
-            leaves = jax.tree.leaves(jax.eval_shape(lambda *a, f=stored.format(stack): gemm.pack(f, *a), *arrays))
+            leaves = jax.tree.leaves(jax.eval_shape(functools.partial(gemm.pack, stored.format(stack)), *arrays))
         sharding = NamedSharding(setup.mesh, weight_spec(stack.path))
         total += sum(np.prod(sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
     return total
