@@ -1,10 +1,12 @@
 """Timing of device code, and the results files that the performance pages are made from."""
 
+import dataclasses
 import importlib.metadata
 import json
 import shlex
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -16,12 +18,33 @@ import numpy as np
 
 RESULTS = Path(__file__).parent / "results"
 MAX_RELATIVE_ERROR = 6.7e-3
+_TRACED_LAUNCHES = 9
 
 type Row = dict[str, Any]
 
 
-def prepare(fn: Callable[..., Any], input_sets: Sequence[Sequence[Any]]) -> Callable[[], float]:
-    """Compiles one program that calls `fn` on every input set, and returns a function that times it.
+@dataclasses.dataclass(frozen=True)
+class Timer:
+    """A CUDA graph of `calls` calls. `run(n)` launches it n times and waits."""
+
+    run: Callable[[int], None]
+    calls: int
+
+    def __call__(self) -> float:
+        """Median wall time per call."""
+
+        def burst(repeats: int) -> float:
+            start = time.perf_counter()
+            self.run(repeats)
+            return (time.perf_counter() - start) / repeats
+
+        burst(3)
+        repeats = max(2, round(0.02 / burst(3)))  # long enough to drown the first launch and the last wait
+        return statistics.median(burst(repeats) for _ in range(5)) / self.calls
+
+
+def prepare(fn: Callable[..., Any], input_sets: Sequence[Sequence[Any]]) -> Timer:
+    """Compiles one program that calls `fn` on every input set.
 
     An array that several sets share is passed once, since each argument costs a microsecond of host time. Other leaves
     become constants. Sets must differ, or XLA merges their calls; together they should exceed the L2 cache.
@@ -33,28 +56,55 @@ def prepare(fn: Callable[..., Any], input_sets: Sequence[Sequence[Any]]) -> Call
 
     def calls(values: list[jax.Array], _: Any = None) -> list[Any]:
         traced = dict(zip(arrays, values, strict=True))
-        return [fn(*inputs) for inputs in structure.unflatten([traced.get(id(leaf), leaf) for leaf in leaves])]
+        sets = jax.tree.unflatten(structure, [traced.get(id(leaf), leaf) for leaf in leaves])
+        return [fn(*inputs) for inputs in sets]
 
     shapes = jax.eval_shape(calls, arguments)
     # Donating the last outputs keeps every address fixed, so XLA replays its CUDA graph unchanged.
     program = jax.jit(calls, donate_argnums=1, keep_unused=True).lower(arguments, shapes).compile()
+    out = None
 
-    def seconds() -> float:
-        out = jax.tree.map(lambda s: jax.device_put(np.zeros(s.shape, s.dtype)), shapes)
+    def run(repeats: int) -> None:
+        nonlocal out
+        out = out or jax.tree.map(lambda s: jax.device_put(np.zeros(s.shape, s.dtype)), shapes)
+        for _ in range(repeats):
+            out = program(arguments, out)
+        jax.block_until_ready(out)
 
-        def burst(repeats: int) -> float:
-            nonlocal out
-            start = time.perf_counter()
-            for _ in range(repeats):
-                out = program(arguments, out)
-            jax.block_until_ready(out)
-            return (time.perf_counter() - start) / repeats
+    return Timer(run, len(input_sets))
 
-        burst(3)
-        repeats = max(2, round(0.02 / burst(3)))  # long enough to drown the first launch and the last wait
-        return statistics.median(burst(repeats) for _ in range(5)) / len(input_sets)
 
+def device_seconds(timers: Sequence[Timer]) -> list[float]:
+    """Time per call on the GPU's own clock, from a graph's first kernel to its last, gaps included.
+
+    For calls of a few microseconds, where the host cannot launch graphs as fast as they run.
+    """
+    if not timers:
+        return []
+    for timer in timers:
+        timer.run(2)
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level, options.host_tracer_level, options.enable_hlo_proto = 0, 0, False
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            _run_apart(timers)
+        profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+    streams = [line for p in profile.planes if "/device:GPU" in p.name for line in p.lines if "Stream" in line.name]
+    kernels = np.array(sorted((e.start_ns, e.start_ns + e.duration_ns) for line in streams for e in line.events))
+    pauses = np.sort(np.argsort(-np.diff(kernels[:, 0]))[: len(timers) - 1])
+    seconds = []
+    for timer, group in zip(timers, np.split(kernels, pauses + 1), strict=True):
+        if len(group) % (_TRACED_LAUNCHES * timer.calls):
+            raise RuntimeError(f"{_TRACED_LAUNCHES} launches of {timer.calls} calls cannot make {len(group)} kernels")
+        launches = group.reshape(_TRACED_LAUNCHES, -1, 2)
+        seconds.append(float(np.median(launches.max((1, 2)) - launches.min((1, 2)))) / 1e9 / timer.calls)
     return seconds
+
+
+def _run_apart(timers: Sequence[Timer]) -> None:
+    for timer in timers:
+        timer.run(_TRACED_LAUNCHES)
+        time.sleep(0.05)  # the longest pauses in the trace tell the timers apart
 
 
 def seconds_per_call(fn: Callable[..., Any], input_sets: Sequence[Sequence[Any]]) -> float:

@@ -40,6 +40,7 @@ class Backend:
     name: Implementation = "xla"
     gpu: Gpu | None = None
     strict: bool = True  # a shape that the kernels cannot run raises, rather than running on XLA
+    tuning_table: str | None = None  # a file from `bench.tune`, whose configs come before the shipped ones
 
     def pick(self, op: str, **obstacles: str | None) -> Implementation:
         """The implementation of `op` to run.

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int32
 
+from pallas_kernels import tuning
 from pallas_kernels.attention import planner, reference
 from pallas_kernels.attention.keys import Keys
 from pallas_kernels.attention.planner import AttentionConfig, Kernel, Shape
@@ -110,6 +111,7 @@ def _plan(
 ) -> tuple[AttentionConfig, Gpu, int]:
     if backend.gpu is None:
         raise ValueError(f"the {backend.name} backend names no GPU")
+    config = config or tuning.look_up(backend, "attention", kernel, shape, AttentionConfig)
     config = config or planner.choose(kernel, shape, backend.gpu)
     if kernel == "pallas" and config != dataclasses.replace(AttentionConfig(), splits=config.splits):
         raise ValueError(f"the Pallas kernel has the blocks, warps and stages of {AttentionConfig()}, not {config}")

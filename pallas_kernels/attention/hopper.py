@@ -19,6 +19,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16, Float32, Int32
 
+from pallas_kernels.attention import hopper_gather as gather
 from pallas_kernels.attention import hopper_ptx as ptx
 from pallas_kernels.attention.hopper_ptx import BY_HEAD, BY_KEY, SWIZZLED, Ref
 from pallas_kernels.attention.keys import Keys
@@ -27,7 +28,7 @@ from pallas_kernels.rotary import Rotation
 
 HEADS, WIDTH, TILE, SLOTS = 64, 512, 64, 2
 _LOG2E = math.log2(math.e)
-REGS, PDL, PARAMS = (112, 80, 160), False, {}
+_GATHER_REGISTERS, _SCORE_REGISTERS, _ACCUMULATE_REGISTERS = 112, 80, 160  # per thread; four warpgroups share 512
 
 
 class _KeyRefs(NamedTuple):
@@ -51,6 +52,7 @@ class _Shared(NamedTuple):
     q: Ref
     tiles: Ref
     weights: Ref
+    staged: Ref  # the packed high half of the next tile
     rows: Ref  # of the pool, so that the softmax can mask -1
     shrink: Ref  # what a tile's maximum does to the sums before it
     inverse_total: Ref
@@ -70,6 +72,13 @@ class _Segment(NamedTuple):
     opens: Array  # it holds the token's first tile, and so the sink
     whole: Array
     part: Array  # where its result goes unless it is whole
+
+
+class _Cursor(NamedTuple):
+    token: Array
+    tile: Array
+    keys: Array | None  # the token's count of compressed keys, still being loaded
+    source: gather.Source
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,46 +126,59 @@ def _heads() -> Any:
     return pl.ds(lax.axis_index("head_block") * HEADS, HEADS)
 
 
+def _slot(step: Array) -> Array:
+    return step & (SLOTS - 1)
+
+
 def _by_head(x: Array, columns: int) -> Array:
     return lax.broadcast_in_dim(x, (HEADS, columns), [0])
 
 
 def _gather(inputs: _Inputs, shared: _Shared, share: _Share) -> None:
-    """Keeps three tiles under way: one on its way to registers, one to L2, and one whose indices are being read."""
+    """While it expands one tile, the next one's rows and the indices of the one after that are on their way."""
     key_sets = inputs.window, inputs.compressed or inputs.window
     pools = [ref.at[keys.layer[0]] for keys in key_sets for ref in (keys.data, keys.scales)]
     (tokens, window_keys), compressed_keys = inputs.window.indices.shape, key_sets[1].indices.shape[1]
     window_tiles = pl.cdiv(window_keys, TILE)
 
-    def look_up(token: Array, tile: Array) -> tuple[Array, Array, Array]:
+    def look_up(token: Array, tile: Array) -> _Cursor:
         live, in_window = share.holds(token, tile), tile < window_tiles
         start = jnp.where(in_window, tile, tile - window_tiles) * TILE
         stop = jnp.where(live, jnp.where(in_window, window_keys, compressed_keys), 0)
-        lists = [keys.indices.at[jnp.minimum(token, tokens - 1)] for keys in key_sets]
-        in_window = in_window.astype(jnp.int32)
-        return live, in_window, ptx.load_indices(lists[0], lists[1], in_window, start, stop)
+        row, in_window = jnp.minimum(token, tokens - 1), in_window.astype(jnp.int32)
+        rows = gather.load_indices([keys.indices.at[row] for keys in key_sets], in_window, start, stop)
+        count = None if inputs.counts is None else ptx.start_load(inputs.counts.at[pl.ds(row, 1)])
+        return _Cursor(token, tile, count, gather.Source(in_window, rows))
 
-    def advance(token: Array, tile: Array, tiles: Array) -> tuple[Array, Array, Array]:
-        done = tile + 1 >= tiles
-        token = jnp.where(done, token + share.stride, token)
-        return token, jnp.where(done, 0, tile + 1), share.tiles(token)
+    def advance(at: _Cursor) -> tuple[Array, Array]:
+        count = jnp.int32(0) if at.keys is None else ptx.finish_load(at.keys)
+        done = at.tile + 1 >= count_tiles(count, window_keys, TILE)
+        return jnp.where(done, at.token + share.stride, at.token), jnp.where(done, 0, at.tile + 1)
 
-    def fetch(carry: Any) -> Any:
-        step, (_, in_window, rows), following, cursor = carry
-        slot = step & 1
-        raw = ptx.load_rows(pools, in_window, rows)
-        ptx.prefetch_rows(pools, *following[1:])
-        cursor = advance(*cursor)
-        after_that = look_up(*cursor[:2])
+    def fetch(carry: tuple[Array, _Cursor, _Cursor, Array]) -> tuple[Array, _Cursor, _Cursor, Array]:
+        step, current, following, low = carry
+        slot = _slot(step)
+        tile = shared.tiles.at[slot]
         pl.when(step >= SLOTS)(lambda: plgpu.barrier_wait(shared.slot_free.at[slot]))
-        ptx.store_rows(shared.tiles.at[slot], shared.rows.at[slot], raw, rows)
-        ptx.fence()
+        gather.copy_rotary(pools, current.source, tile, shared.rows.at[slot])
+        position = advance(following)
+        gather.expand(tile, low, 0)
+        after_that, low = look_up(*position), gather.load_low(pools, following.source)
+        gather.expand(tile, gather.take_high(shared.staged), 1)
+        gather.wait_for_rotary()
         plgpu.barrier_arrive(shared.tile_ready.at[slot])
-        return step + 1, following, after_that, cursor
+        more = share.holds(following.token, following.tile)
+        pl.when(more)(lambda: gather.stage_high(pools, following.source, shared.staged))
+        return step + 1, following, after_that, low
 
-    first = look_up(share.first_token, share.first_tile)
-    cursor = advance(share.first_token, share.first_tile, share.tiles(share.first_token))
-    lax.while_loop(lambda carry: carry[1][0], fetch, (jnp.int32(0), first, look_up(*cursor[:2]), cursor))
+    @pl.when(share.first_token <= share.last_token)
+    def _() -> None:
+        first = look_up(share.first_token, share.first_tile)
+        position = advance(first)
+        gather.stage_high(pools, first.source, shared.staged)  # after `load_low`, it would wait for those loads
+        low = gather.load_low(pools, first.source)
+        start = jnp.int32(0), first, look_up(*position), low
+        lax.while_loop(lambda carry: share.holds(carry[1].token, carry[1].tile), fetch, start)
 
 
 def _score(inputs: _Inputs, shared: _Shared, share: _Share, log_totals: Ref | None, eps: float) -> None:
@@ -176,14 +198,16 @@ def _score(inputs: _Inputs, shared: _Shared, share: _Share, log_totals: Ref | No
         if angles is not None:
             ptx.rotate(shared.q, angles, inverse=False)
             scale *= lax.rsqrt(ptx.sum_of_squares(shared.q) * (1 / WIDTH) + eps)
+            scale = jnp.where(scale > 0, scale, 1.0)  # a padding token's query may be NaN
             plgpu.commit_smem()
         pl.when(more)(lambda: ptx.prefetch(inputs.q.at[next_token, _heads()]))
 
         def add_tile(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            top, total = carry
-            slot = (segment.step + i) & 1
+            top, totals = carry
+            slot = _slot(segment.step + i)
             plgpu.barrier_wait(shared.tile_ready.at[slot])
-            rows = plgpu.load(shared.rows.at[slot], layout=BY_KEY, optimized=False)
+            missing = ptx.any_missing(shared.rows.at[slot])
+            ptx.fence()
             logits = ptx.logits(shared.q, shared.tiles.at[slot])
 
             @pl.when(more & (i == segment.size - 1))
@@ -191,20 +215,24 @@ def _score(inputs: _Inputs, shared: _Shared, share: _Share, log_totals: Ref | No
                 plgpu.commit_smem()  # every warp is done with the old query
                 load_q(next_token)
 
-            named = lax.broadcast_in_dim(rows, logits.shape, [1]) >= 0
-            logits = jnp.where(named, logits * _by_head(scale, TILE), -jnp.inf)
-            new_top = jnp.maximum(top, logits.max(axis=1))
-            shrink, weights = jnp.exp2(top - new_top), jnp.exp2(logits - _by_head(new_top, TILE))
+            def masked() -> Array:
+                rows = plgpu.load(shared.rows.at[slot], layout=BY_KEY, optimized=False)
+                return jnp.where(lax.broadcast_in_dim(rows, logits.shape, [1]) >= 0, logits, -jnp.inf)
+
+            logits = lax.cond(missing, masked, lambda: logits)
+            new_top = ptx.raise_top(top, logits, scale)
+            shrink, weights = jnp.exp2(top - new_top), ptx.exponentials(logits, scale, -new_top)
             shared.shrink[slot] = shrink
             shared.weights[slot] = weights.astype(jnp.bfloat16)
-            ptx.fence()
             plgpu.barrier_arrive(shared.weights_ready.at[slot])
-            return new_top, total * shrink + weights.sum(axis=1)
+            return new_top, sum((weights[:, k : k + 8] for k in range(0, TILE, 8)), totals * _by_head(shrink, 8))
 
+        # Each thread sums its own columns, and a row's threads meet only at the end.
+        totals = plgpu.layout_cast(jnp.zeros((HEADS, 8), jnp.float32), plgpu.Layout.WGMMA)
         top = jnp.maximum(sink, -1e30)  # stays finite when a tile has no key
-        total = jnp.exp2(sink - top) * segment.opens.astype(jnp.float32)
-        top, total = lax.fori_loop(0, segment.size, add_tile, (top, total))
-        slot = (segment.step + segment.size - 1) & 1
+        top, totals = lax.fori_loop(0, segment.size, add_tile, (top, totals))
+        total = totals.sum(axis=1) + jnp.exp2(sink - top) * segment.opens.astype(jnp.float32)
+        slot = _slot(segment.step + segment.size - 1)
         shared.inverse_total[slot] = jnp.where(total == 0, 0.0, 1 / total)
         plgpu.barrier_arrive(shared.total_ready.at[slot])
         if log_totals is not None:
@@ -221,15 +249,16 @@ def _accumulate(inputs: _Inputs, shared: _Shared, share: _Share, half: Array, ou
     @share.for_each_segment
     def _(segment: _Segment) -> None:
         def add_tile(i: Array, sums: list[Array]) -> list[Array]:
-            slot = (segment.step + i) & 1
+            slot = _slot(segment.step + i)
             plgpu.barrier_wait(shared.weights_ready.at[slot])
-            shrink = _by_head(plgpu.load(shared.shrink.at[slot], layout=BY_HEAD, optimized=False), ptx.PANEL)
+            shrink = plgpu.load(shared.shrink.at[slot], layout=BY_HEAD, optimized=False)
+            ptx.fence()
 
             def products(accs: list[Ref]) -> None:
                 for acc, panel in zip(accs, panels, strict=True):
                     plgpu.wgmma(acc, shared.weights.at[slot], shared.tiles.at[slot, panel])
 
-            sums = pl.run_state(products)([plgpu.ACC.init(x * shrink) for x in sums])
+            sums = pl.run_state(products)([plgpu.ACC.init(ptx.rescale(x, shrink)) for x in sums])
             pl.when(i < segment.size - 1)(lambda: plgpu.barrier_arrive(shared.slot_free.at[slot]))
             return sums
 
@@ -238,7 +267,7 @@ def _accumulate(inputs: _Inputs, shared: _Shared, share: _Share, half: Array, ou
         sums = lax.fori_loop(0, segment.size, add_tile, [zeros] * count)
 
         # The result leaves through this warpgroup's half of the last tile, which nothing else reads any more.
-        slot = (segment.step + segment.size - 1) & 1
+        slot = _slot(segment.step + segment.size - 1)
         plgpu.barrier_wait(shared.total_ready.at[slot])
         inverse_total = plgpu.load(shared.inverse_total.at[slot], layout=BY_HEAD, optimized=False)
         plgpu.commit_smem()  # every warp is done with the tile
@@ -260,6 +289,7 @@ def _shared_memory() -> _Shared:
         q=plgpu.SMEM((HEADS, WIDTH), jnp.bfloat16, transforms=SWIZZLED),
         tiles=plgpu.SMEM((SLOTS, WIDTH // ptx.PANEL, TILE, ptx.PANEL), jnp.bfloat16, transforms=SWIZZLED),
         weights=plgpu.SMEM((SLOTS, HEADS, TILE), jnp.bfloat16, transforms=SWIZZLED),
+        staged=plgpu.SMEM((gather.WORDS, 128), jnp.int32),
         rows=plgpu.SMEM((SLOTS, TILE), jnp.int32),
         shrink=plgpu.SMEM((SLOTS, HEADS), jnp.float32),
         inverse_total=plgpu.SMEM((SLOTS, HEADS), jnp.float32),
@@ -284,38 +314,36 @@ def attend(
     eps: float,
 ) -> tuple[Array, ...]:
     """The output and, given `shares`, the parts of the tokens that they cut and the log2 of those parts' totals."""
-    tokens, heads, _ = q.shape
+    heads = q.shape[1]
 
     def key_arrays(keys: Keys) -> _KeyRefs:
         return _KeyRefs(keys.pool.data, keys.pool.scales, jnp.asarray(keys.layer, jnp.int32).reshape(1), keys.indices)
 
-    others = (None, None) if compressed is None else (key_arrays(compressed), compressed.counts)
-    operands, structure = jax.tree.flatten(_Inputs(q, key_arrays(window), *others, sinks, rotation, shares))
+    others, counts = (None, None) if compressed is None else (key_arrays(compressed), compressed.counts)
+    operands, structure = jax.tree.flatten(_Inputs(q, key_arrays(window), others, counts, sinks, rotation, shares))
     outputs = [jax.ShapeDtypeStruct(q.shape, q.dtype)]
     if shares is not None:
         outputs.append(jax.ShapeDtypeStruct((2 * workers, heads, WIDTH), q.dtype))
         outputs.append(jax.ShapeDtypeStruct((2 * workers, heads), jnp.float32))
 
     def sparse_attention(*refs: Ref, **scratch: Ref) -> None:
-        inputs, shared = structure.unflatten(refs[: len(operands)]), _Shared(**scratch)
+        inputs, shared = jax.tree.unflatten(structure, refs[: len(operands)]), _Shared(**scratch)
         out, parts, log_totals = (*refs[len(operands) :], None, None)[:3]
         role = lax.axis_index("role")
-        if PDL:
-            plgpu.griddepcontrol_wait()
 
         @pl.when(role == 0)
         def _() -> None:
-            plgpu.set_max_registers(REGS[0], action="decrease")
+            plgpu.set_max_registers(_GATHER_REGISTERS, action="decrease")
             _gather(inputs, shared, _Share.load(inputs, workers))
 
         @pl.when(role == 1)
         def _() -> None:
-            plgpu.set_max_registers(REGS[1], action="decrease")
+            plgpu.set_max_registers(_SCORE_REGISTERS, action="decrease")
             _score(inputs, shared, _Share.load(inputs, workers), log_totals, eps)
 
         @pl.when(role >= 2)
         def _() -> None:
-            plgpu.set_max_registers(REGS[2], action="increase")
+            plgpu.set_max_registers(_ACCUMULATE_REGISTERS, action="increase")
             _accumulate(inputs, shared, _Share.load(inputs, workers), role - 2, out, parts)
 
     return plgpu.kernel(
@@ -327,6 +355,9 @@ def attend(
         num_threads=4,
         thread_name="role",
         compiler_params=plgpu.CompilerParams(
-            approx_math=True, unsafe_no_auto_barriers=True, lowering_semantics=plgpu.LoweringSemantics.Lane, **PARAMS
+            approx_math=True,
+            reduction_scratch_bytes=0,
+            unsafe_no_auto_barriers=True,
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),
     )(*operands)

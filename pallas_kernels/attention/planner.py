@@ -10,7 +10,9 @@ from pallas_kernels.backend import Gpu
 type Kernel = Literal["pallas", "triton"]
 
 MAX_SPLITS = 64  # past this, reading the parts back costs more than the shorter stretches save
-_MERGE_KEYS = 192  # the merge takes about as long as a block does over this many keys
+# What cutting tokens costs on an H100, in keys that a block could have attended to instead: when each block keeps to
+# one token, and when blocks straddle tokens, so that nearly every result is written, read and written again.
+_ALIGNED_CUT_KEYS, _STRADDLING_CUT_KEYS = 128, 384
 _REGISTERS_PER_SM = 65536
 
 
@@ -76,24 +78,28 @@ def occupancy(kernel: Kernel, config: AttentionConfig, shape: Shape, gpu: Gpu) -
     return Occupancy(blocks, blocks * config.warps, workers, busiest * config.key_block, min(fill, 1.0))
 
 
-def _triton_blocks(shape: Shape, gpu: Gpu) -> AttentionConfig:
-    """The largest blocks that fit. Each has 8 warps, or shares its SM: 4 alone cannot hide the gather's latency."""
-    for head_block, key_block, stages in ((64, 32, 3), (32, 32, 2), (16, 32, 2), (16, 16, 2)):
-        config = AttentionConfig(1, head_block, key_block, 8, stages)
-        has_wgmma = gpu.compute_capability == 90
-        wasteful = head_block >= 2 * max(shape.heads, 16) or (head_block == 64 and not has_wgmma)
-        if not wasteful and shared_memory(config, shape.width) <= gpu.shared_memory:
-            break
-    return config
+def candidates(kernel: Kernel, shape: Shape, gpu: Gpu) -> list[AttentionConfig]:
+    """The configs worth timing, with the largest blocks first.
+
+    A Triton block has 8 warps: one this size has its SM to itself, and 4 could not hide the gather's latency.
+    """
+    blocks = [AttentionConfig()]
+    if kernel == "triton":
+        most_heads = 64 if gpu.compute_capability == 90 else 32  # without wgmma, the query takes registers too
+        sizes = ((64, 64), (64, 32), (32, 32), (16, 32), (16, 16))
+        blocks = [AttentionConfig(1, heads, keys, 8, 2) for heads, keys in sizes if heads <= most_heads]
+        blocks = [c for c in blocks if c.head_block < 2 * max(shape.heads, 16)]
+        blocks = [c for c in blocks if shared_memory(c, shape.width) <= gpu.shared_memory][:2]
+    return [dataclasses.replace(config, splits=splits) for config in blocks for splits in (1, MAX_SPLITS)]
 
 
 def choose(kernel: Kernel, shape: Shape, gpu: Gpu) -> AttentionConfig:
     """Keeps tokens whole unless the idle part of the last wave, or unequal lengths, can cost more than a merge."""
-    whole = AttentionConfig() if kernel == "pallas" else _triton_blocks(shape, gpu)
-    cut = dataclasses.replace(whole, splits=MAX_SPLITS)
-    whole_keys, cut_keys = (occupancy(kernel, c, shape, gpu).keys_per_worker for c in (whole, cut))
+    whole, cut = candidates(kernel, shape, gpu)[:2]
+    before, after = (occupancy(kernel, config, shape, gpu) for config in (whole, cut))
+    cost = _ALIGNED_CUT_KEYS if 2 * shape.tokens <= after.workers else _STRADDLING_CUT_KEYS
     # A list many times the window is sized for the longest context: real counts then differ, and whole tokens would
     # leave the GPU waiting for the longest.
     unequal = shape.compressed > 8 * shape.window
-    saves = whole_keys - cut_keys > max(_MERGE_KEYS, whole_keys // 25)
+    saves = before.keys_per_worker - after.keys_per_worker > max(cost, before.keys_per_worker // 25)
     return cut if unequal or saves else whole

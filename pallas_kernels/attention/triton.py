@@ -1,6 +1,6 @@
 """Sparse attention in Triton, for any recent NVIDIA GPU, and the merge that both GPU kernels use."""
 
-# mypy: disable-error-code="no-untyped-def"
+# mypy: disable-error-code="no-untyped-def, assignment"
 
 import functools
 
@@ -136,7 +136,7 @@ def attend(
     gpu: Gpu,
     eps: float,
 ) -> tuple[Array, ...]:
-    """The output, the parts of the tokens that `shares` cut, and the log2 of those parts' totals."""
+    """The output, the parts of the tokens that `shares` cuts, and the log2 of those parts' totals."""
     tokens, heads, width = q.shape
     others = compressed or window
     workers, slots = (tokens, 1) if shares is None else (len(shares), 2 * len(shares))
@@ -149,7 +149,11 @@ def attend(
         others.counts if shares is None else shares,
         others.counts,
         *(a for a in key_arrays if a is not None),
-        out=(q, jax.ShapeDtypeStruct((slots, heads, width), q.dtype), jax.ShapeDtypeStruct((slots, heads), jnp.float32)),
+        out=(
+            q,
+            jax.ShapeDtypeStruct((slots, heads, width), q.dtype),
+            jax.ShapeDtypeStruct((slots, heads), jnp.float32),
+        ),
         grid=(workers * triton.cdiv(heads, config.head_block),),
         gpu=gpu,
         num_warps=config.warps,

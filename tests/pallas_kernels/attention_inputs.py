@@ -14,7 +14,9 @@ ROWS, ROTARY = 700, 64
 def packed_pool(rng, width, exponents):
     """Three layers of NaN bits, with real rows at the odd places of the middle one; and that layer's values."""
     plain = width - ROTARY
-    codes = (rng.standard_normal((ROWS, plain)) * 64 * rng.choice([1, 1e-4], (ROWS, plain), p=[0.9, 0.1])).clip(-448, 448)
+    codes = (rng.standard_normal((ROWS, plain)) * 64 * rng.choice([1, 1e-4], (ROWS, plain), p=[0.9, 0.1])).clip(
+        -448, 448
+    )
     codes = codes.astype(ml_dtypes.float8_e4m3fn)
     scales = rng.integers(*exponents, (ROWS, 8), np.uint8, endpoint=True)
     rotary = (rng.standard_normal((ROWS, ROTARY)) * 2.0 ** (exponents[1] - 122)).astype(ml_dtypes.bfloat16)
@@ -26,7 +28,9 @@ def packed_pool(rng, width, exponents):
     return pool, np.concatenate([values, rotary.astype(np.float64)], 1)
 
 
-def make_problem(window_counts, counts, *, keys, window=128, heads=64, width=512, exponents=(120, 122), fused=True):
+def make_problem(
+    window_counts, counts, *, keys, window=128, heads=64, width=512, exponents=(120, 122), fused=True, sharpness=1
+):
     """The op's arguments and the result that they should give. Tokens without keys have NaN queries."""
     rng, tokens = np.random.default_rng(0), len(window_counts)
     key_sets, values = [], [[] for _ in range(tokens)]
@@ -37,7 +41,7 @@ def make_problem(window_counts, counts, *, keys, window=128, heads=64, width=512
         key_sets.append(Keys(pool, np.int32(1), jnp.asarray(indices), jnp.asarray(np.array(sizes, np.int32))))
         for token, chosen in enumerate(indices):
             values[token].append(rows[chosen[chosen >= 0]])
-    size = 3 if fused else 2.0 ** (122 - exponents[1])
+    size = 3 if fused else sharpness * 2.0 ** (122 - exponents[1])
     q = (rng.standard_normal((tokens, heads, width), np.float32) * size).astype(ml_dtypes.bfloat16)
     sinks = 3 * rng.standard_normal((3, heads), np.float32)
     sinks[:, 1] = -np.inf
@@ -69,4 +73,6 @@ def assert_close(got, expected, tolerance=6.7e-3):
     errors = np.linalg.norm(np.asarray(got).astype(np.float64) - expected, axis=(1, 2))
     bounds = tolerance * np.linalg.norm(expected, axis=(1, 2))
     wrong = np.flatnonzero(~(errors <= bounds))
-    assert not len(wrong), f"tokens {wrong[:8]} of {len(wrong)} are off by {errors[wrong[:8]]}, past {bounds[wrong[:8]]}"
+    assert not len(wrong), (
+        f"tokens {wrong[:8]} of {len(wrong)} are off by {errors[wrong[:8]]}, past {bounds[wrong[:8]]}"
+    )

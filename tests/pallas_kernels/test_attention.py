@@ -39,9 +39,9 @@ def run(name, arguments, *, sm_count=None, **options):
 
 
 @pytest.mark.parametrize("name", BACKENDS)
-@pytest.mark.parametrize(("splits", "sm_count"), [(1, 2), (64, 4), (64, 24)])
+@pytest.mark.parametrize(("splits", "sm_count"), [(1, 2), (64, 4), (64, 12)])
 def test_ragged_tokens(name, splits, sm_count):
-    arguments, expected = make_problem(**RAGGED)
+    arguments, expected = make_problem(**RAGGED, heads=32 if name == "triton" else 64)
     assert_close(run(name, arguments, sm_count=sm_count, config=make_config(name, splits)), expected)
 
 
@@ -62,6 +62,12 @@ def test_extreme_scales(name):
     for exponents in [(20, 24), (100, 140), (200, 204)]:
         arguments, expected = make_problem([32], [20], keys=32, window=32, heads=16, exponents=exponents, fused=False)
         assert_close(run(name, arguments), expected)
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+def test_maximum_that_leaps_from_tile_to_tile(name):
+    arguments, expected = make_problem([128], [200], keys=200, heads=16, fused=False, sharpness=40)
+    assert_close(run(name, arguments, config=make_config(name, 1)), expected)
 
 
 @pytest.mark.parametrize("name", ON_GPU)
@@ -139,7 +145,9 @@ def test_pallas_lowers_for_cuda(tokens, keys, heads):
     ids=lambda device: f"sm{device.compute_capability}",
 )
 def test_triton_compiles_within_shared_memory(device):
-    kernels = triton_cpu().compile_launches(functools.partial(attend, backend=Backend("triton", device)), *shapes(2, 512))
+    kernels = triton_cpu().compile_launches(
+        functools.partial(attend, backend=Backend("triton", device)), *shapes(2, 512)
+    )
     assert [kernel.name for kernel in kernels] == ["sparse_attention", "merge_attention"]
 
 

@@ -1,0 +1,187 @@
+"""The attention benchmark's inputs, and its rows of `bench/results/kernels.json`."""
+
+import dataclasses
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl import logging
+
+from bench import timing
+from pallas_kernels.attention import AttentionConfig, Keys, make_schedule, sparse_attention
+from pallas_kernels.attention.planner import Shape
+from pallas_kernels.backend import Backend, resolve
+from pallas_kernels.pools import LatentPool
+
+LAYERS, ROWS, WINDOW, WIDTH = 4, 2**18, 128, 512
+BYTES_PER_SECOND, FLOPS = 3.0e12, 800e12  # an H100's copy bandwidth and bf16 rate
+_CHECKED_AT_ONCE = 128
+
+type Inputs = tuple[Any, ...]  # q, window, compressed, sinks, rotation
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """`decode`: a request per token, with compressed rows all over the pool. `prefill`: one request's last tokens."""
+
+    name: str
+    tokens: int
+    phase: Literal["decode", "prefill"] = "decode"
+    compressed: int = 512  # the width of the list
+    counts: tuple[int, ...] | None = None  # repeated over the tokens; by default the list is full
+    heads: int = 64
+    fused: bool = False  # with the query's norm and both rotations, which FlashMLA leaves to its caller
+    triton: bool = False
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.tokens, self.heads, WIDTH, WINDOW, self.compressed)
+
+    def all_counts(self) -> np.ndarray:
+        return np.resize(np.array(self.counts or [self.compressed], np.int32), self.tokens)
+
+    def floor_us(self) -> float:
+        keys = WINDOW * self.tokens + int(self.all_counts().sum())
+        moved = 4 * self.tokens * self.heads * WIDTH + (584 * keys if self.phase == "decode" else 0)
+        return 1e6 * max(moved / BYTES_PER_SECOND, 4 * keys * self.heads * WIDTH / FLOPS)
+
+
+BATCHES = (1, 4, 10, 16, 32, 48, 64, 72, 80, 96, 112, 128, 136, 160, 192, 224, 256)
+CASES = (
+    *(Case(f"attention/T={tokens}", tokens) for tokens in BATCHES),
+    *(Case(f"attention_fused/T={tokens}", tokens, fused=True) for tokens in (10, 128)),
+    Case("attention_ratio128_8K/T=32", 32, compressed=8192, counts=(64,)),
+    Case("attention_ratio128_1M/T=1", 1, compressed=8192),
+    Case("attention_unequal/T=32", 32, compressed=8192, counts=(8192, 0, 64, 256, 16, 1024, 64, 8)),
+    Case("attention_pro/T=64", 64, compressed=1024, heads=128),
+    Case("attention_prefill/T=4096", 4096, "prefill"),
+    Case("attention_prefill_fused/T=4096", 4096, "prefill", fused=True),
+    *(Case(f"triton/attention/T={tokens}", tokens, triton=True) for tokens in (1, 10, 32, 80, 128)),
+    Case("triton/attention_prefill/T=4096", 4096, "prefill", triton=True),
+)
+
+
+@functools.cache
+def pools() -> tuple[LatentPool, LatentPool]:
+    def make(seed: int) -> LatentPool:
+        rng, distinct = np.random.default_rng(seed), 4099  # a prime, so that a wrong stride reads other values
+        codes = (rng.standard_normal((distinct, 448), np.float32) * 64).astype(jnp.float8_e4m3fn).view(np.uint8)
+        rotary = rng.standard_normal((distinct, 64), np.float32).astype(jnp.bfloat16).view(np.uint8)
+        scales = rng.integers(120, 123, (distinct, 8), np.uint8)
+        return _repeat_rows(LatentPool(jnp.asarray(np.concatenate([codes, rotary], 1)), jnp.asarray(scales), True))
+
+    return make(0), make(1)
+
+
+@jax.jit
+def _repeat_rows(pool: LatentPool) -> LatentPool:
+    return jax.tree.map(lambda x: x[jnp.arange(LAYERS * ROWS).reshape(LAYERS, ROWS) % len(x)], pool)
+
+
+def _queries(case: Case, rng: np.random.Generator) -> jax.Array:
+    some = rng.standard_normal((min(case.tokens, 17), case.heads, WIDTH), np.float32).astype(jnp.bfloat16)
+    return jax.device_put(some.view(np.uint16)[np.arange(case.tokens) % len(some)].view(jnp.bfloat16))
+
+
+def _indices(case: Case, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    if case.phase == "decode":
+        starts = rng.permutation(ROWS // WINDOW)[: case.tokens] * WINDOW
+        compressed = rng.integers(ROWS, size=(case.tokens, case.compressed))
+    else:
+        starts = np.arange(case.tokens)
+        visible = max(2048, case.compressed)  # the ratio-4 rows of an 8K context
+        compressed = rng.random((case.tokens, visible), np.float32).argsort(1)[:, : case.compressed]
+    compressed = np.where(np.arange(case.compressed) < case.all_counts()[:, None], compressed, -1)
+    return (starts[:, None] + np.arange(WINDOW)).astype(np.int32), compressed.astype(np.int32)
+
+
+@functools.lru_cache(maxsize=1)
+def input_sets(case: Case) -> list[Inputs]:
+    """Enough calls that no row is still in L2 when it is next read, as between two steps of the model."""
+    rng = np.random.default_rng(0)
+    calls = 2 if case.phase == "prefill" else int(np.clip(50 / case.floor_us(), 8, 128))
+    sinks = jax.device_put(rng.standard_normal((LAYERS, case.heads), np.float32))
+    angles = rng.uniform(0, 2 * np.pi, (case.tokens, 32)).astype(np.float32)
+    rotation = jax.device_put(np.stack([np.cos(angles), np.sin(angles)], 1)) if case.fused else None
+    counts = jax.device_put((np.full(case.tokens, WINDOW, np.int32), case.all_counts()))
+    queries = [_queries(case, rng) for _ in range(min(calls, LAYERS))]
+    sets = []
+    for call in range(calls):
+        if (layer := call % LAYERS) == 0:
+            indices = jax.device_put(_indices(case, rng))
+        window, compressed = (Keys(*k) for k in zip(pools(), (layer, layer), indices, counts, strict=True))
+        sets.append((queries[layer], window, compressed if case.compressed else None, sinks, rotation))
+    return sets
+
+
+@jax.jit
+def _exact(q: jax.Array, window: Keys, compressed: Keys | None, sinks: jax.Array, rotation: Any) -> jax.Array:
+    return sparse_attention(q.astype(jnp.float32), window, compressed, sinks, rotation=rotation, backend="xla")
+
+
+@functools.lru_cache(maxsize=1)
+def _expected(case: Case) -> np.ndarray:
+    """The float32 result of the second input set, in batches of one size so that the reference compiles once."""
+    q, window, compressed, sinks, rotation = input_sets(case)[1]
+    results = []
+    for start in range(0, case.tokens, _CHECKED_AT_ONCE):
+
+        def cut(x: Any, start: int = start) -> Any:
+            return None if x is None else np.asarray(x).take(range(start, start + _CHECKED_AT_ONCE), 0, mode="clip")
+
+        key_sets = [k and Keys(k.pool, k.layer, cut(k.indices), cut(k.counts)) for k in (window, compressed)]
+        results.append(_exact(cut(q), *key_sets, sinks, cut(rotation)))
+    return np.concatenate(results)[: case.tokens]
+
+
+def error(case: Case, got: Any) -> float:
+    """Relative to the reference, of a result for the second input set."""
+    expected = _expected(case)
+    return float(
+        np.linalg.norm(np.asarray(got, np.float32).reshape(expected.shape) - expected) / np.linalg.norm(expected)
+    )
+
+
+def prepare(case: Case, backend: Backend, config: AttentionConfig | None = None) -> tuple[float, timing.Timer]:
+    """The kernel's error against the float32 reference, and a timer. The schedule is made beforehand, as per step."""
+    options: dict[str, Any] = {"backend": backend, "config": config}
+    sizes: dict[str, Any] = {"heads": case.heads, "width": WIDTH, "window": WINDOW, "compressed": case.compressed}
+    schedule = make_schedule(jnp.asarray(case.all_counts()), **sizes, **options)
+
+    @jax.jit
+    def attend(q: jax.Array, window: Keys, compressed: Keys, sinks: jax.Array, rotation: Any, schedule: Any) -> Any:
+        return sparse_attention(q, window, compressed, sinks, rotation=rotation, schedule=schedule, **options)
+
+    sets = [(*inputs, schedule) for inputs in input_sets(case)]
+    return error(case, attend(*sets[1])), timing.prepare(attend, sets)
+
+
+def rows(selected: Callable[[str], Any] = bool) -> list[timing.Row]:
+    """Measures the cases whose names are `selected`, beside FlashMLA if it is installed."""
+    has_peer = importlib.util.find_spec("flash_mla") is not None
+    if not has_peer:
+        logging.warning("FlashMLA is not installed, so attention has no peer")
+    results, timers = [], []
+
+    def add(row: timing.Row, prefix: str, error: float, timer: timing.Timer) -> None:
+        if not error <= timing.MAX_RELATIVE_ERROR:
+            raise ArithmeticError(f"{row['case']} is wrong: its {prefix}error is {error:.2e}")
+        row[f"{prefix}error"] = round(error, 6)
+        timers.append((row, f"{prefix}us", timer))
+
+    for case in (case for case in CASES if selected(case.name)):
+        row: timing.Row = {"case": case.name, "floor_us": round(case.floor_us(), 2)}
+        add(row, "", *prepare(case, resolve("triton" if case.triton else "auto")))
+        if has_peer and not case.fused and not case.triton:
+            from bench import flash_mla_peer
+
+            row["peer"] = "FlashMLA"
+            add(row, "peer_", *flash_mla_peer.prepare(case))
+        results.append(row)
+    for (row, column, _), seconds in zip(timers, timing.device_seconds([t for *_, t in timers]), strict=True):
+        row[column] = round(1e6 * seconds, 2)
+    return results
