@@ -9,7 +9,8 @@ if TYPE_CHECKING:
     from dsv4jax.config import Config
     from dsv4jax.engine.engine import Engine
     from dsv4jax.engine.request import Result, SamplingParams
-    from dsv4jax.model.model import Model, Output
+    from dsv4jax.model.model import Model
+    from dsv4jax.model.sequences import Output
 
 __all__ = ["Config", "Engine", "Model", "Output", "Result", "SamplingParams", "load", "save"]
 
@@ -18,7 +19,7 @@ _HOMES = {
     "Config": "config",
     "Engine": "engine.engine",
     "Model": "model.model",
-    "Output": "model.model",
+    "Output": "model.sequences",
     "Result": "engine.request",
     "SamplingParams": "engine.request",
     "load": "checkpoint.load",

@@ -34,3 +34,13 @@ def golden(tmp_path_factory):
     from tests.golden.case import Case
 
     return functools.cache(lambda name: Case(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="module")
+def quick_compiles():
+    """For modules that spend their time compiling programs which run once or twice."""
+    import jax
+
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)

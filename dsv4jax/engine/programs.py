@@ -62,7 +62,7 @@ def step(
     )
     # `words` moves every step, and a kernel whose input moves is recorded into the CUDA graph again.
     batch, rows = lax.optimization_barrier((batch, rows))
-    hidden, experts, cache = model.step(batch, state.cache)
+    hidden, experts, cache, *_ = model.step(batch, state.cache)
     logits = model.logits(hidden[rows[:, 0]])
     with jax.named_scope("sampling"):
         drawn = sampling.draw(logits, Settings.decode(rows[:, 3:]), rows[:, 2])

@@ -4,7 +4,7 @@ import dataclasses
 
 import jax
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int32
 
 from dsv4jax.cache.batch import Addresses
 from dsv4jax.cache.cache import Cache
@@ -28,9 +28,16 @@ class Attention(nnx.Module):
         self.long_range = nnx.Dict({str(r): LongRange(setup, weights, r) for r in setup.config.compressed_layers})
 
     def __call__(
-        self, x: Float[Array, "tokens hidden"], at: Addresses, cache: Cache, ratio: int, layer: Layer, nth: Layer
-    ) -> tuple[Float[Array, "tokens hidden"], Cache]:
-        """`layer` is the `nth` of its `ratio`."""
+        self,
+        x: Float[Array, "tokens hidden"],
+        at: Addresses,
+        cache: Cache,
+        ratio: int,
+        layer: Layer,
+        nth: Layer,
+        rows: Int32[Array, "tokens entries"] | None = None,
+    ) -> tuple[Float[Array, "tokens hidden"], Cache, Int32[Array, "tokens entries"] | None]:
+        """`layer` is the `nth` of its `ratio`. Also returns the compressed rows that it read: `rows`, if given."""
         config, backend, tokens = self.setup.config, self.setup.backend, len(x)
         rotation = at.compressed[ratio].rotation if ratio else at.rotation
         with jax.named_scope("qkv"):
@@ -49,6 +56,7 @@ class Attention(nnx.Module):
         far, pools = None, dict(cache.compressed)
         if ratio:
             far, pools[ratio] = self.long_range[str(ratio)](x, query_latent, at.compressed[ratio], pools[ratio], nth)
+            far = far if rows is None else dataclasses.replace(far, indices=rows)
         with jax.named_scope("attention"):
             near = Keys(window, layer, at.window_reads, at.window_counts)
             heads = sparse_attention(
@@ -63,4 +71,4 @@ class Attention(nnx.Module):
             )
         with jax.named_scope("attention_output"):
             y = self.wo_b(self.wo_a(heads.reshape(tokens, config.o_groups, -1), layer).reshape(tokens, -1), layer)
-        return y, dataclasses.replace(cache, window=window, compressed=pools)
+        return y, dataclasses.replace(cache, window=window, compressed=pools), far.indices if far else None

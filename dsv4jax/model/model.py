@@ -1,26 +1,25 @@
 """DeepSeek-V4: the loop over layers, and the call on whole sequences."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Float32, Int, Int32
+from jaxtyping import Array, Float, Float32, Int32
 from tokenizers import Tokenizer
 
 from dsv4jax.cache.batch import Addresses, Batch, address
-from dsv4jax.cache.cache import Cache, Capacity
-from dsv4jax.cache.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS
-from dsv4jax.config import Config
+from dsv4jax.cache.cache import Cache
+from dsv4jax.config import SPARSE_RATIO, Config
 from dsv4jax.model.attention import Attention
+from dsv4jax.model.inputs import Rows, check_inputs
 from dsv4jax.model.mhc import HyperConnection, spread
 from dsv4jax.model.moe import MoE
-from dsv4jax.model.parts import Linear, Setup, Weights
-from dsv4jax.parallel.mesh import BY_REQUEST, weight_specs
+from dsv4jax.model.parts import Linear, Probe, Setup, Weights
+from dsv4jax.model.sequences import Output, Wanted, run_sequences
 from pallas_kernels.mhc import Residual
 
 # The list holds each layer's index, and its place among the layers of its ratio. Carried rather than sliced from a
@@ -28,14 +27,12 @@ from pallas_kernels.mhc import Residual
 type _Carry = tuple[Residual, Cache, list[tuple[Array, Array]]]
 
 
-class Output(NamedTuple):
-    logits: Float32[Array, "batch length vocabulary"]
-
-
 class StepResult(NamedTuple):
     hidden: Float[Array, "tokens hidden"]  # collapsed and normalised, ready for `Model.logits`
     experts: Int32[Array, "layers tokens k"]
     cache: Cache
+    streams: Float[Array, "layers+1 tokens streams hidden"] | None = None  # these two if a `Probe` asks
+    rows: Int32[Array, "sparse_layers tokens entries"] | None = None
 
 
 class Model(nnx.Module):
@@ -55,54 +52,80 @@ class Model(nnx.Module):
     def config(self) -> Config:
         return self.setup.config
 
-    def __call__(self, tokens: Int[ArrayLike, "batch length"]) -> Output:
-        """The logits that follow every token of each sequence. Sequences are dealt out over the mesh."""
-        ids = tokens if isinstance(tokens, jax.core.Tracer) else np.asarray(tokens)
-        if ids.ndim != 2 or not jnp.issubdtype(ids.dtype, jnp.integer):
-            raise ValueError(f"tokens must be integers of shape [batch, length], not {ids.dtype}{list(ids.shape)}")
-        if ids.shape[1] > self.config.max_position_embeddings:
-            raise ValueError(
-                f"{ids.shape[1]} tokens exceed the model's {self.config.max_position_embeddings} positions"
-            )
-        if not ids.size:
-            return Output(jnp.zeros((*ids.shape, self.config.vocab_size), jnp.float32))
-        if isinstance(ids, np.ndarray) and (outside := ids[(ids < 0) | (ids >= self.config.vocab_size)]).size:
-            raise ValueError(f"token id {outside[0]} is outside the vocabulary of {self.config.vocab_size}")
-        return Output(_run_sequences(self, ids.astype(jnp.int32)))
+    def __call__(
+        self,
+        tokens: Rows,
+        lengths: Rows | None = None,
+        *,
+        experts: Rows | None = None,
+        selections: Rows | None = None,
+        return_streams: bool = False,
+        return_experts: bool = False,
+        return_selections: bool = False,
+    ) -> Output:
+        """The logits that follow every token. Works under `jit` and `grad`; sequences are dealt out over the mesh.
 
-    def step(self, batch: Batch, cache: Cache) -> StepResult:
+        Args:
+            tokens: int[batch, length], or a list of sequences of any lengths.
+            lengths: int[batch]; what follows a sequence's length is ignored.
+            experts: replaces the router's choices, and is shaped as in `Output`. A token with -1 is routed as usual.
+            selections: replaces the indexer's choices, and is shaped as in `Output`.
+        """
+        inputs = check_inputs(self.config, tokens, lengths, experts, selections)
+        wanted = Wanted(return_streams, return_experts, return_selections)
+        if inputs.tokens.size:
+            return run_sequences(self, inputs, wanted)
+        one = run_sequences.eval_shape(self, check_inputs(self.config, [[0]], None, None, None), wanted)
+        return jax.tree.map(lambda x: jnp.zeros(inputs.tokens.shape + x.shape[2:], x.dtype), one)
+
+    def step(self, batch: Batch, cache: Cache, probe: Probe | None = None) -> StepResult:
         """Runs one device's tokens through every layer. Call it inside `shard_map` over the model's mesh."""
         with jax.named_scope("addresses"):
             at, cache = address(self.config, batch, cache, self.setup.backend)
-        ratios, chosen = self.config.ratios, []
+        ratios, records = self.config.ratios, []
         residual = spread(self.embed[...][batch.tokens], self.config.hc_mult)
         for first, pattern, repeats in repeating_runs(ratios):
             places = [(i, ratios[:i].count(ratios[i])) for i in range(first, first + len(pattern))]
             carry = residual, cache, jax.tree.map(jnp.int32, places)
-            (residual, cache, _), experts = lax.scan(
-                functools.partial(self._layers, at, pattern), carry, length=repeats
-            )
-            chosen.append(experts.reshape(-1, *experts.shape[2:]))
+            layers: Callable[..., Any] = functools.partial(self._layers, at, pattern, probe or Probe())
+            if probe and self.setup.backend.name == "xla":
+                layers = jax.checkpoint(layers)  # or a gradient would keep every layer's weights, expanded
+            (residual, cache, _), record = lax.scan(layers, carry, length=repeats)
+            records.append(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), record))
         with jax.named_scope("mhc"):
-            return StepResult(self.hc_head(residual, 0).branch, jnp.concatenate(chosen), cache)
+            residual = self.hc_head(residual, 0)
+        if probe and probe.keep_streams:
+            records.append((None, residual.streams[None], None))
+        experts, *optional = ([x for x in kind if x is not None] for kind in zip(*records, strict=True))
+        streams, rows = (jnp.concatenate(arrays) if arrays else None for arrays in optional)
+        return StepResult(residual.branch, jnp.concatenate(experts), cache, streams, rows)
 
     def logits(self, hidden: Float[Array, "tokens hidden"]) -> Float32[Array, "tokens vocabulary"]:
         with jax.named_scope("head"):
             return self.head(hidden, 0, dtype=jnp.float32)
 
-    def _layers(self, at: Addresses, ratios: Sequence[int], carry: _Carry, _: None) -> tuple[_Carry, Array]:
-        (residual, cache, places), chosen, following = carry, [], []
+    def _layers(
+        self, at: Addresses, ratios: Sequence[int], probe: Probe, carry: _Carry, _: None
+    ) -> tuple[_Carry, tuple[Array | None, ...]]:
+        """Also returns each layer's experts, and whichever of its streams and selected rows the probe keeps."""
+        (residual, cache, places), following = carry, []
+        chosen, streams, selected = [], [], []
         for ratio, (layer, nth) in zip(ratios, places, strict=True):
             with jax.named_scope("mhc"):
                 residual = self.hc_attn(residual, layer)
-            y, cache = self.attn(residual.branch, at, cache, ratio, layer, nth)
+            given = probe.rows[nth] if ratio == SPARSE_RATIO and probe.rows is not None else None
+            y, cache, rows = self.attn(residual.branch, at, cache, ratio, layer, nth, given)
+            streams += [residual.streams] if probe.keep_streams else []
+            selected += [rows] if probe.keep_rows and ratio == SPARSE_RATIO else []
             with jax.named_scope("mhc"):
                 residual = self.hc_ffn(residual._replace(branch=y), layer)
-            y, experts = self.ffn(residual.branch, at.token_ids, layer)
+            given = None if probe.experts is None else probe.experts[layer]
+            y, experts = self.ffn(residual.branch, at.token_ids, layer, given)
             residual = residual._replace(branch=y)
             chosen.append(experts)
             following.append((layer + len(ratios), nth + ratios.count(ratio)))
-        return (residual, cache, following), jnp.stack(chosen)
+        record = tuple(jnp.stack(kind) if kind else None for kind in (chosen, streams, selected))
+        return (residual, cache, following), record
 
 
 def repeating_runs(ratios: tuple[int, ...]) -> Iterator[tuple[int, tuple[int, ...], int]]:
@@ -119,28 +142,3 @@ def repeating_runs(ratios: tuple[int, ...]) -> Iterator[tuple[int, tuple[int, ..
                 pattern, repeats = rest[:period], count
         yield first, pattern, repeats
         first += repeats * len(pattern)
-
-
-@jax.jit
-def _run_sequences(model: Model, tokens: Array) -> Array:
-    """One step over a cache of its own, in which each sequence has consecutive pages."""
-    setup, (count, length) = model.setup, tokens.shape
-    share, pages, blocks = -(-count // setup.mesh.size), -(-length // PAGE_TOKENS), -(-length // WINDOW_BLOCK_TOKENS)
-    capacity = Capacity(share, share * pages, share * blocks, length)
-
-    def on_device(model: Model, tokens: Array, positions: Array) -> Array:
-        slots, positions = jnp.repeat(jnp.arange(share), length), positions.ravel()
-        page_ids, block_ids = (
-            slots * pages + positions // PAGE_TOKENS,
-            slots * blocks + positions // WINDOW_BLOCK_TOKENS,
-        )
-        packed = setup.quantize_cache and setup.backend.name != "xla"
-        cache = Cache.zeros(setup.config, capacity, setup.dtype, quantized=setup.quantize_cache, packed=packed)
-        hidden = model.step(Batch(tokens.ravel(), positions, slots, page_ids, block_ids), cache).hidden
-        return model.logits(hidden).reshape(share, length, -1)
-
-    padding = ((0, share * setup.mesh.size - count), (0, 0))
-    positions = jnp.pad(jnp.broadcast_to(jnp.arange(length), tokens.shape), padding, constant_values=-1)
-    specs = (weight_specs(model), BY_REQUEST, BY_REQUEST)
-    run = jax.shard_map(on_device, mesh=setup.mesh, in_specs=specs, out_specs=BY_REQUEST, check_vma=False)
-    return run(model, jnp.pad(tokens, padding), positions)[:count]

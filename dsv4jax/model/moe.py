@@ -11,6 +11,7 @@ from dsv4jax.model.parts import Fixed, Linear, Setup, Weights
 from pallas_kernels.experts import routed_experts
 from pallas_kernels.pools import Layer
 from pallas_kernels.router import route
+from pallas_kernels.router.reference import weigh
 
 
 class MoE(nnx.Module):
@@ -25,13 +26,18 @@ class MoE(nnx.Module):
         self.w2 = Linear(setup, weights["ffn.w2"])
 
     def __call__(
-        self, x: Float[Array, "tokens hidden"], token_ids: Int32[Array, "tokens"], layer: Layer
+        self,
+        x: Float[Array, "tokens hidden"],
+        token_ids: Int32[Array, "tokens"],
+        layer: Layer,
+        given: Int32[Array, "tokens k"] | None = None,
     ) -> tuple[Float[Array, "tokens hidden"], Int32[Array, "tokens k"]]:
-        """Returns the output, and the experts that each token chose."""
+        """Returns the output, and the experts that each token chose: those `given`, unless one of them is -1."""
         setup = self.setup
         with jax.named_scope("router"):
+            logits = self.gate(x, layer, dtype=jnp.float32)
             experts, weights = route(
-                self.gate(x, layer, dtype=jnp.float32),
+                logits,
                 token_ids,
                 self.tid2eid[...],
                 self.bias[...],
@@ -39,6 +45,9 @@ class MoE(nnx.Module):
                 scale=setup.config.routed_scaling_factor,
                 backend=setup.backend,
             )
+            if given is not None:
+                experts = jnp.where((experts >= 0) & (given >= 0).all(-1, keepdims=True), given, experts)
+                weights = weigh(logits, experts, setup.config.routed_scaling_factor)
         run_local = functools.partial(
             routed_experts,
             w13=self.w13.stack,

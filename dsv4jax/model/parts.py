@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int32
 
 from dsv4jax.config import Config
 from dsv4jax.parallel.exchange import Exchange
@@ -34,6 +34,16 @@ class Setup:
     @property
     def swiglu_limit(self) -> float:
         return float(self.config.swiglu_limit) or math.inf
+
+
+@dataclasses.dataclass(frozen=True)
+class Probe:
+    """What a step should keep beside its result, and the choices that it should take as given."""
+
+    keep_streams: bool = False
+    keep_rows: bool = False
+    experts: Int32[Array, "layers tokens k"] | None = None
+    rows: Int32[Array, "sparse_layers tokens entries"] | None = None  # of the pool, in place of the indexer's
 
 
 class Fixed(nnx.Variable):

@@ -8,12 +8,22 @@ from pallas_kernels.pools import Layer
 LINEAR_BELOW = -20.0
 
 
+def _log_scores(logits: Array) -> Array:
+    softplus = jax.nn.softplus(jnp.maximum(logits, LINEAR_BELOW))
+    return jnp.where(logits < LINEAR_BELOW, logits, jnp.log(softplus)) / 2
+
+
+def weigh(logits: Array, experts: Array, scale: float) -> Array:
+    """The weights that `route` would give to these experts, and 0 for -1."""
+    weights = scale * jax.nn.softmax(_log_scores(jnp.take_along_axis(logits, experts, 1)))
+    return jnp.where(experts >= 0, weights, 0)
+
+
 def route(
     logits: Array, token_ids: Array, table: Array, bias: Array, layer: Layer, scale: float
 ) -> tuple[Array, Array]:
     hash_layers, _, k = table.shape
-    softplus = jax.nn.softplus(jnp.maximum(logits, LINEAR_BELOW))
-    log_scores = jnp.where(logits < LINEAR_BELOW, logits, jnp.log(softplus)) / 2
+    log_scores = _log_scores(logits)
     experts = jnp.zeros((len(logits), k), jnp.int32)
     if len(bias):
         experts = lax.top_k(jnp.exp(log_scores) + bias[jnp.maximum(layer - hash_layers, 0)], k)[1]

@@ -16,7 +16,7 @@ from dsv4jax.checkpoint.resident import ResidentWeights
 from dsv4jax.checkpoint.save import convert
 from pallas_kernels import gemm
 
-pytestmark = pytest.mark.xdist_group("save")
+pytestmark = [pytest.mark.xdist_group("save"), pytest.mark.usefixtures("quick_compiles")]
 
 
 def assert_same_bits(model, expected):

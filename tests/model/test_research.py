@@ -1,0 +1,150 @@
+"""`model(tokens)` as researchers use it: unequal lengths, inspection, replay and gradients."""
+
+import logging
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import dsv4jax
+from pallas_kernels.backend import H100, Backend
+from pallas_kernels.rotary import norm, rms
+from tests.golden.case import relative_errors
+
+pytestmark = [pytest.mark.xdist_group("research"), pytest.mark.usefixtures("quick_compiles")]
+
+EVERYTHING = {"return_streams": True, "return_experts": True, "return_selections": True}
+
+
+@pytest.fixture(scope="module")
+def case(golden):
+    return golden("tiny-fp8")
+
+
+@pytest.fixture(scope="module")
+def model(case):
+    return dsv4jax.load(case.folder, 2, "float32", quantize_cache=False, backend="xla")
+
+
+@pytest.fixture(scope="module")
+def sequences(case):
+    return [case.tokens[:37], case.tokens, case.tokens[:101]]
+
+
+@pytest.fixture(scope="module")
+def out(model, sequences):
+    return jax.tree.map(np.array, model(sequences, **EVERYTHING))
+
+
+def test_unequal_lengths_give_the_reference_logits(case, sequences, out):
+    for index, length in enumerate(map(len, sequences)):
+        assert case.errors(out.logits[index, :length], quantized=False).max() < 1e-4
+        assert not out.logits[index, length:].any() and not out.streams[index, length:].any()
+        assert (out.experts[index, length:] == -1).all() and (out.selections[index, length:] == -1).all()
+
+
+def test_streams_run_from_the_embedding_to_the_head(case, model, out):
+    streams, head = out.streams[1], jax.tree.map(lambda x: np.asarray(x)[0], model.hc_head)
+    assert streams.shape == (140, 4, 4, 256)
+    np.testing.assert_array_equal(streams[:, 0, 3], np.asarray(model.embed[...])[case.tokens])
+    mix = jax.nn.sigmoid(rms(streams[:, -1].reshape(140, -1), 1e-6) @ head.fn[...].T * head.scale[...] + head.base[...])
+    hidden = norm(((mix + 1e-6)[..., None] * streams[:, -1]).sum(1), head.norm[...], 1e-6)
+    assert case.errors(hidden @ np.asarray(model.head.stack.values)[0].T, quantized=False).max() < 1e-4
+
+
+def test_choices_are_ids_that_mean_the_same_in_any_row(case, model, out):
+    np.testing.assert_array_equal(out.experts[1, :, 0], np.asarray(model.ffn.tid2eid[...])[0, case.tokens])
+    visible = np.arange(1, 141) // 4
+    np.testing.assert_array_equal((out.selections[1, :, 0] >= 0).sum(-1), np.minimum(visible, 16))
+    assert (out.selections[1, :, 0] < visible[:, None]).all()
+    np.testing.assert_array_equal(out.selections[2, :101], out.selections[1, :101])
+
+
+def test_a_replay_follows_the_choices_given(model, out, case):
+    tokens, lengths = np.tile(case.tokens, (3, 1)), np.array([37, 140, 101])
+    replay = jax.jit(lambda m, *a: m(*a[:2], experts=a[2], selections=a[3], **EVERYTHING))
+    experts, selections = out.experts.copy(), out.selections[..., ::-1].copy()
+    experts[0] = -1  # routed as usual
+    selections[0, :, :, :2] = [34, 0]  # one lies ahead, and the other is a repeat or lies ahead
+    same = replay(model, tokens, lengths, experts, selections)
+    np.testing.assert_allclose(same.logits, out.logits, atol=1e-4)
+    np.testing.assert_array_equal(same.selections, out.selections)
+
+    experts[1, 120, 2] = (experts[1, 120, 2] + 1) % 16
+    selections[2, 90] = np.arange(16)
+    edited = replay(model, tokens, lengths, experts, selections)
+    np.testing.assert_array_equal(edited.experts[1], experts[1])
+    for row, position in ((1, 120), (2, 90)):
+        errors = relative_errors(edited.logits[row, : position + 1], out.logits[row, : position + 1])
+        assert errors[:-1].max() < 1e-4 and errors[-1] > 1e-2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"tokens": [1, 2]}, r"shape \[batch, length\]"),
+        ({"tokens": [[1.5]]}, "must be integers"),
+        ({"tokens": [[1], [2, 256]]}, "token id 256"),
+        ({"tokens": [[1], [2, 3]], "lengths": [2, 2]}, r"lengths\[0\] is 2"),
+        ({"tokens": [[1]], "experts": np.zeros((1, 1, 3, 2), int)}, r"experts must have shape \[1, 1, 3, 4\]"),
+        ({"tokens": [[1]], "experts": np.full((1, 1, 3, 4), 16)}, "from -1 to 15"),
+        ({"tokens": [[1, 2], [3, 4]], "experts": [np.zeros((n, 3, 4), int) for n in (2, 1)]}, "covers 1 of 2"),
+    ],
+)
+def test_bad_arguments_name_the_cause(model, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        model(**arguments)
+
+
+def test_gradients_with_kernels_packed_weights_a_quantised_cache_and_padding(case, caplog):
+    """The H100's kernels cannot run here, so this passes only if the gradient goes through the reference."""
+    model = dsv4jax.load(
+        case.folder,
+        2,
+        "float32",
+        True,
+        Backend("pallas", H100, strict=False),
+        config_overrides={"num_hidden_layers": 2},
+    )
+    graph, params, frozen = nnx.split(model, nnx.Param, ...)
+    tokens, lengths = case.tokens[:96].reshape(3, 32), np.array([32, 0, 19])
+    experts = np.random.default_rng(0).random((3, 32, 2, 16)).argsort()[..., :4]  # fixed, so the loss has no jumps
+
+    @jax.jit
+    @jax.value_and_grad
+    def loss(params, frozen):
+        logits = nnx.merge(graph, params, frozen)(tokens, lengths, experts=experts).logits
+        return -jnp.take_along_axis(jax.nn.log_softmax(logits), np.roll(tokens, -1, 1)[..., None], -1).mean()
+
+    with caplog.at_level(logging.WARNING):
+        _, grads = loss(params, frozen)
+    assert "differentiated on XLA" in caplog.text
+    paths, leaves = zip(*jax.tree.leaves_with_path(params), strict=True)
+    names = [jax.tree_util.keystr(path, simple=True, separator=".") for path in paths]
+    grads = dict(zip(names, map(np.asarray, jax.tree.leaves(grads)), strict=True))
+    assert all(np.isfinite(grad).all() for grad in grads.values())
+    # Only the choices, which have no gradient, depend on the indexer and on the router's bias.
+    assert all(grad.any() != ("index" in name or "bias" in name) for name, grad in grads.items())
+
+    def slope(prefix, layer, step):
+        """Along the gradient, as a share of the gradient's norm."""
+        (name,) = (name for name in names if name.startswith(prefix))
+        grad = grads[name] * (np.arange(len(grads[name])) == layer)[:, None]
+        size, structure = np.linalg.norm(grad), jax.tree.structure(params)
+        ahead, behind = (
+            loss(
+                structure.unflatten(
+                    [x + s * grad / size if n == name else x for n, x in zip(names, leaves, strict=True)]
+                ),
+                frozen,
+            )[0]
+            for s in (step, -step)
+        )
+        return float(ahead - behind) / (2 * step * size)
+
+    assert slope("hc_ffn.norm", 1, 0.05) == pytest.approx(1, abs=0.01)  # through packed experts and the exchange only
+    # These act through the cache alone, whose rounding makes the loss a staircase: a long step averages over it.
+    assert slope("attn.kv_norm", 1, 1.0) == pytest.approx(1, abs=0.1)
+    assert slope("attn.long_range.4.compressor.norm", 0, 1.0) == pytest.approx(1, abs=0.1)
