@@ -9,10 +9,11 @@ if TYPE_CHECKING:
     from dsv4jax.config import Config
     from dsv4jax.engine.engine import Engine
     from dsv4jax.engine.request import Result, SamplingParams
+    from dsv4jax.model.lora import add_lora
     from dsv4jax.model.model import Model
     from dsv4jax.model.sequences import Output
 
-__all__ = ["Config", "Engine", "Model", "Output", "Result", "SamplingParams", "load", "save"]
+__all__ = ["Config", "Engine", "Model", "Output", "Result", "SamplingParams", "add_lora", "load", "save"]
 
 # Imported on first use, so that the scheduler and the server can be imported without JAX.
 _HOMES = {
@@ -22,6 +23,7 @@ _HOMES = {
     "Output": "model.sequences",
     "Result": "engine.request",
     "SamplingParams": "engine.request",
+    "add_lora": "model.lora",
     "load": "checkpoint.load",
     "save": "checkpoint.save",
 }

@@ -7,25 +7,30 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from dsv4jax.checkpoint.layout import Stack
+from dsv4jax.model.lora import Adapted
 from dsv4jax.model.model import Model
 from pallas_kernels import gemm
 
 
 class ResidentWeights:
-    """A `Source`."""
+    """A `Source`. A matrix with an adapter is merged with it, and so becomes dense."""
 
     def __init__(self, model: Model):
         self._model = model
 
     def format(self, stack: Stack) -> gemm.Format:
-        return self._find(stack).stack.format
+        linear = self._find(stack)
+        return "dense" if isinstance(linear, Adapted) else linear.stack.format
 
     def array(self, stack: Stack, layer: int) -> jax.Array:
         values = self._find(stack)[...]
         return values if stack.kind == "embedding" else values[stack.layers.index(layer)]
 
     def matrix(self, stack: Stack, layer: int, sharding: NamedSharding) -> tuple[jax.Array, ...]:
-        return _unpack(self._find(stack).stack, stack.layers.index(layer), bool(stack.groups), sharding)
+        linear, index = self._find(stack), stack.layers.index(layer)
+        if isinstance(linear, Adapted):
+            return (jax.jit(Adapted.merged)(linear, index).reshape(stack.layer_shape),)
+        return _unpack(linear.stack, index, bool(stack.groups), sharding)
 
     def _find(self, stack: Stack) -> Any:
         return functools.reduce(getattr, stack.path.split("."), self._model)

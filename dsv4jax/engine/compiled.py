@@ -57,6 +57,18 @@ class Compiled:
         self.state, *outputs = self._executables[key](weights, self.state, *inputs)
         return outputs
 
+    def set_weights(self, model: Model) -> None:
+        """Later programs run on the weights of `model`, all at once. If they do not fit, nothing changes."""
+        for name, old in vars(self._setup.config).items():
+            if (new := getattr(model.config, name)) != old:
+                raise ValueError(f"the model has {name}={new}, but the engine was compiled for {old}")
+        held, given = _describe(self._structure.unflatten(self._weights)), _describe(model)
+        for path in sorted(held.keys() | given.keys()):
+            if (new := given.get(path, "absent")) != (old := held.get(path, "absent")):
+                raise ValueError(f"{path} is {new} in the model, but {old} in the engine")
+        weights = jax.device_put(jax.tree.leaves(model), [leaf.sharding for leaf in self._weights])
+        self._weights = jax.block_until_ready(weights)
+
     def compile_all(self, keys: Iterable[Hashable], progress: bool, cache_dir: Path | None = None) -> None:
         """Tracing holds the interpreter, but XLA compiles or loads one program while the next is traced."""
         keys = [key for key in keys if key not in self._executables]
@@ -103,3 +115,11 @@ class Compiled:
 
     def _on_each_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
         return jax.shard_map(function, mesh=self._mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+
+def _describe(model: Model) -> dict[str, str]:
+    """Each array's type and shape, by its path. Packed formats differ in shape."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): f"{leaf.dtype}{list(leaf.shape)}"
+        for path, leaf in jax.tree.leaves_with_path(model)
+    }

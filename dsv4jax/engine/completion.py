@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from dsv4jax.engine.grammar import Grammar, GrammarError
 from dsv4jax.engine.job import Job
-from dsv4jax.engine.plan import Scores
+from dsv4jax.engine.plan import Experts, Scores
 from dsv4jax.engine.request import FinishReason, Result, TopLogprobs
 from dsv4jax.engine.text import TextStream
 
@@ -34,6 +36,14 @@ class Completion:
         self._started = False
         self._prompt_logprobs: list[float] = []
         self._prompt_top_logprobs: list[TopLogprobs] = []
+        self._experts: list[np.ndarray] = []
+        self._routed = 0  # tokens in `_experts`
+
+    def record_experts(self, experts: Experts) -> None:
+        """A preemption repeats positions. Their first choices stand, since those gave the reported logprobs."""
+        if len(new := experts.ids[self._routed - experts.start :]):
+            self._experts.append(new)
+            self._routed += len(new)
 
     def score_prompt(self, start: int, scores: Scores) -> None:
         """Takes the log probabilities of the tokens after position `start`, which a preemption may repeat."""
@@ -89,6 +99,8 @@ class Completion:
             result.text += self._text.flush()
             if self._text.stopped and reason == "length":
                 reason = "stop"
+        if self._experts:
+            result.experts = np.concatenate(self._experts, dtype=np.int16)
         result.finish_reason = reason
         self.finished = True
         return result

@@ -25,6 +25,7 @@ class Engine(EngineCore):
         max_queue: requests that may wait; `submit` refuses more.
         step_timeout_s: a step that takes longer fails the engine.
         prefix_cache: reuses the state of prompts seen before.
+        record_experts: gives each result its `experts`, for a transfer per step and host memory per cached token.
     """
 
     def __init__(
@@ -38,13 +39,14 @@ class Engine(EngineCore):
         max_queue: int = 4096,
         step_timeout_s: float = 120,
         prefix_cache: bool = True,
+        record_experts: bool = False,
     ):
         limits = plan_limits(model.setup, max_batch_size, max_context, chunk_size, cache_tokens)
         logger.info(
             "Each device runs %d requests of up to %d tokens, and caches %d tokens",
             limits.slots, limits.max_context, limits.pages * PAGE_TOKENS,
         )  # fmt: skip
-        self._device_runner = DeviceRunner(model, limits)
+        self._device_runner = DeviceRunner(model, limits, record_experts)
         super().__init__(
             self._device_runner,
             tokenizer=model.tokenizer,
@@ -53,6 +55,18 @@ class Engine(EngineCore):
             step_timeout_s=step_timeout_s,
             prefix_cache=prefix_cache,
         )
+
+    def update_weights(self, model: Model) -> None:
+        """Serves the weights of `model` from now on, with no compilation, and drops the prefix cache.
+
+        It must have the config, dtype, weight formats and adapters of the first model; its mesh may differ. Requests
+        that are running go on with the new weights, over the cache rows that the old ones wrote.
+        """
+        if not isinstance(model, Model):
+            raise TypeError(f"update_weights takes a Model, not {type(model).__name__}; nnx.merge makes one of a State")
+        # In this order, so that no step on the old weights can fill the prefix cache after the drop.
+        self._device_runner.run.set_weights(model)
+        self.drop_prefix_cache()
 
     def warm_up(self, progress: bool = False, cache_dir: str | os.PathLike[str] | None = None) -> None:
         """Compiles everything that a request can need. Without it, each program compiles on first use.

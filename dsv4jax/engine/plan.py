@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
-from jaxtyping import Float32, Int32
+from jaxtyping import Float32, Int32, Integer
 
 from dsv4jax.engine.request import SamplingParams
 
@@ -66,9 +66,18 @@ class Scores:
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
+class Experts:
+    """What consecutive tokens of one request chose."""
+
+    start: int
+    ids: Integer[np.ndarray, "tokens layers k"]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
 class StepOutput:
     sampled: Scores  # a row for each span, in order; meaningless where the span did not sample
     targets: dict[int, Scores]  # by the span's place in the step
+    experts: Sequence[Experts] = ()  # for each span, if the runner records them
 
 
 class PendingStep(Protocol):

@@ -49,9 +49,10 @@ class State(NamedTuple):
 
 
 def step(
-    model: Model, state: State, words: Int32[Array, "words"], *, tokens: int
-) -> tuple[State, Int32[Array, "rows 2"], Float32[Array, "rows vocabulary"], Int32[Array, "rows fields"]]:
-    """Runs a batch, and draws at each row's temperature. Returns the report, then the inputs of `resample`.
+    model: Model, state: State, words: Int32[Array, "words"], *, tokens: int, return_experts: bool = False
+) -> tuple[State, *tuple[Array, ...]]:
+    """Runs a batch, and draws at each row's temperature. Returns the report, the inputs of `resample`, and if asked
+    the experts chosen.
 
     `words` is a `Batch` and then the rows that sample, in one array so that a step costs one transfer.
     """
@@ -72,7 +73,7 @@ def step(
             hidden=lax.dynamic_update_slice(state.hidden, hidden, (0, 0)),
             expert_load=state.expert_load.at[jnp.arange(len(experts))[:, None, None], experts].add(experts >= 0),
         )
-        return state, sampling.report(logits, drawn, 0), logits, rows
+        return state, sampling.report(logits, drawn, 0), logits, rows, *([experts] if return_experts else [])
 
 
 def resample(

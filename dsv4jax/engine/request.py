@@ -6,6 +6,9 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+import numpy as np
+from jaxtyping import Int16
+
 MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIAS = 1024  # entries
 MAX_STOPS = 64  # stop strings, and stop token ids
@@ -140,13 +143,15 @@ class Result:
     prompt_top_logprobs: list[TopLogprobs] | None = None
     cached_tokens: int = 0  # prompt tokens served from the prefix cache
     error: str | None = None
+    # With `record_experts`, in the last one: the choices of every token but the final one, prompt included.
+    experts: Int16[np.ndarray, "tokens layers k"] | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def extend(self, delta: "Result") -> None:
         """Adds the next piece of a stream to this one."""
         self.token_ids += delta.token_ids
         self.text += delta.text
         self.cached_tokens += delta.cached_tokens
-        self.finish_reason, self.error = delta.finish_reason, delta.error
+        self.finish_reason, self.error, self.experts = delta.finish_reason, delta.error, delta.experts
         if delta.logprobs is None and delta.prompt_logprobs is None:
             return
         for field in ("logprobs", "top_logprobs", "prompt_logprobs", "prompt_top_logprobs"):

@@ -3,18 +3,20 @@
 import bisect
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from dsv4jax.cache.batch import Batch
 from dsv4jax.cache.cache import Capacity
 from dsv4jax.cache.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS
 from dsv4jax.engine import programs, sampling
 from dsv4jax.engine.compiled import Compiled, Program
-from dsv4jax.engine.plan import Admission, Limits, Scores, Span, StepOutput
+from dsv4jax.engine.expert_log import ExpertLog
+from dsv4jax.engine.plan import Admission, Experts, Limits, Scores, Span, StepOutput
 from dsv4jax.engine.programs import ROW_WORDS, SCORE_TOKENS, TOKEN_WORDS, State
 from dsv4jax.engine.sampling import History, Settings
 from dsv4jax.model.model import Model
@@ -41,6 +43,7 @@ class _Pending:
     rows: np.ndarray  # of the report, for each span
     target_reports: list[jax.Array]  # [devices * SCORE_TOKENS, ...] for each tile of the step's tokens
     targets: dict[int, tuple[int, slice]]  # a span's device, and its place in the tiles
+    read_experts: Callable[[], list[Experts]]
 
     def wait(self) -> StepOutput:
         targets = {}
@@ -48,14 +51,16 @@ class _Pending:
             tiles = [np.asarray(tile).reshape(-1, SCORE_TOKENS, tile.shape[1]) for tile in self.target_reports]
             joined = np.concatenate(tiles, 1)
             targets = {index: _scores(joined[place]) for index, place in self.targets.items()}
-        return StepOutput(_scores(np.asarray(self.report)[self.rows]), targets)
+        return StepOutput(_scores(np.asarray(self.report)[self.rows]), targets, self.read_experts())
 
 
 class DeviceRunner:
     """The `Runner` for a real model."""
 
-    def __init__(self, model: Model, limits: Limits):
+    def __init__(self, model: Model, limits: Limits, record_experts: bool = False):
         self.limits, mesh = limits, model.setup.mesh
+        self._expert_log = ExpertLog(model.config, limits) if record_experts else None
+        self._step = "recording_step" if record_experts else "step"  # stored programs are found by name
         self.buckets = token_buckets(limits.chunk_size, mesh.devices.flat[0].platform == "gpu")
         capacity = Capacity(limits.slots, limits.pages, limits.window_blocks, limits.max_context)
         self._programs = self._describe_programs()
@@ -73,7 +78,7 @@ class DeviceRunner:
         """Compiles every program, and runs each step once on padding, which loads its kernels and builds its graph."""
         self.run.compile_all(self._programs, progress, cache_dir)
         for bucket in self.buckets:
-            _, logits, rows = self.run(("step", bucket), self.encode([], bucket)[0])
+            _, logits, rows, *_ = self.run((self._step, bucket), self.encode([], bucket)[0])
             outputs = self.run(("resample", self._rows(bucket)), logits, rows, self._allow_all[self._rows(bucket)])
             jax.block_until_ready(outputs)
 
@@ -88,11 +93,15 @@ class DeviceRunner:
             loads[span.device] += len(span.tokens)
         bucket = self.bucket(max(loads))
         words, rows, starts, plain = self.encode(spans, bucket)
-        report, logits, row_words = self.run(("step", bucket), words)
+        report, logits, row_words, *chosen = self.run((self._step, bucket), words)
         if not plain:
             (report,) = self.run(("resample", self._rows(bucket)), logits, row_words, self._masks(spans, rows, bucket))
         report.copy_to_host_async()
-        return _Pending(report, rows, *self._score_targets(spans, starts))
+        read_experts: Callable[[], list[Experts]] = list
+        if self._expert_log:
+            batch = Batch(*np.split(words.reshape(len(loads), -1)[:, : TOKEN_WORDS * bucket], TOKEN_WORDS, axis=1))  # type: ignore[arg-type]
+            read_experts = self._expert_log.expect(admissions, spans, batch, *chosen)
+        return _Pending(report, rows, *self._score_targets(spans, starts), read_experts)
 
     def encode(self, spans: Sequence[Span], bucket: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
         """The step's input; each span's row and first token; and whether plain draws serve them all."""
@@ -139,11 +148,12 @@ class DeviceRunner:
             return jax.ShapeDtypeStruct(sizes, dtype)
 
         table: dict[Hashable, Program] = {}
+        records = self._expert_log is not None
         for bucket in reversed(self.buckets):
             rows = self._rows(bucket)
             words = shape(devices * (bucket * TOKEN_WORDS + rows * ROW_WORDS))
-            step = functools.partial(programs.step, tokens=bucket)
-            table["step", bucket] = Program(step, (words,), outputs=3, needs_model=True)
+            step = functools.partial(programs.step, tokens=bucket, return_experts=records)
+            table[self._step, bucket] = Program(step, (words,), outputs=3 + records, needs_model=True)
             inputs = shape(devices * rows, vocabulary, dtype=np.float32), shape(devices * rows, ROW_WORDS)
             table["resample", rows] = Program(programs.resample, (*inputs, self._full_masks(rows)))
         history = History(shape(vocabulary), shape(vocabulary, dtype=np.float32))  # type: ignore[arg-type]

@@ -52,6 +52,8 @@ class Stepper:
         for row, (job, span) in enumerate(zip(step.jobs, step.spans, strict=True)):
             if (completion := self._open.get(job)) is None:
                 continue  # it ended after this step was launched
+            if output.experts:
+                completion.record_experts(output.experts[row])
             if span.targets:
                 completion.score_prompt(span.start, output.targets[row])
             if span.sample:

@@ -29,7 +29,7 @@ def check_inputs(
     count, length = ids.shape
     if length > config.max_position_embeddings:
         raise ValueError(f"{length} tokens exceed the model's {config.max_position_embeddings} positions")
-    sizes = given if lengths is None else _integers("lengths", lengths)
+    sizes: Any = given if lengths is None else _integers("lengths", lengths)
     if sizes.shape != (count,):
         raise ValueError(f"lengths must have shape [{count}], not {list(sizes.shape)}")
     if isinstance(sizes, np.ndarray):

@@ -116,7 +116,7 @@ class Model(nnx.Module):
             given = probe.rows[nth] if ratio == SPARSE_RATIO and probe.rows is not None else None
             y, cache, rows = self.attn(residual.branch, at, cache, ratio, layer, nth, given)
             streams += [residual.streams] if probe.keep_streams else []
-            selected += [rows] if probe.keep_rows and ratio == SPARSE_RATIO else []
+            selected += [rows] if probe.keep_rows and ratio == SPARSE_RATIO and rows is not None else []
             with jax.named_scope("mhc"):
                 residual = self.hc_ffn(residual._replace(branch=y), layer)
             given = None if probe.experts is None else probe.experts[layer]

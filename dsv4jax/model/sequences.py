@@ -48,7 +48,8 @@ def run_sequences(model: "Model", inputs: Inputs, wanted: Wanted) -> Output:
 
     @jax.custom_jvp
     def with_kernels(*leaves: Array) -> Output:
-        return _run(*structure.unflatten(leaves), wanted)  # type: ignore[call-arg]
+        model, inputs = jax.tree.unflatten(structure, leaves)
+        return _run(model, inputs, wanted)
 
     @functools.partial(with_kernels.defjvp, symbolic_zeros=True)
     def with_reference(leaves: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Output, Output]:
@@ -59,7 +60,7 @@ def run_sequences(model: "Model", inputs: Inputs, wanted: Wanted) -> Output:
         moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)}
 
         def run(changed: dict[int, Array]) -> Output:
-            model, inputs = structure.unflatten([changed.get(i, leaf) for i, leaf in enumerate(leaves)])
+            model, inputs = jax.tree.unflatten(structure, [changed.get(i, leaf) for i, leaf in enumerate(leaves)])
             model.set_attributes(setup=dataclasses.replace(model.setup, backend=Backend("xla")))
             return _run(model, inputs, wanted)
 

@@ -1,0 +1,79 @@
+"""What reinforcement learning needs of the engine: its expert choices, and new weights."""
+
+import jax
+import numpy as np
+import pytest
+
+import dsv4jax
+
+pytestmark = pytest.mark.xdist_group("rollouts")
+
+PARAMS = dsv4jax.SamplingParams(max_tokens=12, seed=0, ignore_eos=True, logprobs=0)
+PROMPTS = [np.random.default_rng(n).integers(256, size=n).tolist() for n in (300, 250, 251, 252, 253, 254)]
+
+
+@pytest.fixture(scope="module")
+def model():
+    small = {"num_hidden_layers": 2, "num_attention_heads": 2, "index_n_heads": 2, "n_routed_experts": 4}
+    model = dsv4jax.load("nano", 2, "float32", False, "xla", random_weights=True, config_overrides=small)
+    return dsv4jax.add_lora(model, 2, ["attn.wo_a", "ffn.shared_w13"])
+
+
+@pytest.fixture(scope="module")
+def engine(model):
+    """With three pages a device, three requests cannot all cross into a second."""
+    engine = dsv4jax.Engine(model, 6, 512, 64, cache_tokens=768, record_experts=True)
+    engine._device_runner.buckets = [64]
+    return engine
+
+
+def replay(model, prompt, result, experts):
+    """The logprobs of the result's tokens, and the experts used. Padded, so that all calls share a program."""
+    tokens, given = np.zeros((1, 320), int), np.full((1, 320, 2, 2), -1)
+    fed = [*prompt, *result.token_ids[:-1]]
+    tokens[0, : len(fed)], given[0, : len(fed)] = fed, experts
+    out = model(tokens, [len(fed)], experts=given, return_experts=True)
+    logprobs = np.asarray(jax.nn.log_softmax(out.logits))[0, np.arange(len(prompt) - 1, len(fed)), result.token_ids]
+    return logprobs, np.asarray(out.experts)[0, : len(fed)]
+
+
+def test_a_rollouts_experts_reproduce_it_cold_cached_or_preempted(model, engine):
+    (cold,), (cached,) = (engine.generate(PROMPTS[:1], PARAMS) for _ in range(2))
+    crowded = engine.generate(PROMPTS[1:], PARAMS)
+    assert (cold.cached_tokens, cached.cached_tokens) == (0, 256) and engine.stats().preemptions_total > 0
+    for prompt, result in zip([PROMPTS[0], *PROMPTS], [cold, cached, *crowded], strict=True):
+        np.testing.assert_array_equal(result.experts, replay(model, prompt, result, -1)[1])
+        np.testing.assert_allclose(replay(model, prompt, result, result.experts)[0], result.logprobs, atol=1e-3)
+    edited, _ = replay(model, PROMPTS[0], cold, (cold.experts + 1) % 4)
+    assert np.abs(edited - cold.logprobs).max() > 0.1
+
+
+def test_an_update_swaps_every_weight_without_compiling(model, engine):
+    rng = np.random.default_rng(0)
+
+    def change(path, leaf):
+        values, name = np.asarray(leaf), jax.tree_util.keystr(path)
+        if values.dtype != np.float32:
+            return jax.device_put(values[:, ::-1], leaf.sharding)  # packed rows, experts and token ids trade places
+        noise = rng.standard_normal(values.shape, np.float32) * (0.1 if "lora" in name else 0.3 * values.std())
+        return jax.device_put(values + noise, leaf.sharding)
+
+    changed = jax.tree.map_with_path(change, model)
+    (before,) = engine.generate(PROMPTS[:1], PARAMS)
+    compiled = dict(engine._device_runner.run._executables)
+    engine.update_weights(changed)
+    (after,) = engine.generate(PROMPTS[:1], PARAMS)
+    engine.update_weights(model)
+    assert after.cached_tokens == 0 and after.token_ids != before.token_ids
+    assert engine._device_runner.run._executables == compiled
+    np.testing.assert_allclose(replay(changed, PROMPTS[0], after, -1)[0], after.logprobs, atol=1e-3)
+
+
+def test_an_update_that_does_not_fit_changes_nothing(model, engine):
+    (before,) = engine.generate(PROMPTS[:1], PARAMS)
+    with pytest.raises(ValueError, match=r"head\.lora_a.* is float32\[1, 2, 128\] in the model, but absent"):
+        engine.update_weights(dsv4jax.add_lora(model, 2, ["head"]))
+    with pytest.raises(TypeError, match="takes a Model"):
+        engine.update_weights({})
+    (after,) = engine.generate(PROMPTS[:1], PARAMS)
+    assert after.cached_tokens == 256 and after.token_ids == before.token_ids

@@ -1,0 +1,43 @@
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import dsv4jax
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+
+@pytest.fixture(scope="module")
+def base(golden):
+    return dsv4jax.load(
+        golden("tiny-fp8").folder, 2, "float32", False, "xla", config_overrides={"num_hidden_layers": 2}
+    )
+
+
+def test_adapters_start_at_zero_and_a_save_merges_them(base, tmp_path):
+    model, rng = dsv4jax.add_lora(base, 2, ["attn.wo_a", "ffn.shared_w13"]), np.random.default_rng(0)
+    assert not nnx.state(base, nnx.LoRAParam) and model.ffn.w2.stack.values is base.ffn.w2.stack.values
+    heads, x = rng.standard_normal((3, 8, 128), np.float32), rng.standard_normal((3, 256), np.float32)
+
+    @jax.jit
+    def products(wo_a, w13):
+        return wo_a(heads, 1), w13(x, 1, swiglu_limit=1.5)
+
+    def run(model):
+        return np.concatenate([np.ravel(y) for y in products(model.attn.wo_a, model.ffn.shared_w13)])
+
+    np.testing.assert_allclose(run(model), run(base), atol=1e-5)
+    for linear in (model.attn.wo_a, model.ffn.shared_w13):
+        linear.lora_b[...] = rng.standard_normal(linear.lora_b.shape, np.float32)
+    dsv4jax.save(model, tmp_path, "safetensors")
+    merged = dsv4jax.load(tmp_path, 2, "float32", False, "xla")
+    assert (merged.attn.wo_a.stack.format, merged.attn.wo_b.stack.format) == ("dense", "fp8")
+    np.testing.assert_allclose(run(merged), run(model), atol=1e-4)
+    assert np.abs(run(model) - run(base)).max() > 1
+
+
+@pytest.mark.parametrize("targets", [["ffn.w13"], ["attn.wq"], "head", []])
+def test_a_wrong_target_lists_the_right_ones(base, targets):
+    with pytest.raises(ValueError, match=r"a list from attn\.long_range\.4\.index_wq_b, .*, head, not"):
+        dsv4jax.add_lora(base, 2, targets)
