@@ -62,7 +62,7 @@ class Compiled:
         for name, old in vars(self._setup.config).items():
             if (new := getattr(model.config, name)) != old:
                 raise ValueError(f"the model has {name}={new}, but the engine was compiled for {old}")
-        held, given = _describe(self._structure.unflatten(self._weights)), _describe(model)
+        held, given = _describe(jax.tree.unflatten(self._structure, self._weights)), _describe(model)
         for path in sorted(held.keys() | given.keys()):
             if (new := given.get(path, "absent")) != (old := held.get(path, "absent")):
                 raise ValueError(f"{path} is {new} in the model, but {old} in the engine")

@@ -73,7 +73,8 @@ def step(
             hidden=lax.dynamic_update_slice(state.hidden, hidden, (0, 0)),
             expert_load=state.expert_load.at[jnp.arange(len(experts))[:, None, None], experts].add(experts >= 0),
         )
-        return state, sampling.report(logits, drawn, 0), logits, rows, *([experts] if return_experts else [])
+        outputs = state, sampling.report(logits, drawn, 0), logits, rows
+        return (*outputs, experts) if return_experts else outputs
 
 
 def resample(

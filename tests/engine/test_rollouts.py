@@ -15,6 +15,7 @@ PROMPTS = [np.random.default_rng(n).integers(256, size=n).tolist() for n in (300
 @pytest.fixture(scope="module")
 def model():
     small = {"num_hidden_layers": 2, "num_attention_heads": 2, "index_n_heads": 2, "n_routed_experts": 4}
+    small |= {"compress_ratios": [4, 4], "sliding_window": 8}  # two like layers compile as one
     model = dsv4jax.load("nano", 2, "float32", False, "xla", random_weights=True, config_overrides=small)
     return dsv4jax.add_lora(model, 2, ["attn.wo_a", "ffn.shared_w13"])
 

@@ -100,17 +100,12 @@ def test_bad_arguments_name_the_cause(model, arguments, message):
 
 def test_gradients_with_kernels_packed_weights_a_quantised_cache_and_padding(case, caplog):
     """The H100's kernels cannot run here, so this passes only if the gradient goes through the reference."""
-    model = dsv4jax.load(
-        case.folder,
-        2,
-        "float32",
-        True,
-        Backend("pallas", H100, strict=False),
-        config_overrides={"num_hidden_layers": 2},
-    )
+    small = {"num_hidden_layers": 2, "compress_ratios": [4, 4], "n_routed_experts": 4}  # like layers compile as one
+    backend = Backend("pallas", H100, strict=False)
+    model = dsv4jax.load("nano", 2, "float32", True, backend, random_weights=True, config_overrides=small)
     graph, params, frozen = nnx.split(model, nnx.Param, ...)
     tokens, lengths = case.tokens[:96].reshape(3, 32), np.array([32, 0, 19])
-    experts = np.random.default_rng(0).random((3, 32, 2, 16)).argsort()[..., :4]  # fixed, so the loss has no jumps
+    experts = np.random.default_rng(0).random((3, 32, 2, 4)).argsort()[..., :2]  # fixed, so the loss has no jumps
 
     @jax.jit
     @jax.value_and_grad
