@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import importlib.util
-import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -23,8 +22,6 @@ from pallas_kernels.gemm.problem import Problem
 BYTES_PER_SECOND, FLOPS = 3.0e12, 800e12  # an H100's copy bandwidth and bf16 rate
 BITS = {"dense": 16, "fp8": 8, "mxfp4": 4.25, "nvfp4": 4.5}
 EXPERTS, LOCAL_EXPERTS, CHOICES, HIDDEN, INNER, LIMIT = 256, 32, 6, 4096, 2048, 10.0
-
-type Timer = Callable[[], float]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +71,7 @@ def _rank(format: str, requests: int, prefix: str = "", **options: bool) -> Case
 PROJECTIONS = {
     "wq_a_wkv": ("fp8", 1, 1536, 4096),
     "wq_b": ("fp8", 1, 32768, 1024),
+    "indexer_wq_b": ("fp8", 1, 8192, 1024),
     "wo_a": ("fp8", 8, 1024, 4096),
     "wo_b": ("fp8", 1, 4096, 8192),
     "shared_w13": ("fp8", 1, 4096, 4096),
@@ -81,6 +79,21 @@ PROJECTIONS = {
     "compressors": ("dense", 1, 2688, 4096),
     "router": ("dense", 1, 256, 4096),
 }
+
+
+def _projections(tokens: int) -> list[Case]:
+    return [
+        Case(f"{name}/T={tokens}", (Problem(format, tokens, groups, n, k, swiglu=name == "shared_w13"),))
+        for name, (format, groups, n, k) in PROJECTIONS.items()
+    ]
+
+
+def step_cases(tokens: int) -> list[Case]:
+    """A case for each product of a Flash layer, when each of eight ranks has this many tokens."""
+    rank = _rank("mxfp4", 8 * tokens)
+    return [*_projections(tokens), *(dataclasses.replace(rank, problems=(problem,)) for problem in rank.problems)]
+
+
 CASES = (
     *(_rank("mxfp4", requests) for requests in (8, 80, 256, 1024)),
     _rank("nvfp4", 80),
@@ -89,10 +102,7 @@ CASES = (
     _rank("mxfp4", 80, "triton/", triton=True),
     Case("triton/mxfp4/rows=512", _experts("mxfp4", 512 * LOCAL_EXPERTS, 1.0), triton=True),
     *(_rank("mxfp4", requests, "routed/", routed=True) for requests in (8, 80, 1024, 32768)),
-    *(
-        Case(f"{name}/T={tokens}", (Problem(format, tokens, groups, n, k, swiglu=name == "shared_w13"),))
-        for (name, (format, groups, n, k)), tokens in itertools.product(PROJECTIONS.items(), (10, 128, 4096))
-    ),
+    *(case for tokens in (10, 128, 4096) for case in _projections(tokens)),
     Case("head/T=10", (Problem("dense", 10, 1, 129280, 4096),)),
 )
 
@@ -148,17 +158,24 @@ def _run(
     return x
 
 
-def prepare(case: Case, backend: Backend, config: gemm.Config | None = None) -> tuple[float, Timer]:
-    """The kernels' error against the float32 reference, and a timer."""
+@functools.lru_cache(maxsize=16)
+def _operands(case: Case) -> tuple[tuple[Any, ...], jax.Array]:
+    """The arguments of `_run` but for the layer, and layer 1's valid results from the float32 reference."""
     x, ws = inputs(case), [weight(p.format, p.groups, p.n, p.k) for p in case.problems]
     routes: Any = case.sizes()
     if case.routed:
         routes = routing(case.requests), np.full((case.requests, CHOICES), 0.25, np.float32)
     routes = jax.device_put(routes)
     valid = int(case.sizes().sum()) if case.requests and not case.routed else len(x)
-    kernels = jax.jit(functools.partial(_run, case, backend, config))
     exact = jax.jit(lambda x, *rest: _run(case, Backend(), None, x.astype(jnp.float32), *rest)[:valid])
-    error = timing.relative_error(kernels(x, ws, routes, 1)[:valid], exact(x, ws, routes, 1))
+    return (x, ws, routes), exact(x, ws, routes, 1)
+
+
+def prepare(case: Case, backend: Backend, config: gemm.Config | None = None) -> tuple[float, timing.Timer]:
+    """The kernels' error against the float32 reference, and a timer."""
+    (x, ws, routes), exact = _operands(case)
+    kernels = jax.jit(functools.partial(_run, case, backend, config))
+    error = timing.relative_error(kernels(x, ws, routes, 1)[: len(exact)], exact)
     calls = int(np.clip(1000 / case.floor_us(), 2, min(w.shape[0] for w in ws)))
     return error, timing.prepare(kernels, [(x, ws, routes, layer) for layer in range(calls)])
 
@@ -177,19 +194,26 @@ def rows(selected: Callable[[str], Any] = bool) -> list[timing.Row]:
         list(pool.map(lambda key: weight(*key), {(p.format, p.groups, p.n, p.k) for c in cases for p in c.problems}))
         prepared = list(pool.map(lambda case: prepare(case, triton if case.triton else backend), cases))
 
-    def microseconds(name: str, error: float, seconds: Timer) -> float:
+    def microseconds(name: str, error: float, seconds: float) -> float:
         if not error <= timing.MAX_RELATIVE_ERROR:
             raise ArithmeticError(f"{name} is wrong: its relative error is {error:.2e}")
-        return round(1e6 * seconds(), 2)
+        return round(1e6 * seconds, 2)
+
+    # The host would bound the wall time of the shortest calls. The others run for long enough to meet the power limit.
+    timers = {case: timer for case, (_, timer) in zip(cases, prepared, strict=True)}
+    times = {case: timer() for case, timer in timers.items() if case.floor_us() > 20}
+    peer_times = {case: [(error, timer()) for error, timer in peer.result()] for case, peer in peers.items()}
+    short = [case for case in cases if case not in times]
+    times |= zip(short, timing.device_seconds([timers[case] for case in short]), strict=True)
 
     results = []
-    for case, (error, seconds) in zip(cases, prepared, strict=True):
-        row = {"case": case.name, "us": microseconds(case.name, error, seconds), "floor_us": round(case.floor_us(), 2)}
-        row["error"] = round(error, 6)
+    for case, (error, _) in zip(cases, prepared, strict=True):
+        row = {"case": case.name, "us": microseconds(case.name, error, times[case])}
+        row |= {"floor_us": round(case.floor_us(), 2), "error": round(error, 6)}
         if case.requests:
             row["experts_touched"] = int(np.count_nonzero(case.sizes()))
         if case in peers:
-            times = [microseconds(f"Humming's {case.name}", *variant) for variant in peers[case].result()]
-            row |= {"peer": "Humming", "peer_us": min(times)}
+            fastest = min(microseconds(f"Humming's {case.name}", *variant) for variant in peer_times[case])
+            row |= {"peer": "Humming", "peer_us": fastest}
         results.append(row)
     return results

@@ -7,6 +7,7 @@ products, which our first product includes, is left out of its time.
 import functools
 import statistics
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from humming.testing.data import generate_moe_tensors
 from humming.tune import get_heuristics_config
 
 from bench import gemm_cases, timing
-from bench.gemm_cases import HIDDEN, INNER, LIMIT, LOCAL_EXPERTS, Case, Timer
+from bench.gemm_cases import HIDDEN, INNER, LIMIT, LOCAL_EXPERTS, Case
 from pallas_kernels import gemm
 
 LAYERS = 4
@@ -46,7 +47,7 @@ def _options(layer: HummingLayer, experts: Any, layout: str) -> dict[str, Any]:
     return dict(zip(names, tensors, strict=True), compute_config={"gemm_type": layout}, tuning_config=config)
 
 
-def _prepare(case: Case, layout: str) -> tuple[float, Timer]:
+def _prepare(case: Case, layout: str) -> tuple[float, Callable[[], float]]:
     sizes = jnp.asarray(case.sizes())
     experts = torch.arange(LOCAL_EXPERTS).repeat_interleave(torch.from_numpy(case.sizes())).cuda()
     x, shapes = gemm_cases.inputs(case)[: len(experts)], ((2 * INNER, HIDDEN), (HIDDEN, INNER))
@@ -84,6 +85,6 @@ def _prepare(case: Case, layout: str) -> tuple[float, Timer]:
     return error, seconds
 
 
-def prepare(case: Case) -> list[tuple[float, Timer]]:
+def prepare(case: Case) -> list[tuple[float, Callable[[], float]]]:
     """For each of Humming's two row layouts, its error against the float32 reference and a timer."""
     return [_prepare(case, layout) for layout in ("indexed", "grouped_contiguous")]

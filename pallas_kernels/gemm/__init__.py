@@ -8,6 +8,7 @@ from pallas_kernels.backend import Backend, resolve
 from pallas_kernels.gemm import reference, tuning
 from pallas_kernels.gemm.problem import Config, Problem
 from pallas_kernels.gemm.weights import BLOCK, Format, Weight, check_scales, dequantize, pack, unpack
+from pallas_kernels.tuning import look_up
 
 __all__ = [
     "Config",
@@ -99,7 +100,7 @@ def _product(
         from pallas_kernels.gemm.hopper import product
     else:
         from pallas_kernels.gemm.triton import product
-    config = config or tuning.plan(name, problem, backend.gpu)
+    config = config or look_up(backend, "gemm", name, problem, Config) or tuning.plan(name, problem, backend.gpu)
     if reason := tuning.obstacle(name, problem, config, backend.gpu):
         raise ValueError(f"the {name} kernel cannot run {problem} with {config}: {reason}")
     options = {"problem": problem, "config": config, "swiglu_limit": swiglu_limit, "out_dtype": out_dtype}

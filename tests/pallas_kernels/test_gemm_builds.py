@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 from pallas_kernels import gemm
+from pallas_kernels import tuning as tables
 from pallas_kernels.backend import H100, RTX_PRO_6000, Backend, Gpu
 from pallas_kernels.experts import routed_experts
 from pallas_kernels.gemm import Config, tuning
@@ -103,3 +104,18 @@ def test_a_config_that_cannot_run_is_refused(config, reason):
     fn, args = matmul_call("fp8", 16, (4096, 4096), Backend("pallas", H100), config=config)
     with pytest.raises(ValueError, match=reason):
         jax.eval_shape(fn, *args)
+
+
+def test_a_table_comes_before_the_planner(tmp_path):
+    problem, config = Problem("fp8", 16, 1, 4096, 4096), Config(12)
+    fields = dataclasses.asdict(problem), dataclasses.asdict(config)
+    tables.save(tmp_path / "table.json", [tables.Entry(tables.gpu_name(H100), "gemm", "pallas", *fields, 1.0)])
+    fn, args = matmul_call("fp8", 16, (4096, 4096), Backend("pallas", H100, tuning_table=str(tmp_path / "table.json")))
+    with pytest.raises(ValueError, match="block_rows=12"):
+        jax.eval_shape(fn, *args)
+
+
+def test_the_shipped_configs_can_run():
+    for entry in tables.load(tables.SHIPPED).values():
+        if entry.op == "gemm":
+            assert tuning.obstacle(entry.kernel, Problem(**entry.shape), Config(**entry.config), H100) is None
