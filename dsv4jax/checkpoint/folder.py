@@ -19,12 +19,16 @@ def refuse_incomplete(folder: Path) -> None:
         raise ValueError(f"{folder} holds a save that was interrupted or is still running; if it has ended, delete it")
 
 
-@contextlib.contextmanager
-def new_checkpoint(folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer | None) -> Iterator[None]:
-    """The body writes the weights. config.json comes last, so other programs cannot load half a checkpoint either."""
+def refuse_taken(folder: Path) -> None:
     refuse_incomplete(folder)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileExistsError(f"{folder} exists and is not an empty folder; a save never overwrites anything")
+
+
+@contextlib.contextmanager
+def new_checkpoint(folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer | None) -> Iterator[None]:
+    """The body writes the weights. config.json comes last, so other programs cannot load half a checkpoint either."""
+    refuse_taken(folder)
     folder.mkdir(parents=True, exist_ok=True)
     write_file(folder / _MARK, [b"dsv4jax has not finished writing this checkpoint.\n"])
     yield

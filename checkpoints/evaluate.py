@@ -1,0 +1,76 @@
+"""Asks a running server the held-out cases, and prints the share that it gets exactly right.
+
+python -m checkpoints.evaluate --url http://127.0.0.1:8000
+"""
+
+import asyncio
+import json
+import sys
+from random import Random
+
+import aiohttp
+from absl import app, flags
+
+from checkpoints import data
+
+_URL = flags.DEFINE_string("url", "http://127.0.0.1:8000", "Of `python -m dsv4jax.serve`.")
+_CASES = flags.DEFINE_integer("cases", 200, "Of each task.", lower_bound=1)
+_MAX_TOKENS = flags.DEFINE_integer("max_tokens", 128, "Of each reply.", lower_bound=1)
+_CONCURRENCY = 32
+
+
+def _gist(message: data.Message) -> tuple[str, list[tuple[str, object]]]:
+    """What must match: the answer and the calls, but not the reasoning."""
+    calls = [call["function"] for call in message.get("tool_calls") or ()]
+    return (message.get("content") or "").strip(), [(call["name"], json.loads(call["arguments"])) for call in calls]
+
+
+async def _is_right(session: aiohttp.ClientSession, case: data.Case) -> bool:
+    """Plays the user and the tools. The history holds the server's own replies."""
+    history: list[data.Message] = []
+    for message in case.messages:
+        if message["role"] == "tool":
+            message = message | {"tool_call_id": history[-1]["tool_calls"][0]["id"]}
+        elif message["role"] == "assistant":
+            body = {"messages": history, "temperature": 0, "max_tokens": _MAX_TOKENS.value}
+            body |= {"chat_template_kwargs": {"thinking": case.thinking}} | (
+                {"tools": case.tools} if case.tools else {}
+            )
+            async with session.post(f"{_URL.value}/v1/chat/completions", json=body) as response:
+                if response.status != 200:
+                    raise ValueError(f"the server answered {response.status}: {await response.text()}")
+                reply = (await response.json())["choices"][0]["message"]
+            try:
+                if _gist(reply) != _gist(message):
+                    return False
+            except json.JSONDecodeError:  # a call that was cut short
+                return False
+            message = reply
+        history.append(message)
+    return True
+
+
+async def _evaluate() -> None:
+    connector, patient = aiohttp.TCPConnector(limit=_CONCURRENCY), aiohttp.ClientTimeout(total=None)
+    async with aiohttp.ClientSession(connector=connector, timeout=patient) as session:
+        print("| Task | Right |\n|---|--:|")
+        for task in data.TASKS:
+            rng = Random(task)
+            cases = [data.draw(task, rng, held_out=True) for _ in range(_CASES.value)]
+            right = sum(await asyncio.gather(*(_is_right(session, case) for case in cases)))
+            print(f"| {task} | {right} of {len(cases)} |", flush=True)
+
+
+def main(argv: list[str]) -> int:
+    if len(argv) > 1:
+        raise app.UsageError(f"Unexpected argument {argv[1]!r}")
+    try:
+        asyncio.run(_evaluate())
+    except (ValueError, aiohttp.ClientError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    app.run(main)

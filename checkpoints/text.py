@@ -1,0 +1,87 @@
+"""nano's tokenizer, and its training rows in the real chat format."""
+
+import re
+from collections.abc import Iterator
+from random import Random
+from typing import NamedTuple
+
+import deepseek_recipe as recipe
+import numpy as np
+from jaxtyping import Bool, Int32
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from checkpoints import data
+from dsv4jax.byte_tokenizer import byte_tokenizer
+
+BLOCK = 128  # conversations start at multiples of this, so that no compressed entry spans two
+_SHARES = {"identity": 2, "addition": 6, "tool call": 2, "recall": 4}  # of the conversations
+
+
+class Rows(NamedTuple):
+    tokens: Int32[np.ndarray, "rows length"]
+    positions: Int32[np.ndarray, "rows length"]  # within the conversation
+    replies: Bool[np.ndarray, "rows length"]  # the tokens that the model is to write
+
+
+def _conversation(case: data.Case) -> recipe.Conversation:
+    """With the options that the server uses for a request which names no effort."""
+    options = recipe.ConversionOptions().with_model_alias("nano", recipe.ModelVersion.DeepseekV4Pro)
+    body = {"model": "nano", "messages": case.messages} | ({"tools": case.tools} if case.tools else {})
+    parsed = recipe.ChatCompletionRequest(body).convert(options.with_default_thinking_mode(case.thinking)).conversation
+    return recipe.Conversation(
+        parsed.messages,
+        thinking_mode=case.thinking,
+        tools=parsed.tools,
+        reasoning_effort="low" if case.thinking else None,
+    )
+
+
+def _cases(rng: Random) -> Iterator[data.Case]:
+    while True:
+        yield data.draw(rng.choices(list(_SHARES), list(_SHARES.values()))[0], rng)
+
+
+def train_tokenizer(vocab_size: int, cases: int = 2000) -> Tokenizer:
+    """Byte-level BPE with a token for each digit, and the byte tokenizer's markers."""
+    plain = byte_tokenizer()
+    added = [token for _, token in sorted(plain.get_added_tokens_decoder().items())]
+    markers = [AddedToken(token.content, normalized=False) for token in added if not token.special]
+    encoding = recipe.DeepseekV4Encoding().with_tokenizer(recipe.Tokenizer.from_str(plain.to_str()))
+    any_marker, corpus = "|".join(re.escape(token.content) for token in added), []
+    for _, case in zip(range(cases), _cases(Random(0)), strict=False):
+        corpus += re.split(any_marker, plain.decode(encoding.encode(_conversation(case))))
+
+    tokenizer = Tokenizer(models.BPE())
+    splits = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(splits), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size - len(markers),
+        special_tokens=[token.content for token in added if token.special],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(corpus, trainer)
+    tokenizer.add_tokens(markers)
+    return tokenizer
+
+
+def make_rows(tokenizer: Tokenizer, count: int, length: int, seed: int) -> Rows:
+    """Fills each row with whole conversations. One that does not fit waits for the next row."""
+    encoding = recipe.DeepseekV4Encoding().with_tokenizer(recipe.Tokenizer.from_str(tokenizer.to_str()))
+    assistant, end = map(tokenizer.token_to_id, ("<｜Assistant｜>", "<｜end▁of▁sentence｜>"))
+    rows = Rows(*(np.zeros((count, length), dtype) for dtype in (np.int32, np.int32, bool)))
+    cases, waiting = _cases(Random(seed)), list[np.ndarray]()
+    for row in range(count):
+        start = 0
+        while start < length:
+            while (fit := next((i for i, ids in enumerate(waiting) if len(ids) <= length - start), None)) is None:
+                ids = np.array(encoding.encode(_conversation(next(cases))))
+                if len(ids) <= length:
+                    waiting.append(ids[:-2])  # the encoder opens another turn
+            ids = waiting.pop(fit)
+            room = len(ids) + -len(ids) % BLOCK
+            rows.tokens[row, start : start + len(ids)], rows.positions[row, start : start + room] = ids, range(room)
+            for first, last in zip(np.flatnonzero(ids == assistant), np.flatnonzero(ids == end), strict=True):
+                rows.replies[row, start + first + 2 : start + last + 1] = True  # the prompt sets the thinking mode
+            start += room
+    return rows

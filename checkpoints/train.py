@@ -1,0 +1,154 @@
+"""Trains nano and exports it.
+
+python -m checkpoints.train --output /tmp/nano
+"""
+
+import itertools
+import multiprocessing
+import os
+import re
+import sys
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from absl import app, flags
+from flax import nnx
+from jax.typing import ArrayLike
+from tokenizers import Tokenizer
+
+import dsv4jax
+from checkpoints import text
+from checkpoints.forward import Tokens, logits_of
+from checkpoints.nano import CONFIG, Nano
+from dsv4jax.checkpoint.folder import refuse_taken
+
+_OUTPUT = flags.DEFINE_string("output", None, "A folder that is new or empty, for `nano` and `bf16`.", required=True)
+_MINUTES = flags.DEFINE_float("minutes", 2, "How long to train, compilation aside.", lower_bound=0.01)
+_STEPS = flags.DEFINE_integer("steps", None, "Train this many steps instead.", lower_bound=1)
+_BATCH_SIZE = flags.DEFINE_integer("batch_size", 16, "Rows in a step.", lower_bound=1)
+_ROWS = flags.DEFINE_integer("rows", 65536, "Rows of data to generate.", lower_bound=1)
+_LEARNING_RATE = flags.DEFINE_float("learning_rate", 4e-3, "At its peak.", lower_bound=0)
+_SEED = flags.DEFINE_integer("seed", 0, "Of the weights and the order of the data.", lower_bound=0)
+
+LENGTH = 1024
+MAX_BYTES = 12_000_000
+_SELECT_FROM = 0.6  # of the run: until then attention reads every entry, which gives the indexer something to learn
+_MTP_WEIGHT, _BIAS_STEP, _ROWS_PER_JOB, _FAR = 0.3, 1e-3, 1024, 600
+
+
+def _optimizer(params: nnx.State) -> optax.GradientTransformation:
+    """Muon for the layers' matrices, as V4 was trained, and Adam for the rest. It takes the list of leaves."""
+    paths = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in jax.tree.leaves_with_path(params)]
+    hidden = [(".weight." in p or p.startswith("projections")) and not re.search(r"\.(head|gate)\.", p) for p in paths]
+    axes = [
+        optax.contrib.MuonDimensionNumbers(leaf.ndim - 1, leaf.ndim - 2) if is_hidden else None
+        for leaf, is_hidden in zip(jax.tree.leaves(params), hidden, strict=True)
+    ]
+    muon = optax.contrib.muon(1.0, adam_b2=0.95, muon_weight_dimension_numbers=axes, consistent_rms=0.2)
+    return optax.chain(optax.clip_by_global_norm(1), muon)
+
+
+@jax.jit
+def _step(
+    nano: Nano, moments: optax.OptState, rows: text.Rows, rate: float, select: bool
+) -> tuple[Nano, optax.OptState, dict[str, jax.Array]]:
+    graph, params, tables = nnx.split(nano, nnx.Param, ...)  # type: ignore[misc]
+
+    def at_replies(per_token: jax.Array, ahead: int, where: ArrayLike = True) -> jax.Array:
+        """The mean over the tokens that stand `ahead` places before one of a reply."""
+        counted = jnp.roll(rows.replies & where, -ahead, 1).ravel()
+        return jnp.where(counted, per_token.ravel(), 0).sum() / counted.sum()
+
+    def loss(params: nnx.State) -> tuple[jax.Array, tuple[dict[str, jax.Array], list[jax.Array]]]:
+        nano = nnx.merge(graph, params, tables)
+        main, mtp = nano(Tokens(rows.tokens, rows.positions, select), jnp.bfloat16)  # type: ignore[arg-type]
+        losses = {"indexer": at_replies(main.indexer_loss, 1)}
+        for name, trace, ahead in (("next", main, 1), ("mtp", mtp, 2)):
+            targets = jnp.roll(rows.tokens, -ahead, 1).ravel()
+            per_token = optax.softmax_cross_entropy_with_integer_labels(nano.logits(trace), targets)
+            losses[name] = at_replies(per_token, ahead)
+            if trace is main:  # printed apart, since it is the last to fall
+                losses["far"] = at_replies(per_token, ahead, rows.positions > _FAR)
+        total = losses["next"] + _MTP_WEIGHT * losses["mtp"] + losses["indexer"]
+        return total, (losses, [main.expert_load, mtp.expert_load])
+
+    grads, (losses, loads) = jax.grad(loss, has_aux=True)(params)
+    leaves, structure = jax.tree.flatten(params)
+    updates, moments = _optimizer(params).update(jax.tree.leaves(grads), moments, leaves)
+    nano = nnx.merge(graph, structure.unflatten(p + rate * u for p, u in zip(leaves, updates, strict=True)), tables)
+    for model, load in zip((nano.model, nano.mtp), loads, strict=True):  # V4 balances by the bias, with no loss
+        learned = load[model.config.num_hash_layers :]
+        model.ffn.bias[...] += _BIAS_STEP * jnp.sign(learned.mean() - learned)
+    return nano, moments, losses
+
+
+def _generate(tokenizer: Tokenizer, count: int) -> text.Rows:
+    jobs = [(tokenizer, min(_ROWS_PER_JOB, count - first), LENGTH, first) for first in range(0, count, _ROWS_PER_JOB)]
+    with multiprocessing.get_context("spawn").Pool(min(len(jobs), os.cpu_count() or 1)) as pool:
+        return text.Rows(*map(np.concatenate, zip(*pool.starmap(text.make_rows, jobs), strict=True)))
+
+
+def _train(rows: text.Rows) -> Nano:
+    nano, rng = Nano(_SEED.value), np.random.default_rng(_SEED.value)
+    params, done, started = nnx.state(nano, nnx.Param), 0.0, 0.0
+    moments = jax.jit(_optimizer(params).init)(jax.tree.leaves(params))
+    recent: list[dict[str, jax.Array]] = []
+    for step in itertools.count(1):
+        # Warm up, hold, and fall to zero over the last 30%.
+        rate = _LEARNING_RATE.value * min(step / min(100, _STEPS.value or 100), 1, (1 - done) / 0.3)
+        picked = rng.integers(len(rows.tokens), size=_BATCH_SIZE.value)
+        batch = text.Rows(*(array[picked] for array in rows))
+        nano, moments, losses = _step(nano, moments, batch, rate, done >= _SELECT_FROM)
+        recent.append(losses)
+        # Reading an older step's loss leaves the device a step to work on.
+        if not np.isfinite(float(recent[-2:][0]["next"])):
+            raise ValueError(f"the loss is not finite at step {step}; lower --learning_rate")
+        started = started or time.monotonic()
+        done = step / _STEPS.value if _STEPS.value else (time.monotonic() - started) / (60 * _MINUTES.value)
+        if step <= 3 or step % 200 == 0 or done >= 1:
+            means = jax.tree.map(lambda *values: np.nanmean(values), *jax.device_get(recent[-20:]))
+            print(f"step {step}, {done:.0%}:", *(f"{name} {loss:.4f}" for name, loss in means.items()), flush=True)
+            recent.clear()
+        if done >= 1:
+            break
+    return nano
+
+
+def _check_export(folder: Path, rows: text.Rows) -> None:
+    """Runs the longest conversation that starts a row through the library and through the recipe's own pass."""
+    size = sum(file.stat().st_size for file in folder.iterdir())
+    length = int((rows.positions == np.arange(LENGTH)).sum(1).max())
+    ids = rows.tokens[rows.positions[:, length - 1].argmax(), None, :length]
+    model = dsv4jax.load(folder, dtype="float32", quantize_cache=False, backend="xla", weight_format="dense")
+    with jax.default_matmul_precision("highest"):
+        expected, got = model(ids).logits[0], jax.jit(logits_of)(model, ids)
+    error = float(jnp.median(jnp.linalg.norm(got - expected, axis=1) / jnp.linalg.norm(expected, axis=1)))
+    print(f"{folder}: {size / 1e6:.2f} MB. On {length} tokens, the two passes differ by a median of {error:.1e}")
+    if size > MAX_BYTES or not error < 1e-4:
+        raise ValueError(f"the export must be under {MAX_BYTES / 1e6:g} MB, and the passes within 1e-4")
+
+
+def main(argv: list[str]) -> int:
+    if len(argv) > 1:
+        raise app.UsageError(f"Unexpected argument {argv[1]!r}")
+    folder = Path(_OUTPUT.value)
+    try:
+        refuse_taken(folder)
+        tokenizer = text.train_tokenizer(CONFIG.vocab_size)
+        rows = _generate(tokenizer, _ROWS.value)
+        nano = _train(rows)
+        nano.save(folder / "nano", tokenizer, "mxfp4")
+        nano.save(folder / "bf16", tokenizer, "dense")
+        _check_export(folder / "nano", rows)
+    except (ValueError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    app.run(main)
