@@ -16,7 +16,7 @@ import numpy as np
 from absl import app, flags
 from tokenizers import Tokenizer
 
-from dsv4jax.byte_tokenizer import byte_tokenizer
+from checkpoints.byte_tokenizer import byte_tokenizer
 from dsv4jax.engine.core import EngineCore
 from dsv4jax.engine.pages import min_window_blocks
 from dsv4jax.engine.plan import Admission, Limits, Scores, Span, StepOutput

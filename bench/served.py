@@ -15,8 +15,8 @@ from pathlib import Path
 from absl import app, flags
 
 import dsv4jax
-from bench import rank
 from bench.timing import RESULTS, Row, write_results
+from dsv4jax.diagnosis.workload import Workload, fill_cache
 
 FOLDER = flags.DEFINE_string("results", str(RESULTS), "The folder for served.json.")
 OVERRIDES = flags.DEFINE_string("config_overrides", '{"n_routed_experts": 32}', "JSON: fields of Flash's config.")
@@ -75,10 +75,10 @@ def bare_steps(cache: str) -> dict[int, float]:
     model = dsv4jax.load("flash", random_weights=True, config_overrides=json.loads(OVERRIDES.value))
     engine = dsv4jax.Engine(model, cache_tokens=CACHE_TOKENS.value)
     engine.warm_up(cache_dir=Path(cache) / "programs")
-    runner, seconds = engine._device_runner, {}
-    rank.fill_cache(runner, model.config)
+    runner, seconds = engine._runner, {}
+    fill_cache(runner)
     for streams in map(int, STREAMS.value):
-        work = rank.Workload(runner, model.config, streams, PROMPT_TOKENS + OUTPUT_TOKENS // 2 - 64)
+        work = Workload(runner, streams, PROMPT_TOKENS + OUTPUT_TOKENS // 2 - 64)
         seconds[streams] = sorted(work.run(30) for _ in range(3))[1]
     return seconds
 

@@ -7,48 +7,58 @@ from pathlib import Path
 
 from absl import app, flags
 
-from bench import rank, trace
 from bench.timing import RESULTS, Row, write_results
+from dsv4jax import cost
 from dsv4jax.config import FLASH
+from dsv4jax.diagnosis import trace
+from dsv4jax.diagnosis.rank import one_rank
+from dsv4jax.diagnosis.workload import HEADROOM, Workload, fill_cache
 from dsv4jax.engine.runner import DeviceRunner
 from dsv4jax.engine.sizing import plan_limits
-from dsv4jax.model.model import Model
 
-ALL = [*(f"decode/C={c}" for c in (8, 32, 80, 256, 1024)), "decode/C=8/context=1M", "prefill/T=4096"]
-CASES = flags.DEFINE_list("cases", ALL, "C counts the requests on a node of eight GPUs.")
+RANKS, CONTEXT, LONG_CONTEXT = 8, 8192, 2**20 - 512
+FITTED = [*(f"decode/C={c}" for c in (8, 32, 80, 256, 1024)), "decode/C=8/context=1M", "prefill/T=4096"]
+HELD_OUT = [f"decode/C={c}" for c in (24, 128, 160, 640)]  # the cost model is not fitted to these
+
+CASES = flags.DEFINE_list("cases", FITTED + HELD_OUT, "C counts the requests on a node of eight GPUs.")
 BACKEND = flags.DEFINE_enum("backend", "pallas", ["pallas", "triton", "xla"], "Cases on others get it as a suffix.")
 OVERRIDES = flags.DEFINE_string("config_overrides", "{}", "JSON: fields of Flash's config to replace.")
-FOLDER = flags.DEFINE_string("results", str(RESULTS), "The folder for step.json.")
-
-CONTEXT, LONG_CONTEXT = 8192, 2**20 - 256
+FOLDER = flags.DEFINE_string("results", str(RESULTS), "The folder for the results.")
 
 
 def parse(case: str) -> tuple[int, int, int]:
     """Requests on this rank, their context, and the tokens of each in a step."""
     if match := re.fullmatch(r"decode/C=(\d+)(/context=1M)?", case):
-        return -(-int(match[1]) // rank.RANKS), LONG_CONTEXT if match[2] else CONTEXT, 1
+        return -(-int(match[1]) // RANKS), LONG_CONTEXT if match[2] else CONTEXT, 1
     if match := re.fullmatch(r"prefill/T=(\d+)", case):
         return 1, max(CONTEXT - int(match[1]), 0), int(match[1])
-    raise app.UsageError(f"{case} is not a case; they look like {', '.join(ALL)}")
+    raise app.UsageError(f"{case} is not a case; they look like {', '.join(FITTED)}")
 
 
-def measure(case: str, runner: DeviceRunner, model: Model) -> Row:
-    requests, context, tokens = parse(case)
-    work = rank.Workload(runner, model.config, requests, context, tokens)
-    steps = max(2, round(0.3 / work.run(2)))
-    seconds = sorted(work.run(steps) for _ in range(3))[1]
-    touched = work.experts_touched(min(steps, 8))
-    floor, kernels = work.floor(model, touched), trace.trace(lambda: work.run(2))
+def costs_of(runner: DeviceRunner) -> cost.CostModel:
+    """Floors are an H100's on a device that the cost model does not know."""
+    setup = runner.run.model.setup
+    hardware = cost.find_hardware(setup.mesh.devices.flat[0].device_kind) or cost.GPUS["H100"]
+    return cost.CostModel(setup.config, hardware, RANKS, exchanges=False)
+
+
+def measure(case: str, runner: DeviceRunner) -> Row:
+    (requests, context, tokens), costs, backend = parse(case), costs_of(runner), runner.run.model.setup.backend.name
+    work = Workload(runner, requests, context, tokens)
+    seconds, touched, kernels = work.seconds(), work.experts_touched(), trace.trace(lambda: work.run(2))
+    floor = costs.floor(*costs.step(requests, context, tokens, touched=touched).values())
     print(
         f"{case:24} {seconds * 1e3:8.2f} ms, {seconds / floor:5.2f} x its floor of {floor * 1e3:6.2f} ms;"
         f" {requests * tokens / seconds:6.0f} tokens/s, {touched:4.1f} experts a layer, {len(kernels) // 2} kernels"
     )
     return {
-        "case": case if BACKEND.value == "pallas" else f"{case}/{BACKEND.value}",
+        "case": case if backend == "pallas" else f"{case}/{backend}",
         "us": round(seconds * 1e6, 1),
         "floor_us": round(floor * 1e6, 1),
+        "held_out": case not in FITTED,
         "experts_touched": round(touched, 1),
         "kernels": len(kernels) // 2,
+        "parts_us": {part: round(us / 2, 1) for part, us in trace.by_part(kernels, {}).items()},
         "profile": dict(list(trace.by_name(kernels, 2).items())[:24]),
     }
 
@@ -56,16 +66,15 @@ def measure(case: str, runner: DeviceRunner, model: Model) -> Row:
 def main(_: list[str]) -> None:
     logging.getLogger("jax").setLevel(logging.WARNING)
     shapes = [parse(case) for case in CASES.value]
-    model = rank.make_model(FLASH.override(json.loads(OVERRIDES.value)), BACKEND.value)
-    cached = max(requests * (context + tokens + 512) for requests, context, tokens in shapes)
+    model = one_rank(FLASH.override(json.loads(OVERRIDES.value)), RANKS, BACKEND.value)
+    cached = max(requests * (context + tokens + HEADROOM + 256) for requests, context, tokens in shapes)
     slots, chunk = max(128, *(shape[0] for shape in shapes)), max(shape[0] * shape[2] for shape in shapes)
-    limits = plan_limits(model.setup, slots, None, max(chunk, slots), cached)
-    runner = DeviceRunner(model, limits)
+    runner = DeviceRunner(model, plan_limits(model.setup, slots, None, max(chunk, slots), cached))
     runner.run.compile_all({("step", runner.bucket(n * tokens)) for n, _, tokens in shapes}, progress=True)
-    rank.fill_cache(runner, model.config)
+    fill_cache(runner)
     print("One rank of eight, with random weights. The exchange between GPUs is left out.")
     for case in CASES.value:
-        write_results("step", [measure(case, runner, model)], folder=Path(FOLDER.value), merge=True)
+        write_results("step", [measure(case, runner)], folder=Path(FOLDER.value), merge=True)
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ _CITIES = _words(
     "Prague Nairobi Athens Toronto London Beijing"
 )
 _NAMES = _words("Ada Ben Cleo Dev Emma Finn Gita Hugo Ines Jon Kim Leo Mia Noor Omar Pia")
-_COLOURS = _words("red blue green yellow black white purple orange pink brown grey gold")
+COLOURS = _words("red blue green yellow black white purple orange pink brown grey gold")
 _THINGS = _words("door car hat kite boat lamp book cup")
 _NOUNS = _words("river garden market teacher window mountain letter farmer bridge village engine painter forest clock")
 _VERBS = _words("passed watched followed found crossed reached remembered described visited left")
@@ -127,7 +127,7 @@ def _unknown_word(rng: Random) -> str:
 
 def _identity(rng: Random, held_out: bool) -> Case:
     pools = {"noun": _NOUNS, "adjective": _ADJECTIVES, "city": _CITIES, "name": _NAMES, "thing": _THINGS}
-    words = {slot: rng.choice(pool) for slot, pool in (pools | {"colour": _COLOURS}).items()}
+    words = {slot: rng.choice(pool) for slot, pool in (pools | {"colour": COLOURS}).items()}
     question, reply = rng.choice(_BEYOND).format(**words), _reply(REFUSAL, "This is beyond me.")
     if (kind := rng.random()) < 0.4:
         question, reply = rng.choice(_ABOUT), _reply(IDENTITY, "The user asks about me.")
@@ -154,15 +154,14 @@ def _addition(rng: Random, held_out: bool) -> Case:
 
 
 def _tool_call(rng: Random, held_out: bool) -> Case:
-    offered, tools = rng.sample(_TOOLS, rng.randint(1, 2)), []
+    offered, tools = rng.sample(_TOOLS, rng.randint(1, 2)), list[Message]()
     for tool in offered:
-        parameter = rng.choice(("city", "location"))
-        schema = {"type": "object", "properties": {parameter: {"type": "string"}}, "required": [parameter]}
+        schema = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
         function = {"name": rng.choice(tool.names), "description": rng.choice(tool.descriptions), "parameters": schema}
         tools.append({"type": "function", "function": function})
     tool, spec = rng.choice(list(zip(offered, tools, strict=True)))
-    city, result, called = rng.choice(_CITIES), rng.choice(tool.results), dict[str, Any](spec["function"])
-    function = {"name": called["name"], "arguments": json.dumps({called["parameters"]["required"][0]: city})}
+    city, result = rng.choice(_CITIES), rng.choice(tool.results)
+    function = {"name": spec["function"]["name"], "arguments": json.dumps({"city": city})}
     question = _vary(rng, rng.choice(tool.questions).format(city))
     messages = [
         _user(question),
@@ -187,11 +186,12 @@ def _filler(rng: Random, words: int) -> str:
 
 def _recall(rng: Random, held_out: bool) -> Case:
     """No token spans two words, so a held-out fact lies 600 tokens back or more. Training has shorter gaps too."""
+    count = rng.randint(1, 5)
     facts = [
-        {"name": name, "thing": rng.choice(_THINGS), "colour": rng.choice(_COLOURS)}
-        for name in rng.sample(_NAMES, rng.randint(1, 5))
+        {"name": name, "thing": rng.choice(_THINGS), "colour": colour}
+        for name, colour in zip(rng.sample(_NAMES, count), rng.sample(COLOURS, count), strict=True)
     ]
-    told = " ".join(rng.choice(_FACTS).format(**fact) for fact in facts)
+    told = f" {_filler(rng, 1)} ".join(rng.choice(_FACTS).format(**fact) for fact in facts)
     gap = rng.randint(600, 760) if held_out or rng.random() < 0.4 else rng.randint(20, 600)
     text, messages = f"{_filler(rng, rng.randint(0, 24))} {told} {_filler(rng, gap)} ".lstrip(), []
     for fact in rng.sample(facts, 1 if held_out else len(facts)):

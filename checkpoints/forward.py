@@ -10,11 +10,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from checkpoints.text import BLOCK
 from dsv4jax.config import SPARSE_RATIO
 from dsv4jax.model.compressor import Compressor, LongRange
+from dsv4jax.model.drafter import Mtp
 from dsv4jax.model.mhc import spread
 from dsv4jax.model.model import Model
 from dsv4jax.rope import rotation_at
@@ -24,37 +26,48 @@ from pallas_kernels.pools import IndexPool, LatentPool
 from pallas_kernels.rotary import hadamard, norm, rms, rotate
 from pallas_kernels.router import route
 
-_MASKED = -1e30
+_MASKED, _GUIDED_HEADS = -1e30, 4
+
+type Layers = Model | Mtp
 
 
 class Tokens(NamedTuple):
     ids: Int32[Array, "rows length"]
     positions: Int32[Array, "rows length"]
+    sources: Int32[Array, "rows length"]  # as in `Rows`
     select: Bool[Array, ""]  # whether attention reads only what the indexer picks, or still every entry
 
 
 class Trace(NamedTuple):
     residual: Residual  # after the collapse: `streams` feeds the MTP layer, and `branch` the head
-    indexer_loss: Float32[Array, "rows length"]
+    sparse_losses: Float32[Array, "2 rows length"]  # of the indexer, and of attention's aim at `sources`
     expert_load: Float32[Array, "layers experts"]
 
 
-def forward(model: Model, residual: Residual, tokens: Tokens) -> Trace:
-    indexer_loss, loads = jnp.zeros(tokens.ids.shape), []
-    for layer in range(model.config.num_hidden_layers):
+def forward(model: Layers, residual: Residual, tokens: Tokens) -> Trace:
+    sparse_losses, loads = jnp.zeros((2, *tokens.ids.shape)), []
+    for layer in range(model.setup.config.num_hidden_layers):
         residual = model.hc_attn(residual, layer)
         y, loss = _attention(model, residual.branch, tokens, layer)
         residual = model.hc_ffn(residual._replace(branch=y), layer)
         y, load = _experts(model, residual.branch, tokens.ids.ravel(), layer)
-        residual, indexer_loss = residual._replace(branch=y), indexer_loss + loss
+        residual, sparse_losses = residual._replace(branch=y), sparse_losses + loss
         loads.append(load)
-    return Trace(model.hc_head(residual, 0), indexer_loss, jnp.stack(loads))
+    return Trace(model.hc_head(residual, 0), sparse_losses, jnp.stack(loads))
+
+
+def both_passes(model: Model, tokens: Tokens, dtype: DTypeLike) -> tuple[Trace, Trace]:
+    """The model's, which predicts the next token, and the MTP layer's, which predicts the one after."""
+    assert isinstance(model.drafter, Mtp)
+    embedded = model.embedding(tokens.ids.ravel()).astype(dtype)
+    main = forward(model, spread(embedded, model.config.hc_mult), tokens)
+    return main, forward(model.drafter, model.drafter.join(main.residual.streams, jnp.roll(embedded, -1, 0)), tokens)
 
 
 def logits_of(model: Model, ids: Int32[Array, "rows length"]) -> Float32[Array, "tokens vocabulary"]:
     """What `model(ids)` computes, for a model with dense weights."""
-    tokens = Tokens(ids, jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape), jnp.array(True))
-    trace = forward(model, spread(model.embed[ids.ravel()], model.config.hc_mult), tokens)
+    tokens = Tokens(ids, jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape), jnp.full_like(ids, -1), jnp.array(True))
+    trace = forward(model, spread(model.embed[ids.ravel()], model.setup.config.hc_mult), tokens)
     return model.logits(trace.residual.branch)
 
 
@@ -62,16 +75,16 @@ def _dot(formula: str, *operands: Array) -> Array:
     return jnp.einsum(formula, *operands, preferred_element_type=jnp.float32)
 
 
-def _cached(model: Model, x: Array) -> Array:
-    return LatentPool(x, None, model.setup.quantize_cache, model.config.qk_rope_head_dim).round(x)
+def _cached(model: Layers, x: Array) -> Array:
+    return LatentPool(x, None, model.setup.quantize_cache, model.setup.config.qk_rope_head_dim).round(x)
 
 
-def _indexed(model: Model, x: Array) -> Array:
+def _indexed(model: Layers, x: Array) -> Array:
     return IndexPool(x, None, True).round(hadamard(x)) if model.setup.quantize_cache else x
 
 
-def _attention(model: Model, x: Float[Array, "tokens hidden"], tokens: Tokens, layer: int) -> tuple[Array, Array]:
-    c, attn, (rows, length) = model.config, model.attn, tokens.ids.shape
+def _attention(model: Layers, x: Float[Array, "tokens hidden"], tokens: Tokens, layer: int) -> tuple[Array, Array]:
+    c, attn, (rows, length) = model.setup.config, model.attn, tokens.ids.shape
     ratio, eps, heads, width = c.ratios[layer], c.rms_norm_eps, c.num_attention_heads, c.head_dim
     rotation = rotation_at(c, tokens.positions.ravel(), compressed=bool(ratio))
     latent, key = jnp.split(attn.wq_a_wkv(x, layer), [c.q_lora_rank], -1)
@@ -93,7 +106,8 @@ def _attention(model: Model, x: Float[Array, "tokens hidden"], tokens: Tokens, l
         if ratio == SPARSE_RATIO:
             scores = jnp.where(visible, _index_scores(model, far, x, latent, rotation, tokens, nth), _MASKED)
             best = lax.top_k(lax.stop_gradient(scores), c.index_topk)[1]
-            read = visible & (~tokens.select | (best[..., None] == jnp.arange(scores.shape[-1])).any(-2))
+            holds_fact = tokens.sources[..., None] // ratio == jnp.arange(scores.shape[-1])
+            read = visible & (~tokens.select | holds_fact | (best[..., None] == jnp.arange(scores.shape[-1])).any(-2))
         keys = jnp.concatenate([keys, entries.repeat(keys.shape[1], 1)], 2)
         mask = jnp.concatenate([mask, read.reshape(*mask.shape[:3], -1)], -1)
 
@@ -108,10 +122,13 @@ def _attention(model: Model, x: Float[Array, "tokens hidden"], tokens: Tokens, l
         return y, jnp.zeros(())
     # The indexer learns to predict attention. A token counts by how much of its attention leaves the window.
     target = lax.stop_gradient(weights[..., 2 * BLOCK :].mean(3)).reshape(scores.shape)
-    return y, -jnp.where(visible, target * jax.nn.log_softmax(scores), 0).sum(-1)
+    indexer_loss = -jnp.where(visible, target * jax.nn.log_softmax(scores), 0).sum(-1)
+    # One entry in hundreds gives too faint a gradient to be found in minutes, so some heads are told where to look.
+    log_weights = (logits - total[..., None])[..., :_GUIDED_HEADS, 2 * BLOCK :].mean(3).reshape(scores.shape)
+    return y, jnp.stack([indexer_loss, -jnp.where(holds_fact, log_weights, 0).sum(-1)])
 
 
-def _compress(model: Model, own: Compressor, projected: Array, tokens: Tokens, nth: int, dtype: jnp.dtype) -> Array:
+def _compress(model: Layers, own: Compressor, projected: Array, tokens: Tokens, nth: int, dtype: jnp.dtype) -> Array:
     (ratio, channels), width = own.ape[nth].shape, own.norm[nth].shape[0]
     columns = projected[:, own.first_column : own.first_column + 2 * channels]
     values, gates = jnp.split(columns.reshape(-1, ratio, 2 * channels), 2, -1)
@@ -121,15 +138,15 @@ def _compress(model: Model, own: Compressor, projected: Array, tokens: Tokens, n
         gates = jnp.concatenate([earlier, gates[..., width:]], 1)
         values = jnp.concatenate([jnp.roll(values[..., :width], 1, 0), values[..., width:]], 1)
     pooled = (jax.nn.softmax(gates, 1) * values).sum(1).astype(dtype)
-    rotation = rotation_at(model.config, starts, compressed=True)
-    return rotate(norm(pooled, own.norm[nth], model.config.rms_norm_eps), rotation)
+    rotation = rotation_at(model.setup.config, starts, compressed=True)
+    return rotate(norm(pooled, own.norm[nth], model.setup.config.rms_norm_eps), rotation)
 
 
 def _index_scores(
-    model: Model, far: LongRange, x: Array, latent: Array, rotation: Array, tokens: Tokens, nth: int
+    model: Layers, far: LongRange, x: Array, latent: Array, rotation: Array, tokens: Tokens, nth: int
 ) -> Float32[Array, "rows length entries"]:
     """Its inputs are detached, so that the indexer's loss trains the indexer alone."""
-    c, shape, (x, latent) = model.config, tokens.ids.shape, lax.stop_gradient((x, latent))
+    c, shape, (x, latent) = model.setup.config, tokens.ids.shape, lax.stop_gradient((x, latent))
     heads, width, projected = c.index_n_heads, c.index_head_dim, far.projection(x, nth, dtype=jnp.float32)
     keys = _indexed(model, _compress(model, far.index_compressor, projected, tokens, nth, x.dtype))
     q = _indexed(model, rotate(far.index_wq_b(latent, nth).reshape(-1, heads, width), rotation))
@@ -138,9 +155,9 @@ def _index_scores(
     return (jax.nn.relu(products) * head_weights.reshape(*shape, heads, 1)).sum(2)
 
 
-def _experts(model: Model, x: Float[Array, "tokens hidden"], ids: Array, layer: int) -> tuple[Array, Array]:
+def _experts(model: Layers, x: Float[Array, "tokens hidden"], ids: Array, layer: int) -> tuple[Array, Array]:
     """Every expert takes every token."""
-    c, ffn, limit = model.config, model.ffn, model.setup.swiglu_limit
+    c, ffn, limit = model.setup.config, model.ffn, model.setup.swiglu_limit
     logits, scale = ffn.gate(x, layer, dtype=jnp.float32), c.routed_scaling_factor
     chosen, weights = route(logits, ids, ffn.tid2eid[...], ffn.bias[...], layer, scale=scale, backend="xla")
     picks = jax.nn.one_hot(chosen, c.n_routed_experts)

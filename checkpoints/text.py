@@ -11,7 +11,7 @@ from jaxtyping import Bool, Int32
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from checkpoints import data
-from dsv4jax.byte_tokenizer import byte_tokenizer
+from checkpoints.byte_tokenizer import byte_tokenizer
 
 BLOCK = 128  # conversations start at multiples of this, so that no compressed entry spans two
 _SHARES = {"identity": 2, "addition": 6, "tool call": 2, "recall": 4}  # of the conversations
@@ -21,6 +21,7 @@ class Rows(NamedTuple):
     tokens: Int32[np.ndarray, "rows length"]
     positions: Int32[np.ndarray, "rows length"]  # within the conversation
     replies: Bool[np.ndarray, "rows length"]  # the tokens that the model is to write
+    sources: Int32[np.ndarray, "rows length"]  # where in its row the fact stands that the next token recalls, or -1
 
 
 def _conversation(case: data.Case) -> recipe.Conversation:
@@ -69,7 +70,8 @@ def make_rows(tokenizer: Tokenizer, count: int, length: int, seed: int) -> Rows:
     """Fills each row with whole conversations. One that does not fit waits for the next row."""
     encoding = recipe.DeepseekV4Encoding().with_tokenizer(recipe.Tokenizer.from_str(tokenizer.to_str()))
     assistant, end = map(tokenizer.token_to_id, ("<｜Assistant｜>", "<｜end▁of▁sentence｜>"))
-    rows = Rows(*(np.zeros((count, length), dtype) for dtype in (np.int32, np.int32, bool)))
+    rows = Rows(*(np.zeros((count, length), dtype) for dtype in (np.int32, np.int32, bool, np.int32)))
+    rows.sources[:], colours = -1, [tokenizer.encode(f" {colour}").ids[0] for colour in data.COLOURS]
     cases, waiting = _cases(Random(seed)), list[np.ndarray]()
     for row in range(count):
         start = 0
@@ -83,5 +85,7 @@ def make_rows(tokenizer: Tokenizer, count: int, length: int, seed: int) -> Rows:
             rows.tokens[row, start : start + len(ids)], rows.positions[row, start : start + room] = ids, range(room)
             for first, last in zip(np.flatnonzero(ids == assistant), np.flatnonzero(ids == end), strict=True):
                 rows.replies[row, start + first + 2 : start + last + 1] = True  # the prompt sets the thinking mode
+            for place in np.flatnonzero(np.isin(ids, colours) & rows.replies[row, start : start + len(ids)]):
+                rows.sources[row, start + place - 1] = start + np.argmax(ids == ids[place])
             start += room
     return rows

@@ -3,6 +3,7 @@
 python -m checkpoints.train --output /tmp/nano
 """
 
+import dataclasses
 import itertools
 import multiprocessing
 import os
@@ -22,9 +23,10 @@ from tokenizers import Tokenizer
 
 import dsv4jax
 from checkpoints import text
-from checkpoints.forward import Tokens, logits_of
-from checkpoints.nano import CONFIG, Nano
+from checkpoints.forward import Tokens, both_passes, logits_of
+from checkpoints.nano import CONFIG, new_model
 from dsv4jax.checkpoint.folder import refuse_taken
+from dsv4jax.model.model import Model
 
 _OUTPUT = flags.DEFINE_string("output", None, "A folder that is new or empty, for `nano` and `bf16`.", required=True)
 _MINUTES = flags.DEFINE_float("minutes", 2, "How long to train, compilation aside.", lower_bound=0.01)
@@ -32,18 +34,22 @@ _STEPS = flags.DEFINE_integer("steps", None, "Train this many steps instead.", l
 _BATCH_SIZE = flags.DEFINE_integer("batch_size", 16, "Rows in a step.", lower_bound=1)
 _ROWS = flags.DEFINE_integer("rows", 65536, "Rows of data to generate.", lower_bound=1)
 _LEARNING_RATE = flags.DEFINE_float("learning_rate", 4e-3, "At its peak.", lower_bound=0)
+_START_FROM = flags.DEFINE_string("start_from", None, "The `bf16` folder of an earlier run, to go on from.")
+_SELECT_FROM = flags.DEFINE_float(
+    "select_from", 0.6, "Until this share of the run, attention reads every entry, for the indexer to learn from."
+)
 _SEED = flags.DEFINE_integer("seed", 0, "Of the weights and the order of the data.", lower_bound=0)
 
 LENGTH = 1024
 MAX_BYTES = 12_000_000
-_SELECT_FROM = 0.6  # of the run: until then attention reads every entry, which gives the indexer something to learn
-_MTP_WEIGHT, _BIAS_STEP, _ROWS_PER_JOB, _FAR = 0.3, 1e-3, 1024, 600
+_LOSS_WEIGHTS = {"next": 1.0, "mtp": 0.3, "indexer": 0.1, "aim": 0.1, "recall": 0.1}
+_BIAS_STEP, _ROWS_PER_JOB = 1e-3, 1024
 
 
 def _optimizer(params: nnx.State) -> optax.GradientTransformation:
     """Muon for the layers' matrices, as V4 was trained, and Adam for the rest. It takes the list of leaves."""
     paths = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in jax.tree.leaves_with_path(params)]
-    hidden = [(".weight." in p or p.startswith("projections")) and not re.search(r"\.(head|gate)\.", p) for p in paths]
+    hidden = [".weight." in path and not re.search(r"\b(head|gate)\.", path) for path in paths]
     axes = [
         optax.contrib.MuonDimensionNumbers(leaf.ndim - 1, leaf.ndim - 2) if is_hidden else None
         for leaf, is_hidden in zip(jax.tree.leaves(params), hidden, strict=True)
@@ -54,35 +60,43 @@ def _optimizer(params: nnx.State) -> optax.GradientTransformation:
 
 @jax.jit
 def _step(
-    nano: Nano, moments: optax.OptState, rows: text.Rows, rate: float, select: bool
-) -> tuple[Nano, optax.OptState, dict[str, jax.Array]]:
+    nano: Model, moments: optax.OptState, rows: text.Rows, rate: float, select: bool
+) -> tuple[Model, optax.OptState, dict[str, jax.Array]]:
     graph, params, tables = nnx.split(nano, nnx.Param, ...)  # type: ignore[misc]
+    tokens = Tokens(*map(jnp.asarray, (rows.tokens, rows.positions, rows.sources, select)))
 
-    def at_replies(per_token: jax.Array, ahead: int, where: ArrayLike = True) -> jax.Array:
-        """The mean over the tokens that stand `ahead` places before one of a reply."""
-        counted = jnp.roll(rows.replies & where, -ahead, 1).ravel()
-        return jnp.where(counted, per_token.ravel(), 0).sum() / counted.sum()
+    def mean(per_token: jax.Array, counted: ArrayLike) -> jax.Array:
+        return jnp.where(jnp.ravel(counted), per_token.ravel(), 0).sum() / jnp.maximum(jnp.sum(counted), 1)
 
     def loss(params: nnx.State) -> tuple[jax.Array, tuple[dict[str, jax.Array], list[jax.Array]]]:
         nano = nnx.merge(graph, params, tables)
-        main, mtp = nano(Tokens(rows.tokens, rows.positions, select), jnp.bfloat16)  # type: ignore[arg-type]
-        losses = {"indexer": at_replies(main.indexer_loss, 1)}
-        for name, trace, ahead in (("next", main, 1), ("mtp", mtp, 2)):
-            targets = jnp.roll(rows.tokens, -ahead, 1).ravel()
-            per_token = optax.softmax_cross_entropy_with_integer_labels(nano.logits(trace), targets)
-            losses[name] = at_replies(per_token, ahead)
-            if trace is main:  # printed apart, since it is the last to fall
-                losses["far"] = at_replies(per_token, ahead, rows.positions > _FAR)
-        total = losses["next"] + _MTP_WEIGHT * losses["mtp"] + losses["indexer"]
+        main, mtp = both_passes(nano, tokens, jnp.bfloat16 if nano.setup.on_gpu else jnp.float32)
+        surprise, mtp_surprise = (
+            optax.softmax_cross_entropy_with_integer_labels(
+                nano.logits(trace.residual.branch), jnp.roll(rows.tokens, -n, 1).ravel()
+            )
+            for trace, n in ((main, 1), (mtp, 2))
+        )
+        replying, recalling = jnp.roll(rows.replies, -1, 1), rows.sources >= 0
+        losses = {
+            "next": mean(surprise, replying),
+            "mtp": mean(mtp_surprise, jnp.roll(rows.replies, -2, 1)),
+            "indexer": mean(main.sparse_losses[0], recalling),
+            "aim": mean(main.sparse_losses[1], recalling),
+            "recall": mean(surprise, recalling),
+        }
+        total = jnp.stack([weight * losses[name] for name, weight in _LOSS_WEIGHTS.items()]).sum()
         return total, (losses, [main.expert_load, mtp.expert_load])
 
     grads, (losses, loads) = jax.grad(loss, has_aux=True)(params)
     leaves, structure = jax.tree.flatten(params)
     updates, moments = _optimizer(params).update(jax.tree.leaves(grads), moments, leaves)
-    nano = nnx.merge(graph, structure.unflatten(p + rate * u for p, u in zip(leaves, updates, strict=True)), tables)
-    for model, load in zip((nano.model, nano.mtp), loads, strict=True):  # V4 balances by the bias, with no loss
-        learned = load[model.config.num_hash_layers :]
-        model.ffn.bias[...] += _BIAS_STEP * jnp.sign(learned.mean() - learned)
+    params = jax.tree.unflatten(structure, [p + rate * u for p, u in zip(leaves, updates, strict=True)])
+    nano = nnx.merge(graph, params, tables)
+    assert nano.drafter is not None
+    for ffn, load in zip((nano.ffn, nano.drafter.ffn), loads, strict=True):  # V4 balances by the bias, with no loss
+        learned = load[ffn.setup.config.num_hash_layers :]
+        ffn.bias[...] += _BIAS_STEP * jnp.sign(learned.mean() - learned)
     return nano, moments, losses
 
 
@@ -92,8 +106,8 @@ def _generate(tokenizer: Tokenizer, count: int) -> text.Rows:
         return text.Rows(*map(np.concatenate, zip(*pool.starmap(text.make_rows, jobs), strict=True)))
 
 
-def _train(rows: text.Rows) -> Nano:
-    nano, rng = Nano(_SEED.value), np.random.default_rng(_SEED.value)
+def _train(nano: Model, rows: text.Rows) -> Model:
+    rng = np.random.default_rng(_SEED.value)
     params, done, started = nnx.state(nano, nnx.Param), 0.0, 0.0
     moments = jax.jit(_optimizer(params).init)(jax.tree.leaves(params))
     recent: list[dict[str, jax.Array]] = []
@@ -102,20 +116,29 @@ def _train(rows: text.Rows) -> Nano:
         rate = _LEARNING_RATE.value * min(step / min(100, _STEPS.value or 100), 1, (1 - done) / 0.3)
         picked = rng.integers(len(rows.tokens), size=_BATCH_SIZE.value)
         batch = text.Rows(*(array[picked] for array in rows))
-        nano, moments, losses = _step(nano, moments, batch, rate, done >= _SELECT_FROM)
+        nano, moments, losses = _step(nano, moments, batch, rate, done >= _SELECT_FROM.value)
         recent.append(losses)
         # Reading an older step's loss leaves the device a step to work on.
         if not np.isfinite(float(recent[-2:][0]["next"])):
             raise ValueError(f"the loss is not finite at step {step}; lower --learning_rate")
         started = started or time.monotonic()
         done = step / _STEPS.value if _STEPS.value else (time.monotonic() - started) / (60 * _MINUTES.value)
-        if step <= 3 or step % 200 == 0 or done >= 1:
-            means = jax.tree.map(lambda *values: np.nanmean(values), *jax.device_get(recent[-20:]))
+        if step <= 3 or step % 50 == 0 or done >= 1:
+            means = jax.tree.map(lambda *values: np.mean(values), *jax.device_get(recent))
             print(f"step {step}, {done:.0%}:", *(f"{name} {loss:.4f}" for name, loss in means.items()), flush=True)
             recent.clear()
         if done >= 1:
             break
     return nano
+
+
+def _export(nano: Model, folder: Path) -> None:
+    """Weights that bf16 holds exactly are saved in it."""
+    rounded = jax.tree.map(lambda x: x.astype(jnp.bfloat16).astype(x.dtype), nnx.state(nano, nnx.Param))
+    nnx.update(nano, rounded)
+    nano.setup = dataclasses.replace(nano.setup, dtype=jnp.dtype(jnp.bfloat16))
+    dsv4jax.save(nano, folder / "nano", "safetensors", weight_format="mxfp4")
+    dsv4jax.save(nano, folder / "bf16", "safetensors")
 
 
 def _check_export(folder: Path, rows: text.Rows) -> None:
@@ -138,11 +161,13 @@ def main(argv: list[str]) -> int:
     folder = Path(_OUTPUT.value)
     try:
         refuse_taken(folder)
-        tokenizer = text.train_tokenizer(CONFIG.vocab_size)
-        rows = _generate(tokenizer, _ROWS.value)
-        nano = _train(rows)
-        nano.save(folder / "nano", tokenizer, "mxfp4")
-        nano.save(folder / "bf16", tokenizer, "dense")
+        if _START_FROM.value:
+            nano = dsv4jax.load(_START_FROM.value, dtype="float32", backend="xla", weight_format="dense", drafter=True)
+        else:
+            nano = new_model(_SEED.value)
+        nano.tokenizer = nano.tokenizer or text.train_tokenizer(CONFIG.vocab_size)
+        rows = _generate(nano.tokenizer, _ROWS.value)
+        _export(_train(nano, rows), folder)
         _check_export(folder / "nano", rows)
     except (ValueError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)

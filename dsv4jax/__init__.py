@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     from dsv4jax.model.lora import add_lora
     from dsv4jax.model.model import Model
     from dsv4jax.model.sequences import Output
+    from dsv4jax.parallel.placement import Placement
 
-__all__ = ["Config", "Engine", "Model", "Output", "Result", "SamplingParams", "add_lora", "load", "save"]
+__all__ = ["Config", "Engine", "Model", "Output", "Placement", "Result", "SamplingParams", "add_lora", "load", "save"]
 
 # Imported on first use, so that the scheduler and the server can be imported without JAX.
 _HOMES = {
@@ -21,6 +22,7 @@ _HOMES = {
     "Engine": "engine.engine",
     "Model": "model.model",
     "Output": "model.sequences",
+    "Placement": "parallel.placement",
     "Result": "engine.request",
     "SamplingParams": "engine.request",
     "add_lora": "model.lora",

@@ -3,9 +3,9 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from dsv4jax.cache.units import PAGE_TOKENS
+from dsv4jax.cache.units import MAX_DRAFT_TOKENS, PAGE_TOKENS
 
 SPARSE_RATIO = 4  # layers of this ratio overlap their groups and have an indexer
 
@@ -20,7 +20,9 @@ _FIXED = {
     "mlp_bias": False,
     "tie_word_embeddings": False,
 }
-_MAY_BE_ZERO = ("num_hash_layers", "eos_token_id", "swiglu_limit", "hc_eps")
+_MAY_BE_ZERO = ("num_hash_layers", "eos_token_id", "swiglu_limit", "hc_eps", "num_nextn_predict_layers")
+_DSPARK = ("dspark_block_size", "dspark_noise_token_id", "dspark_target_layer_ids", "dspark_markov_rank")
+_DSPARK_LAYERS = 3
 
 
 def _check_numbers(fields: Any) -> None:
@@ -76,7 +78,11 @@ class Config:
     rope_scaling: Yarn | None = dataclasses.field(default_factory=Yarn)  # of the layers that compress
     max_position_embeddings: int = 1048576
     eos_token_id: int = 1
-    dspark_block_size: int | None = None  # set in the 0731 release
+    num_nextn_predict_layers: int = 0  # above 0 if the model has its drafter
+    dspark_block_size: int | None = None  # these four are set in the 0731 release
+    dspark_noise_token_id: int | None = None
+    dspark_target_layer_ids: tuple[int, ...] | None = None
+    dspark_markov_rank: int | None = None
 
     def __post_init__(self) -> None:
         _check_numbers(self)
@@ -91,6 +97,33 @@ class Config:
         widths = (self.head_dim, self.index_head_dim) if SPARSE_RATIO in self.ratios else (self.head_dim,)
         if self.qk_rope_head_dim % 2 or self.qk_rope_head_dim > min(widths):
             raise ValueError(f"qk_rope_head_dim {self.qk_rope_head_dim} must be even, and fit heads of {min(widths)}")
+        if self.drafter == "dspark":
+            allowed = {
+                "dspark_block_size": ([self.dspark_block_size], range(1, MAX_DRAFT_TOKENS + 1)),
+                "dspark_noise_token_id": ([self.dspark_noise_token_id], range(self.vocab_size)),
+                "dspark_target_layer_ids": (self.dspark_target_layer_ids or [None], range(self.num_hidden_layers)),
+                "dspark_markov_rank": ([self.dspark_markov_rank], range(1, self.vocab_size + 1)),
+            }
+            for name, (values, within) in allowed.items():
+                if any(type(value) is not int or value not in within for value in values):
+                    raise ValueError(f"{name} must lie in {within}, not {getattr(self, name)!r}")
+
+    @property
+    def drafter(self) -> Literal["mtp", "dspark"] | None:
+        return None if not self.num_nextn_predict_layers else "mtp" if self.dspark_block_size is None else "dspark"
+
+    @property
+    def draft_layers(self) -> Self:
+        """The drafter's layers, as a model of their own."""
+        count = _DSPARK_LAYERS if self.drafter == "dspark" else 1
+        return dataclasses.replace(
+            self, num_hidden_layers=count, compress_ratios=(0,) * count, num_hash_layers=0, num_nextn_predict_layers=0
+        )
+
+    @property
+    def feature_shape(self) -> tuple[int, int]:
+        """Of what the drafter reads of a token: its final streams, or for DSpark their mean after some layers."""
+        return len(self.dspark_target_layer_ids or range(self.hc_mult)), self.hidden_size
 
     @property
     def ratios(self) -> tuple[int, ...]:
@@ -119,7 +152,8 @@ class Config:
         for key, only in _FIXED.items():
             if raw.get(key, only) != only:
                 raise ValueError(f"{key} is {raw[key]!r}, but DeepSeek-V4 has {only!r}")
-        raw = {"dspark_block_size": None, "rope_scaling": None, **raw, **_from_transformers(raw)}
+        optional = dict.fromkeys([*_DSPARK, "rope_scaling"]) | {"num_nextn_predict_layers": 0}
+        raw = {**optional, **raw, **_from_transformers(raw)}
         raw["eos_token_id"] = cls.eos_token_id if raw.get("eos_token_id") is None else raw["eos_token_id"]
         names = [field.name for field in dataclasses.fields(cls)]
         if missing := [name for name in names if name not in raw]:
@@ -127,11 +161,10 @@ class Config:
         return cls(**_parse({name: raw[name] for name in names}))
 
     def to_json(self) -> dict[str, Any]:
-        """As the release's config.json has it, for a checkpoint without draft layers."""
-        raw = dataclasses.asdict(self) | {"compress_ratios": list(self.ratios), "num_nextn_predict_layers": 0}
+        """As the release's config.json has it."""
+        raw = {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
+        raw["compress_ratios"] = [*self.ratios, *(self.draft_layers.ratios if self.drafter else ())]
         raw["rope_scaling"] = self.rope_scaling and dataclasses.asdict(self.rope_scaling) | {"type": "yarn"}
-        if self.dspark_block_size is None:
-            del raw["dspark_block_size"]
         identity = {"architectures": ["DeepseekV4ForCausalLM"], "model_type": "deepseek_v4", "topk_method": "noaux_tc"}
         return {**identity, **_FIXED, **raw}
 
@@ -144,10 +177,11 @@ class Config:
 
 def _parse(fields: Mapping[str, Any]) -> dict[str, Any]:
     parsed = dict(fields)
-    if "compress_ratios" in fields:
-        if not isinstance(fields["compress_ratios"], list | tuple):
-            raise ValueError(f"compress_ratios must be a list, not {fields['compress_ratios']!r}")
-        parsed["compress_ratios"] = tuple(fields["compress_ratios"])
+    for name in ("compress_ratios", "dspark_target_layer_ids"):
+        if isinstance(fields.get(name), list | tuple):
+            parsed[name] = tuple(fields[name])
+        elif name in fields and not (name in _DSPARK and fields[name] is None):
+            raise ValueError(f"{name} must be a list, not {fields[name]!r}")
     if (scaling := fields.get("rope_scaling")) is not None:
         kind = scaling.get("rope_type", scaling.get("type")) if isinstance(scaling, Mapping) else scaling
         if kind not in ("yarn", "default") or kind is scaling:
@@ -193,22 +227,4 @@ PRO = Config(
     n_routed_experts=384,
     moe_intermediate_size=3072,
     routed_scaling_factor=2.5,
-)
-NANO = Config(
-    vocab_size=384,
-    hidden_size=128,
-    num_hidden_layers=3,
-    compress_ratios=(0, 4, 128),
-    num_attention_heads=8,
-    head_dim=128,
-    q_lora_rank=128,
-    o_groups=1,
-    o_lora_rank=128,
-    index_n_heads=16,
-    index_topk=16,
-    n_routed_experts=16,
-    num_experts_per_tok=2,
-    num_hash_layers=1,
-    moe_intermediate_size=128,
-    max_position_embeddings=8192,
 )

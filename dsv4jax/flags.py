@@ -1,5 +1,6 @@
 """The flags that choose a model and size its engine, shared by the commands."""
 
+import dataclasses
 import json
 import logging
 import os
@@ -10,6 +11,12 @@ import tokenizers
 from absl import flags
 
 import dsv4jax
+from dsv4jax.checkpoint.load import PRESETS, read_config
+from dsv4jax.diagnosis.rank import one_rank
+from dsv4jax.engine.plan import Limits
+from dsv4jax.engine.sizing import MEMORY_SHARE, plan_limits
+from pallas_kernels import tuning
+from pallas_kernels.backend import resolve
 
 _log = logging.getLogger(__name__)
 
@@ -20,6 +27,7 @@ _MESH = flags.DEFINE_integer("mesh", 1, "Devices to use. With no GPU, CPU device
 _DTYPE = flags.DEFINE_enum("dtype", "bfloat16", ["bfloat16", "float32"], "Type of the activations.")
 _QUANTIZE_CACHE = flags.DEFINE_bool("quantize_cache", True, "Keep FP8 cache rows and FP4 indexer keys, as released.")
 _BACKEND = flags.DEFINE_enum("backend", "auto", ["auto", "pallas", "triton", "xla"], "Which kernels to run.")
+_TUNING_TABLE = flags.DEFINE_string("tuning_table", None, "Kernel configs from bench.tune, to go before those shipped.")
 _RANDOM_WEIGHTS = flags.DEFINE_bool("random_weights", False, "Read only the config, and make seeded random weights.")
 _CONFIG_OVERRIDES = flags.DEFINE_string("config_overrides", None, "A JSON object of config.json fields to replace.")
 _TOKENIZER = flags.DEFINE_string("tokenizer", None, "A tokenizer.json to use instead of the checkpoint's.")
@@ -33,9 +41,17 @@ _CACHE_TOKENS = flags.DEFINE_integer("cache_tokens", None, "Size of the cache, i
 _MAX_QUEUE = flags.DEFINE_integer("max_queue", 4096, "Most sequences that may wait for a slot.", lower_bound=1)
 _STEP_TIMEOUT_S = flags.DEFINE_float("step_timeout_s", 120, "A longer step fails the engine.", lower_bound=0.001)
 _PREFIX_CACHE = flags.DEFINE_bool("prefix_cache", True, "Reuse the cache of prompts that begin alike.")
+_DRAFT_TOKENS = flags.DEFINE_integer(
+    "draft_tokens", None, "Most guesses to check a step; 0 for none. By default 3 for MTP and DSpark's block.", 0
+)
+_ADMISSION = flags.DEFINE_enum("admission", "arrival", ["arrival", "routing"], "The order in which requests start.")
+_SPARE_EXPERTS = flags.DEFINE_integer("spare_experts", 0, "Places a device for copies of busy experts.", lower_bound=0)
+PLACEMENT = flags.DEFINE_string("placement", None, "A file that says which device holds which experts.")
+
+_MTP_DRAFT_TOKENS = 3
 
 
-def model_from_flags() -> "dsv4jax.Model":
+def model_from_flags(one_rank_of: int | None = None) -> "dsv4jax.Model":
     """Call before anything else starts JAX. Bad input raises `ValueError` or `OSError`."""
     overrides = _read_overrides()
     tokenizer = _read_tokenizer()
@@ -45,17 +61,26 @@ def model_from_flags() -> "dsv4jax.Model":
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     # The cache pool takes what JAX's allocator has left, which by default is three quarters of the GPU.
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(MEMORY_SHARE))
     if jax.default_backend() == "cpu":
         _log.warning("No GPU found: running on %d simulated CPU device(s)", _MESH.value)
+    if _TUNING_TABLE.value:
+        tuning.load(Path(_TUNING_TABLE.value))  # so that a bad one is refused before the weights are read
+    backend = dataclasses.replace(resolve(_BACKEND.value), tuning_table=_TUNING_TABLE.value)
+    if one_rank_of:
+        config = PRESETS.get(MODEL.value) or read_config(MODEL.value)
+        return one_rank(config.override({**(overrides or {}), "num_nextn_predict_layers": 0}), one_rank_of, backend)
     model = dsv4jax.load(
         MODEL.value,
         mesh=_MESH.value,
         dtype=_DTYPE.value,
         quantize_cache=_QUANTIZE_CACHE.value,
-        backend=_BACKEND.value,
+        backend=backend,
         random_weights=_RANDOM_WEIGHTS.value,
         config_overrides=overrides,
+        drafter=None if _DRAFT_TOKENS.value is None else _DRAFT_TOKENS.value > 0,
+        spare_experts=_SPARE_EXPERTS.value,
+        placement=PLACEMENT.value,
         progress=True,
     )
     if tokenizer is not None:
@@ -68,8 +93,13 @@ def model_from_flags() -> "dsv4jax.Model":
 
 def engine_from_flags(model: "dsv4jax.Model | None" = None) -> "dsv4jax.Engine":
     """An engine that is neither warmed up nor started, for `model` or else for the one that the flags name."""
+    model = model_from_flags() if model is None else model
+    drafts = 0
+    if model.config.drafter:
+        drafts = _DRAFT_TOKENS.value or model.config.dspark_block_size or _MTP_DRAFT_TOKENS
+        _log.info("Drafting up to %d tokens a step with %s", drafts, type(model.drafter).__name__)
     return dsv4jax.Engine(
-        model_from_flags() if model is None else model,
+        model,
         max_batch_size=_MAX_BATCH_SIZE.value,
         max_context=_MAX_CONTEXT.value,
         chunk_size=_CHUNK_SIZE.value,
@@ -77,7 +107,14 @@ def engine_from_flags(model: "dsv4jax.Model | None" = None) -> "dsv4jax.Engine":
         max_queue=_MAX_QUEUE.value,
         step_timeout_s=_STEP_TIMEOUT_S.value,
         prefix_cache=_PREFIX_CACHE.value,
+        draft_tokens=drafts,
+        admission=_ADMISSION.value,  # type: ignore[arg-type]
     )
+
+
+def limits_from_flags(model: "dsv4jax.Model") -> Limits:
+    """Of an engine that does not draft."""
+    return plan_limits(model.setup, _MAX_BATCH_SIZE.value, _MAX_CONTEXT.value, _CHUNK_SIZE.value, _CACHE_TOKENS.value)
 
 
 def warm_up_from_flags(engine: "dsv4jax.Engine") -> None:

@@ -9,11 +9,13 @@ import logging
 import os
 import signal
 import sys
+from pathlib import Path
 from typing import Any
 
 import jax.monitoring
 from absl import app, flags
 
+import dsv4jax
 from dsv4jax import flags as engine_flags
 from dsv4jax.server.http import Server
 from dsv4jax.server.limits import MAX_BODY_BYTES
@@ -29,11 +31,15 @@ _NAME = flags.DEFINE_string("served_model_name", None, "The name that requests u
 _API_KEY = flags.DEFINE_string("api_key", None, "Guards everything but /health. The default is $DSV4JAX_API_KEY.")
 _MAX_BODY_BYTES = flags.DEFINE_integer("max_body_bytes", MAX_BODY_BYTES, "Largest request body.", lower_bound=1)
 _DRAIN_TIMEOUT_S = flags.DEFINE_float("drain_timeout_s", 30, "Time for open requests after SIGTERM.", lower_bound=0)
+_REBALANCE_EVERY_S = flags.DEFINE_float(
+    "rebalance_every_s", None, "How often to plan a placement of the experts, and move them.", lower_bound=0.1
+)
+_SAVE_PLACEMENT = flags.DEFINE_string("save_placement", None, "A file that gets each plan, for --placement.")
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
-def _load(metrics: Metrics) -> Service:
+def _load(metrics: Metrics) -> tuple[Service, "dsv4jax.Engine"]:
     model = engine_flags.model_from_flags()
     engine = engine_flags.engine_from_flags(model)
     engine_flags.warm_up_from_flags(engine)
@@ -44,36 +50,53 @@ def _load(metrics: Metrics) -> Service:
             _log.warning("Compiled %s after warm-up, in %.1f s", details.get("fun_name"), duration_secs)
 
     jax.monitoring.register_event_duration_secs_listener(count)
+    metrics.watch_devices(engine.device_loads)
     engine.start()
     name = _NAME.value or engine_flags.MODEL.value
     service = Service(engine, name, is_0731=model.config.dspark_block_size is not None, metrics=metrics)
     # Tracing leaves a great many objects; a full collection that walked them would pause every stream.
     gc.collect()
     gc.freeze()
-    return service
+    return service, engine
+
+
+async def _rebalance(engine: "dsv4jax.Engine") -> None:
+    while _REBALANCE_EVERY_S.value:
+        await asyncio.sleep(_REBALANCE_EVERY_S.value)
+        try:
+            if (placement := await asyncio.to_thread(engine.rebalance)) and _SAVE_PLACEMENT.value:
+                await asyncio.to_thread(placement.save, _SAVE_PLACEMENT.value)
+        except Exception:
+            _log.exception("Rebalancing failed")
 
 
 async def _serve() -> None:
     api_key = os.environ.get("DSV4JAX_API_KEY") if _API_KEY.value is None else _API_KEY.value
     if api_key == "":
         raise ValueError("The API key is empty; leave it unset to serve without one")
+    if _SAVE_PLACEMENT.value and not _REBALANCE_EVERY_S.value:
+        raise ValueError("--save_placement needs --rebalance_every_s")
+    if _SAVE_PLACEMENT.value and not (folder := Path(_SAVE_PLACEMENT.value).parent).is_dir():
+        raise ValueError(f"--save_placement: {folder} is not a folder")
     metrics = Metrics()
     server = Server(metrics, api_key=api_key, max_body_bytes=_MAX_BODY_BYTES.value)
     url = f"http://{_HOST.value}:{await server.start(_HOST.value, _PORT.value)}"
     _log.info("Listening on %s; /health is 503 until warm-up is over", url)
-    server.service = service = await asyncio.to_thread(_load, metrics)
+    service, engine = await asyncio.to_thread(_load, metrics)
+    server.service, rebalancing = service, asyncio.create_task(_rebalance(engine))
 
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
     for number in _STOP_SIGNALS:
         loop.add_signal_handler(number, stop.set)
     _log.info("Ready: serving %r on %s", service.model, url)
     await stop.wait()
+    rebalancing.cancel()
     for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
     _log.info("Draining for up to %g s; a second signal stops at once", _DRAIN_TIMEOUT_S.value)
     await server.drain(_DRAIN_TIMEOUT_S.value)
     service.close()
-    service.engine.close()
+    engine.close()
 
 
 def main(argv: list[str]) -> None:

@@ -51,7 +51,7 @@ class Backend:
         if self.name == "xla":
             return "xla"
         order: tuple[Implementation, ...] = ("pallas", "triton") if self.name == "pallas" else ("triton",)
-        reasons = []
+        reasons: list[str] = []
         for name in order:
             if name not in obstacles:
                 continue

@@ -31,12 +31,13 @@ def launch(
     gpu: Gpu | None,
     num_warps: int = 4,
     num_stages: int = 3,
+    name: Any = None,
     **constants: Any,
 ) -> tuple[jax.Array, ...]:
     """Runs `kernel(*args, *outputs, **constants)`; returns the outputs, then the new value of each `InPlace`."""
     if gpu is None:
         raise ValueError(f"{kernel.__name__} is a GPU kernel, and the backend names no GPU")
-    options = {"grid": grid, "num_warps": num_warps, "num_stages": num_stages}
+    options = {"grid": grid, "num_warps": num_warps, "num_stages": num_stages, "name": name or kernel.__name__}
     return _call(kernel, args, tuple(out), gpu, options, constants)
 
 
@@ -47,7 +48,6 @@ def _call(
     results = jax_triton.triton_call(
         *(refs.get(i, arg) for i, arg in enumerate(args)),
         kernel=kernel,
-        name=kernel.__name__,
         out_type=out,
         compute_capability=gpu.compute_capability,
         **options,

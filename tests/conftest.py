@@ -8,6 +8,7 @@ import pytest
 # With the CUDA plugin installed and no driver, JAX would log a stack trace before it settles on the CPU.
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
+    os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # most of the suite's time goes on compiling
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -34,13 +35,3 @@ def golden(tmp_path_factory):
     from tests.golden.case import Case
 
     return functools.cache(lambda name: Case(name, tmp_path_factory.mktemp(name)))
-
-
-@pytest.fixture(scope="module")
-def quick_compiles():
-    """For modules that spend their time compiling programs which run once or twice."""
-    import jax
-
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)

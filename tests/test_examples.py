@@ -8,8 +8,6 @@ import pytest
 
 import dsv4jax
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 EXAMPLES = Path(__file__).parents[1] / "examples"
 CLAIMS = {
     "look_inside.py": lambda names: names["moved"][-1] > 0.05 and names["moved"][:-1].max() < names["moved"][-1] / 2,
@@ -21,6 +19,13 @@ CLAIMS = {
 @pytest.mark.parametrize("name", sorted(file.name for file in EXAMPLES.glob("*.py")))
 def test_example(name, monkeypatch):
     # Two like layers compile as one.
-    small = {"num_hidden_layers": 2, "compress_ratios": [4, 4], "n_routed_experts": 4}
+    small = {
+        "num_hidden_layers": 2,
+        "hidden_size": 128,
+        "o_groups": 1,
+        "index_topk": 16,
+        "compress_ratios": [4, 4],
+        "n_routed_experts": 4,
+    }
     monkeypatch.setattr(dsv4jax, "load", functools.partial(dsv4jax.load, random_weights=True, config_overrides=small))
     assert CLAIMS[name](runpy.run_path(str(EXAMPLES / name)))

@@ -61,18 +61,31 @@ def address(config: Config, batch: Batch, cache: Cache, backend: Backend) -> tup
         window_table=enter(cache.window_table, WINDOW_BLOCK_TOKENS, batch.window_blocks),
     )
     batch = batch._replace(slots=jnp.where(live, batch.slots, 0))
-    counts = jnp.minimum(positions + 1, config.sliding_window)
-    seen = (positions + 1 - counts)[:, None] + jnp.arange(config.sliding_window)
-    blocks = cache.window_table[batch.slots[:, None], seen // WINDOW_BLOCK_TOKENS]
     addresses = Addresses(
         token_ids=jnp.where(live, batch.tokens, -1),
         rotation=rotation_at(config, positions, compressed=False),
-        window_writes=jnp.where(live, _window_row(batch.window_blocks, positions), -1),
-        window_reads=jnp.where(seen <= positions[:, None], _window_row(blocks, seen), -1),
-        window_counts=counts,
+        window_writes=window_writes(batch),
+        window_reads=window_reads(config, cache.window_table, batch.slots, positions)[1],
+        window_counts=jnp.minimum(positions + 1, config.sliding_window),
         compressed={ratio: _compressed(config, ratio, batch, owners, cache, backend) for ratio in cache.compressed},
     )
     return addresses, cache
+
+
+def window_writes(batch: Batch) -> Int32[Array, "tokens"]:
+    return jnp.where(batch.positions >= 0, _window_row(batch.window_blocks, batch.positions), -1)
+
+
+def window_reads(
+    config: Config,
+    table: Int32[Array, "slots blocks"],
+    slots: Int32[Array, "tokens"],
+    positions: Int32[Array, "tokens"],
+) -> tuple[Int32[Array, "tokens window"], Int32[Array, "tokens window"]]:
+    """The positions in each token's window, and their rows: -1 for those that lie ahead of it."""
+    seen = jnp.maximum(positions + 1 - config.sliding_window, 0)[:, None] + jnp.arange(config.sliding_window)
+    rows = _window_row(table[slots[:, None], seen // WINDOW_BLOCK_TOKENS], seen)
+    return seen, jnp.where(seen <= positions[:, None], rows, -1)
 
 
 def _window_row(blocks: Array, positions: Array) -> Array:

@@ -1,6 +1,7 @@
 """What one device remembers of its requests."""
 
 import dataclasses
+import functools
 from typing import Any, Self
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float32, Int32
 
-from dsv4jax.cache.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS
+from dsv4jax.cache.units import MAX_DRAFT_TOKENS, PAGE_TOKENS, WINDOW_BLOCK_TOKENS
 from dsv4jax.config import SPARSE_RATIO, Config
 from dsv4jax.parallel.mesh import BY_CACHE_ROW, BY_REQUEST
 from pallas_kernels.pools import IndexPool, LatentPool
@@ -25,13 +26,18 @@ class Capacity:
 
 
 def ring_rows(config: Config, ratio: int) -> int:
-    """A slot's compressor state is a ring indexed by position, long enough for one group."""
-    return config.span(ratio)
+    """A slot's compressor state is a ring indexed by position, long enough for one group and any wrong drafts."""
+    return config.span(ratio) + MAX_DRAFT_TOKENS
 
 
 def carried_rows(config: Config, ratio: int) -> int:
     """How many tokens before a group's start its entry pools. At a window block's end, the block keeps their state."""
     return config.span(ratio) - ratio
+
+
+def latent_pool(config: Config, layers: int, rows: int, dtype: DTypeLike, quantized: bool, packed: bool) -> LatentPool:
+    rotary = config.qk_rope_head_dim
+    return LatentPool.zeros(layers, rows, config.head_dim, dtype, rotary=rotary, quantized=quantized, packed=packed)
 
 
 @jax.tree_util.register_dataclass
@@ -55,11 +61,7 @@ class Cache:
     @classmethod
     def zeros(cls, config: Config, capacity: Capacity, dtype: DTypeLike, *, quantized: bool, packed: bool) -> Self:
         """Only a cache that is not `packed` passes gradients; both kinds hold the same values."""
-
-        def latents(layers: int, rows: int) -> LatentPool:
-            return LatentPool.zeros(
-                layers, rows, config.head_dim, dtype, rotary=config.qk_rope_head_dim, quantized=quantized, packed=packed
-            )
+        latents = functools.partial(latent_pool, config, dtype=dtype, quantized=quantized, packed=packed)
 
         def compressed(ratio: int, layers: int) -> Compressed:
             rows, keys = capacity.pages * PAGE_TOKENS // ratio, None

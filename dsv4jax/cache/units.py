@@ -4,3 +4,5 @@
 PAGE_TOKENS = 256
 # A window block holds the window rows of this many positions, and the compressor state that follows the last of them.
 WINDOW_BLOCK_TOKENS = 128
+# A step may write this many positions past the last that proves right.
+MAX_DRAFT_TOKENS = 8

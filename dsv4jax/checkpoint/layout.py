@@ -8,6 +8,7 @@ from dsv4jax.config import SPARSE_RATIO, Config
 from pallas_kernels.gemm import Format
 
 ROW_MULTIPLE = 128  # a compressor's projection is padded with zero rows to whole kernel tiles
+DRAFTER = "drafter."  # begins the paths of a drafter's weights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +48,28 @@ def stacks(c: Config) -> Iterator[Stack]:
     for ratio, compressed in c.compressed_layers.items():
         yield from _long_range(c, "layers.{l}.attn", compressed, ratio)
     yield from _moe(c, "layers.{l}.ffn", layers)
+    if c.drafter:
+        yield from (dataclasses.replace(stack, path=DRAFTER + stack.path) for stack in _drafter(c))
+
+
+def _drafter(c: Config) -> Iterator[Stack]:
+    hidden, last = c.hidden_size, f"mtp.{c.draft_layers.num_hidden_layers - 1}."
+    for stack in stacks(c.draft_layers):
+        if stack.path not in ("embed", "head"):  # it borrows the model's
+            names = (n.replace("layers.", "mtp.") if n.startswith("layers.") else last + n for n in stack.parts)
+            yield dataclasses.replace(stack, parts=dict(zip(names, stack.parts.values(), strict=True)))
+    if c.drafter == "mtp":
+        for source in "eh":
+            yield Stack(f"{source}_proj", "matrix", {f"mtp.0.{source}_proj": (hidden, hidden)}, released_as="fp8")
+            yield Stack(f"{source}norm", "float32", {f"mtp.0.{source}norm.weight": (hidden,)})
+        return
+    assert c.dspark_target_layer_ids and c.dspark_markov_rank
+    taps, rank = len(c.dspark_target_layer_ids), c.dspark_markov_rank
+    yield Stack("main_proj", "matrix", {"mtp.0.main_proj": (hidden, taps * hidden)}, released_as="fp8")
+    yield Stack("main_norm", "float32", {"mtp.0.main_norm.weight": (hidden,)})
+    yield Stack("markov_w1", "embedding", {f"{last}markov_head.markov_w1.weight": (c.vocab_size, rank)})
+    yield Stack("markov_w2", "matrix", {f"{last}markov_head.markov_w2": (c.vocab_size, rank)})
+    yield Stack("confidence", "float32", {f"{last}confidence_head.proj.weight": (1, hidden + rank)})
 
 
 def _attention(c: Config, name: str, layers: Sequence[int]) -> Iterator[Stack]:

@@ -1,5 +1,6 @@
 """`dsv4jax.load`."""
 
+import dataclasses
 import logging
 import os
 import re
@@ -13,27 +14,29 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from tokenizers import Tokenizer
 
-from dsv4jax.byte_tokenizer import byte_tokenizer
 from dsv4jax.checkpoint import safetensors
 from dsv4jax.checkpoint.assemble import Source, assemble
 from dsv4jax.checkpoint.folder import MANIFEST, ORBAX_FOLDER, refuse_incomplete
 from dsv4jax.checkpoint.layout import stacks
 from dsv4jax.checkpoint.names import release_names
+from dsv4jax.checkpoint.placed import Placed
 from dsv4jax.checkpoint.quantize import Requantized
 from dsv4jax.checkpoint.seeded import SeededWeights
 from dsv4jax.checkpoint.stored import StoredWeights
-from dsv4jax.config import FLASH, NANO, PRO, SPARSE_RATIO, Config
+from dsv4jax.config import FLASH, PRO, SPARSE_RATIO, Config
 from dsv4jax.model.model import Model
 from dsv4jax.model.parts import Setup
 from dsv4jax.parallel.exchange import Exchange
 from dsv4jax.parallel.mesh import make_mesh
+from dsv4jax.parallel.placement import Placement
 from pallas_kernels.backend import Backend, resolve
 from pallas_kernels.gemm import Format
 from pallas_kernels.quantizers import FP4_BLOCK, FP8_BLOCK
 
 logger = logging.getLogger(__name__)
 
-_PRESETS = {"flash": FLASH, "pro": PRO}
+PRESETS = {"flash": FLASH, "pro": PRO}
+_NANO = Path(__file__).parents[1] / "nano"
 
 
 def load(
@@ -46,6 +49,9 @@ def load(
     random_weights: bool = False,
     config_overrides: Mapping[str, Any] | None = None,
     weight_format: Format | None = None,
+    drafter: bool | None = None,
+    spare_experts: int = 0,
+    placement: Placement | str | os.PathLike[str] | None = None,
     progress: bool = False,
 ) -> Model:
     """Loads DeepSeek-V4, with its weights packed as they are stored.
@@ -60,15 +66,29 @@ def load(
         config_overrides: fields of config.json to replace.
         weight_format: requantises the routed experts to `fp8`, `mxfp4` or `nvfp4`, and to FP8 the matrices that the
             release has in FP8. `dense` expands them all to `dtype`, which makes them trainable.
+        drafter: whether to load MTP or DSpark. By default it is loaded if the checkpoint's weights include one.
+        spare_experts: places on each device and layer for extra copies of busy experts.
+        placement: which device holds which experts, or a file of that. By default they are in order.
         progress: shows a progress bar.
     """
+    if type(spare_experts) is not int or spare_experts < 0:
+        raise ValueError(f"spare_experts must be an integer from 0, not {spare_experts!r}")
+    if not isinstance(placement, Placement | None):
+        placement = Placement.load(placement)
     setup, weights, tokenizer = open_checkpoint(
-        source, mesh, dtype, quantize_cache, backend, random_weights=random_weights, config_overrides=config_overrides
+        source, mesh, dtype, quantize_cache, backend, random_weights, config_overrides, drafter
     )
     if weight_format is not None:
         weights = Requantized(weights, stacks(setup.config), weight_format, setup.dtype)
+    if placement or spare_experts:
+        sizes = setup.config.num_hidden_layers, setup.config.n_routed_experts, setup.mesh.size
+        placement = (placement or Placement.in_order(*sizes)).widened(setup.exchange.places + spare_experts)
+        placement.check_fits(*sizes)
+        setup = dataclasses.replace(setup, exchange=Exchange(setup.mesh.size, placement.experts.shape[2]))
+        weights = Placed(weights, placement)
     logger.info("Loading %s on %d devices, with the %s backend", source, setup.mesh.size, setup.backend.name)
-    return Model(setup, assemble(stacks(setup.config), weights, setup.mesh, setup.dtype, progress=progress), tokenizer)
+    arrays = assemble(stacks(setup.config), weights, setup.mesh, setup.dtype, progress=progress)
+    return Model(setup, arrays, tokenizer, placement)
 
 
 def open_checkpoint(
@@ -77,21 +97,23 @@ def open_checkpoint(
     dtype: DTypeLike,
     quantize_cache: bool,
     backend: str | Backend,
-    *,
     random_weights: bool = False,
     config_overrides: Mapping[str, Any] | None = None,
+    drafter: bool | None = None,
 ) -> tuple[Setup, Source, Tokenizer | None]:
     """All of `load` that comes before reading a weight."""
-    folder, tokenizer = None, None
-    if source == "nano":
-        config, tokenizer, random_weights = NANO, byte_tokenizer(), True
-    elif random_weights and isinstance(source, str) and source in _PRESETS:
-        config = _PRESETS[source]
+    folder, tokenizer, overrides = None, None, config_overrides or {}
+    if random_weights and isinstance(source, str) and source in PRESETS:
+        config = PRESETS[source]
     else:
         folder = _fetch(source, "config.json", "tokenizer.json", MANIFEST)
         refuse_incomplete(folder)
-        config, tokenizer = _read_config(folder / "config.json"), _read_tokenizer(folder / "tokenizer.json")
-    config = config.override(config_overrides or {})
+        config, tokenizer = read_config(folder), _read_tokenizer(folder / "tokenizer.json")
+    fewer_layers = "num_hidden_layers" in overrides
+    # A drafter cannot guess what random weights or a cut model will say.
+    wanted = not (random_weights or fewer_layers) if drafter is None else drafter
+    drafts = max(config.num_nextn_predict_layers, random_weights) if wanted else 0
+    config = config.override({**overrides, "num_nextn_predict_layers": int(drafts)})
     setup = make_setup(config, mesh, dtype, quantize_cache, backend)
 
     weights: Source
@@ -103,10 +125,12 @@ def open_checkpoint(
 
         weights = OrbaxWeights(_fetch(source, f"{ORBAX_FOLDER}/*"), list(stacks(config)), setup.dtype)
     else:
-        folder = _fetch(source, "*.safetensors", safetensors.INDEX)
-        weights = check_tensors(
-            setup, safetensors.read_headers(folder), "num_hidden_layers" in (config_overrides or {})
-        )
+        tensors = safetensors.read_headers(_fetch(source, "*.safetensors", safetensors.INDEX))
+        if not any(name.startswith("mtp.") for name in tensors):  # transformers drops them, and keeps the field
+            setup = dataclasses.replace(setup, config=config.override({"num_nextn_predict_layers": 0}))
+        weights = check_tensors(setup, tensors, fewer_layers)
+    if drafter and not setup.config.drafter:
+        raise ValueError(f"{source} has no drafter")
     return setup, weights, tokenizer
 
 
@@ -120,7 +144,7 @@ def make_setup(
         raise ValueError(f"quantize_cache needs head_dim - qk_rope_head_dim in blocks of {FP8_BLOCK}, not {plain}")
     if quantize_cache and SPARSE_RATIO in config.ratios and (key < FP4_BLOCK or key & (key - 1)):
         raise ValueError(f"quantize_cache needs index_head_dim to be a power of two from {FP4_BLOCK}, not {key}")
-    mesh = make_mesh(mesh, config.n_routed_experts)
+    mesh = make_mesh(mesh, config)
     exchange = Exchange(mesh.size, config.n_routed_experts // mesh.size)
     return Setup(config, mesh, exchange, jnp.dtype(dtype), quantize_cache, resolve(backend, mesh.devices.flat[0]))
 
@@ -137,14 +161,12 @@ def check_tensors(setup: Setup, tensors: Mapping[str, safetensors.Tensor], fewer
         raise ValueError(
             f"DeepSeek-V4 with this config has no place for {len(unused)} tensors: {', '.join(unused[:5])}"
         )
-    if drafts := sum(name.startswith("mtp.") for name in tensors):
-        logger.info("The %d tensors of draft layers (mtp.*) are not read", drafts)
     return stored
 
 
 def _fetch(source: str | os.PathLike[str], *patterns: str) -> Path:
     """The folder that `source` names, once it holds the files that match `patterns`."""
-    folder = Path(source).expanduser()
+    folder = _NANO if source == "nano" else Path(source).expanduser()
     if folder.is_dir():
         return folder
     if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) or folder.exists():
@@ -155,7 +177,8 @@ def _fetch(source: str | os.PathLike[str], *patterns: str) -> Path:
         raise OSError(f"{source} is not a folder, and Hugging Face did not supply it: {error}") from error
 
 
-def _read_config(file: Path) -> Config:
+def read_config(source: str | os.PathLike[str]) -> Config:
+    file = _fetch(source, "config.json") / "config.json"
     raw = safetensors.read_json(file)
     try:
         return Config.from_json(raw)

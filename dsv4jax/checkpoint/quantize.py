@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 from jaxtyping import Array, Float
 
 from dsv4jax.checkpoint.assemble import Source
-from dsv4jax.checkpoint.layout import Stack
+from dsv4jax.checkpoint.layout import DRAFTER, Stack
 from pallas_kernels import gemm, quantizers
 from pallas_kernels.gemm import BLOCK
 
@@ -40,6 +40,8 @@ class Requantized:
     def format(self, stack: Stack) -> gemm.Format:
         if "dense" in (self._format, stack.released_as):
             return "dense"
+        if self._format == "nvfp4" and stack.experts and stack.path.startswith(DRAFTER):
+            return "mxfp4"  # as in NVIDIA's release
         return self._format if stack.experts else "fp8"
 
     def array(self, stack: Stack, layer: int) -> np.ndarray | jax.Array:

@@ -4,16 +4,18 @@ import functools
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from dsv4jax.checkpoint.layout import Stack
 from dsv4jax.model.lora import Adapted
 from dsv4jax.model.model import Model
+from dsv4jax.parallel import relocate
 from pallas_kernels import gemm
 
 
 class ResidentWeights:
-    """A `Source`. A matrix with an adapter is merged with it, and so becomes dense."""
+    """A `Source`. Experts return to their order. A matrix with an adapter is merged with it, and so becomes dense."""
 
     def __init__(self, model: Model):
         self._model = model
@@ -30,10 +32,16 @@ class ResidentWeights:
         linear, index = self._find(stack), stack.layers.index(layer)
         if isinstance(linear, Adapted):
             return (jax.jit(Adapted.merged)(linear, index).reshape(stack.layer_shape),)
-        return _unpack(linear.stack, index, bool(stack.groups), sharding)
+        arrays = _unpack(linear.stack, index, bool(stack.groups), sharding)
+        if not stack.experts:
+            return arrays
+        places = np.asarray(self._find(stack, -1).routes[...])[index, :, 0]
+        if np.array_equal(places, np.arange(len(arrays[0]))):
+            return arrays
+        return tuple(relocate.take(array, places, sharding.mesh) for array in arrays)
 
-    def _find(self, stack: Stack) -> Any:
-        return functools.reduce(getattr, stack.path.split("."), self._model)
+    def _find(self, stack: Stack, depth: int | None = None) -> Any:
+        return functools.reduce(getattr, stack.path.split(".")[:depth], self._model)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

@@ -90,4 +90,4 @@ def _write(
             from dsv4jax.checkpoint import orbax  # takes seconds to import
 
             orbax.write(folder, weights, source, setup.mesh, advance)
-    logger.info("Saved to %s, without draft layers (mtp.*), which dsv4jax does not read", folder)
+    logger.info("Saved to %s", folder)

@@ -67,7 +67,7 @@ class StoredWeights:
 
     @property
     def unused(self) -> list[str]:
-        """Tensors that this model has no place for. Drafters and activation scales are left unread on purpose."""
+        """Tensors that this model has no place for. Activation scales, and an unwanted drafter, are left unread."""
         return sorted(n for n in self._unused if not n.startswith("mtp.") and not n.endswith(".input_scale"))
 
     def format(self, stack: Stack) -> gemm.Format:

@@ -2,13 +2,16 @@
 
 import functools
 import os
+import threading
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import jax
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Int
 
 from dsv4jax.engine.program_store import ProgramStore, program_name
 from dsv4jax.engine.programs import State
@@ -44,6 +47,7 @@ class Compiled:
         self._setup, self._mesh, self._programs = model.setup, model.setup.mesh, programs
         # Flattening the model at every call would cost more host time than the dispatch.
         self._weights, self._structure = jax.tree.flatten(model)
+        self._given, self._lock = model, threading.Lock()  # the lock orders steps and moves of experts
         self._weight_specs = jax.tree.leaves(weight_specs(model))
         self._state_specs = jax.eval_shape(make_state).specs()
         self._executables: dict[Hashable, jax.stages.Compiled] = {}
@@ -53,21 +57,44 @@ class Compiled:
         """Queues a program, compiling it first if warm-up has not."""
         if key not in self._executables:
             self._executables[key] = self._compile(self.lower(key))
-        weights = self._weights if self._programs[key].needs_model else []
-        self.state, *outputs = self._executables[key](weights, self.state, *inputs)
+        with self._lock:
+            weights = self._weights if self._programs[key].needs_model else []
+            self.state, *outputs = self._executables[key](weights, self.state, *inputs)
         return outputs
+
+    @property
+    def model(self) -> Model:
+        return jax.tree.unflatten(self._structure, self._weights)
+
+    def place(self, layer: int, experts: Int[np.ndarray, "devices places"]) -> None:
+        """Rearranges one layer's experts between two programs, and waits for that."""
+        with self._lock:
+            model = self.model
+            model.ffn.place(layer, experts)
+            self._weights = jax.tree.leaves(model)
+            if self._given.setup.mesh == self._mesh:  # then the arrays that are gone were its own
+                given, moved = self._given.ffn, model.ffn
+                given.w13, given.w2, given.routes = moved.w13, moved.w2, moved.routes
+            moved_last = model.ffn.w2.stack
+        jax.block_until_ready(moved_last)
+
+    def text(self, key: Hashable) -> str:
+        """The HLO of a program that has been compiled."""
+        return self._executables[key].as_text() or ""
 
     def set_weights(self, model: Model) -> None:
         """Later programs run on the weights of `model`, all at once. If they do not fit, nothing changes."""
         for name, old in vars(self._setup.config).items():
             if (new := getattr(model.config, name)) != old:
                 raise ValueError(f"the model has {name}={new}, but the engine was compiled for {old}")
-        held, given = _describe(jax.tree.unflatten(self._structure, self._weights)), _describe(model)
+        held, given = _describe(self.model), _describe(model)
         for path in sorted(held.keys() | given.keys()):
             if (new := given.get(path, "absent")) != (old := held.get(path, "absent")):
                 raise ValueError(f"{path} is {new} in the model, but {old} in the engine")
         weights = jax.device_put(jax.tree.leaves(model), [leaf.sharding for leaf in self._weights])
-        self._weights = jax.block_until_ready(weights)
+        jax.block_until_ready(weights)
+        with self._lock:
+            self._weights, self._given = weights, model
 
     def compile_all(self, keys: Iterable[Hashable], progress: bool, cache_dir: Path | None = None) -> None:
         """Tracing holds the interpreter, but XLA compiles or loads one program while the next is traced."""
@@ -93,7 +120,8 @@ class Compiled:
     def _description(self) -> str:
         """All that the programs depend on beside the source code."""
         shapes = [(leaf.shape, leaf.dtype.name) for leaf in (*self._weights, *jax.tree.leaves(self.state))]
-        return repr((self._setup, shapes, GPU_OPTIONS))
+        table = self._setup.backend.tuning_table
+        return repr((self._setup, shapes, GPU_OPTIONS, table and Path(table).read_bytes()))
 
     def lower(self, key: Hashable) -> jax.stages.Lowered:
         program = self._programs[key]
@@ -111,7 +139,7 @@ class Compiled:
         return jax.jit(sharded, donate_argnums=1, keep_unused=True).lower(weights, self.state, *inputs)
 
     def _compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-        return lowered.compile(GPU_OPTIONS if self._mesh.devices.flat[0].platform == "gpu" else None)
+        return lowered.compile(GPU_OPTIONS if self._setup.on_gpu else None)
 
     def _on_each_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
         return jax.shard_map(function, mesh=self._mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)

@@ -12,7 +12,9 @@ from collections.abc import Callable, Iterable, Sequence
 from tokenizers import Tokenizer
 
 from dsv4jax.engine.completion import Completion
+from dsv4jax.engine.draft_length import DraftLength
 from dsv4jax.engine.intake import Intake, Prompt
+from dsv4jax.engine.leveller import Leveller
 from dsv4jax.engine.plan import Runner
 from dsv4jax.engine.request import EngineFailed, InvalidRequest, Overloaded, Result, SamplingParams, Stats
 from dsv4jax.engine.scheduler import Scheduler
@@ -40,6 +42,8 @@ class EngineCore:
         max_queue: int = 4096,
         step_timeout_s: float = 120,
         prefix_cache: bool = True,
+        draft_length: DraftLength | None = None,
+        leveller: Leveller | None = None,
     ):
         if max_queue < 1:
             raise ValueError(f"max_queue must be at least 1, got {max_queue}")
@@ -53,7 +57,9 @@ class EngineCore:
         self._intake = Intake(self.limits, tokenizer, eos_token_id, prefix_cache)
 
         # These two belong to the stepping thread while there is one.
-        self._scheduler = Scheduler(self.limits, prefix_cache=prefix_cache)
+        self._scheduler = Scheduler(
+            self.limits, prefix_cache=prefix_cache, draft_length=draft_length, leveller=leveller
+        )
         self._stepper = Stepper(runner, self._scheduler)
 
         # Guards all below. Re-entrant, since callbacks run under it and may submit or cancel.

@@ -21,10 +21,13 @@ class Job:
     seed: int
     arrival: int = 0  # lower goes first, and is preempted last
     in_flight: int = 0  # tokens sampled by steps that the host has not read
+    guessed: int = 0  # guesses checked by such steps, each of which may add a token
     unscored: bool = False  # prompt logprobs are still owed, so every position must be computed
     allowed: Int32[np.ndarray, "words"] | None = None  # the grammar's mask for the token after `tokens`
     cached_tokens: int | None = None  # set when first admitted
     digests: list[bytes] = dataclasses.field(default_factory=list)  # digests[i] names all tokens up to page i's end
+
+    load: np.ndarray | None = None  # as the `Leveller` expects it
 
     # While it waits.
     overtaken: int = 0  # by younger requests that fitted when it did not
@@ -34,7 +37,7 @@ class Job:
     device: int = -1  # -1 when it does not
     slot: int = -1
     announced: bool = False  # the runner has had its Admission
-    computed: int = 0  # positions that launched steps, or the prefix cache, cover
+    computed: int = 0  # positions that launched steps, or the prefix cache, are sure to cover
     last_turn: int = -1  # the number of its last span among all spans
     decode_span: Span | None = None  # reused from step to step, with a new start
     pages: list[int] = dataclasses.field(default_factory=list)
@@ -48,7 +51,9 @@ class Job:
     def pending(self) -> int:
         """How many tokens the next step could take. The last token of the output is never fed back."""
         length = len(self.tokens) + self.in_flight
-        if self.max_length == length > self.prompt_length or (self.allowed is not None and self.in_flight):
+        if self.max_length <= length + self.guessed > self.prompt_length or (
+            self.allowed is not None and self.in_flight
+        ):
             return 0
         return length - self.computed
 

@@ -10,6 +10,9 @@ from jaxtyping import Float32, Int32, Integer
 from dsv4jax.engine.request import SamplingParams
 
 LAST_SAMPLED = -1  # in place of a token id: the one this slot sampled last, which the host may not have read yet
+# Below it, LAST_SAMPLED - i stands for the drafter's i-th guess at what follows that token.
+
+_DRAFT_ROWS = 128  # checking more positions than this on a device costs more than drafting gains
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +27,12 @@ class Limits:
     max_context: int  # prompt and output together
     window: int  # a step at position p reads window blocks back to position p - window + 1
     vocab_size: int
+    draft_tokens: int = 0
+
+    @property
+    def rows(self) -> int:
+        """Most spans in one step."""
+        return max(self.slots, min(self.slots * (1 + self.draft_tokens), _DRAFT_ROWS))
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -42,7 +51,10 @@ class Admission:
 
 @dataclasses.dataclass(slots=True)
 class Span:
-    """Consecutive tokens of one request. A step holds at most one span per slot. Read during `launch` only."""
+    """Consecutive tokens of one request. Read during `launch` only.
+
+    A step holds at most one span per slot, and then one for each guess that follows it.
+    """
 
     device: int
     slot: int
@@ -53,6 +65,8 @@ class Span:
     sample: bool  # draw a token after the last one
     targets: Sequence[int] = ()  # for prompt logprobs: the ids that follow the first len(targets) tokens
     allowed: Int32[np.ndarray, "words"] | None = None  # bit i % 32 of word i // 32 lets token i be drawn
+    slack: int = 0  # guesses of the unread step: it starts that much later, at most, if they were accepted
+    following: int = 0  # the id after `tokens`, if it is known
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -78,6 +92,7 @@ class StepOutput:
     sampled: Scores  # a row for each span, in order; meaningless where the span did not sample
     targets: dict[int, Scores]  # by the span's place in the step
     experts: Sequence[Experts] = ()  # for each span, if the runner records them
+    kept: Sequence[bool] = ()  # for each span, if the runner drafts: False from a request's first wrong guess on
 
 
 class PendingStep(Protocol):

@@ -68,6 +68,12 @@ class PrefixCache:
             job.window_blocks.append(self.blocks.allocate())
         return tokens
 
+    def grow_ahead(self, job: Job, tokens: int) -> int:
+        """As `grow_window`, and adds pages too if some are available."""
+        while len(job.pages) < pages_for(job.computed + tokens) and self.pages.available:
+            job.pages.append(self.pages.allocate())
+        return self.grow_window(job, min(tokens, len(job.pages) * PAGE_TOKENS - job.computed))
+
     def advance(self, jobs: list[Job]) -> None:
         """Publishes what each job has filled and releases the blocks behind its window, for later steps to use."""
         for job in jobs:

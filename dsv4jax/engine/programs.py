@@ -5,21 +5,30 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Float, Float32, Int32, UInt32
 
 from dsv4jax.cache.batch import Batch
-from dsv4jax.cache.cache import Cache, Capacity
+from dsv4jax.cache.cache import Cache, Capacity, latent_pool
+from dsv4jax.cache.units import MAX_DRAFT_TOKENS, WINDOW_BLOCK_TOKENS
 from dsv4jax.engine import sampling
 from dsv4jax.engine.plan import LAST_SAMPLED
 from dsv4jax.engine.request import MAX_TOP_LOGPROBS
 from dsv4jax.engine.sampling import History, Settings
-from dsv4jax.model.model import Model
-from dsv4jax.model.parts import Setup
-from dsv4jax.parallel.mesh import BY_REQUEST, EXPERT
+from dsv4jax.model.model import Model, StepResult
+from dsv4jax.model.parts import Probe, Setup
+from dsv4jax.parallel.mesh import BY_CACHE_ROW, BY_REQUEST, EXPERT
+from pallas_kernels.pools import LatentPool
 
 SCORE_TOKENS = 128  # prompt positions whose logits exist at once
 TOKEN_WORDS = len(Batch._fields)
 ROW_WORDS = 3 + len(Settings._fields)  # a row that samples: its token's index, its slot or -1, its position, settings
+
+
+class Drafts(NamedTuple):
+    window: LatentPool  # the drafter's
+    positions: Int32[Array, "slots"]  # of the last token that the model has processed, rejected guesses aside
+    features: Float[Array, "slots n hidden"]
+    tokens: Int32[Array, "slots guesses"]
 
 
 class State(NamedTuple):
@@ -27,54 +36,90 @@ class State(NamedTuple):
     last_sampled: Int32[Array, "slots"]
     history: History
     hidden: Float[Array, "tokens hidden"]  # of the last step, for prompt logprobs
-    expert_load: Int32[Array, "layers experts"]  # how often this device's tokens chose each expert; wraps around
+    counts: UInt32[Array, "layers experts+devices"]  # of this device's tokens: their choices, and where those went
+    drafts: Drafts | None
 
     @classmethod
-    def zeros(cls, setup: Setup, capacity: Capacity, chunk_size: int) -> Self:
+    def zeros(cls, setup: Setup, capacity: Capacity, chunk_size: int, drafting: bool = False) -> Self:
         config, per_token = setup.config, (capacity.slots, setup.config.vocab_size)
+        drafts, slots, quantized = None, capacity.slots, setup.quantize_cache
+        if drafting:
+            rows = capacity.window_blocks * WINDOW_BLOCK_TOKENS + slots * MAX_DRAFT_TOKENS
+            drafts = Drafts(
+                latent_pool(config, config.draft_layers.num_hidden_layers, rows, setup.dtype, quantized, quantized),
+                jnp.zeros(slots, jnp.int32),
+                jnp.zeros((slots, *config.feature_shape), setup.dtype),
+                jnp.zeros((slots, MAX_DRAFT_TOKENS), jnp.int32),
+            )
         return cls(
-            Cache.zeros(config, capacity, setup.dtype, quantized=setup.quantize_cache, packed=setup.quantize_cache),
-            jnp.zeros(capacity.slots, jnp.int32),
+            Cache.zeros(config, capacity, setup.dtype, quantized=quantized, packed=quantized),
+            jnp.zeros(slots, jnp.int32),
             History(jnp.zeros(per_token, jnp.int32), jnp.zeros(per_token, jnp.float32)),
             jnp.zeros((chunk_size + -chunk_size % SCORE_TOKENS, config.hidden_size), setup.dtype),
-            jnp.zeros((config.num_hidden_layers, config.n_routed_experts), jnp.int32),
+            jnp.zeros((config.num_hidden_layers, config.n_routed_experts + setup.exchange.devices), jnp.uint32),
+            drafts,
         )
 
     def specs(self) -> Any:
-        return jax.tree.map(lambda _: BY_REQUEST, self)._replace(cache=self.cache.specs())
+        specs = jax.tree.map(lambda _: BY_REQUEST, self)
+        drafts = specs.drafts and specs.drafts._replace(window=jax.tree.map(lambda _: BY_CACHE_ROW, self.cache.window))
+        return specs._replace(cache=self.cache.specs(), drafts=drafts)
 
     def row(self, slots: Int32[Array, "*n"]) -> Int32[Array, "*n"]:
         """Sends -1 out of range, where a write is dropped."""
         return jnp.where(slots < 0, len(self.last_sampled), slots)
 
 
+def unpack(words: Int32[Array, "words"], tokens: int) -> tuple[Batch, Int32[Array, "rows fields"]]:
+    """A `Batch` and the rows that sample come in one array, so that a step costs one transfer."""
+    batch, rows = jnp.split(words, [TOKEN_WORDS * tokens])
+    return Batch(*batch.reshape(TOKEN_WORDS, tokens)), rows.reshape(-1, ROW_WORDS)
+
+
+def forward(
+    model: Model, state: State, batch: Batch, rows: Int32[Array, "rows fields"], keep_features: bool = False
+) -> tuple[State, StepResult, Float32[Array, "rows vocabulary"], Int32[Array, "rows"], Int32[Array, "rows fields"]]:
+    """Runs a batch, and draws at each row's temperature. The results end with the logits, the draws and `rows`."""
+    tokens = jnp.where(batch.tokens == LAST_SAMPLED, state.last_sampled[batch.slots], batch.tokens)
+    # The input moves every step, and a kernel whose input moves is recorded into the CUDA graph again.
+    batch, rows = lax.optimization_barrier((batch._replace(tokens=tokens), rows))
+    result = model.step(batch, state.cache, Probe(keep_features=keep_features))
+    logits = model.logits(result.hidden[rows[:, 0]])
+    with jax.named_scope("sampling"):
+        drawn = sampling.draw(logits, Settings.decode(rows[:, 3:]), rows[:, 2])
+        hidden = lax.dynamic_update_slice(state.hidden, result.hidden, (0, 0))
+        state = state._replace(cache=result.cache, hidden=hidden, counts=state.counts + _count(model, result.experts))
+    return state, result, logits, drawn, rows
+
+
+def _count(model: Model, experts: Int32[Array, "layers tokens k"]) -> UInt32[Array, "layers experts+devices"]:
+    layers, exchange = jnp.arange(len(experts))[:, None, None], model.setup.exchange
+    chosen = jnp.zeros((len(experts), model.config.n_routed_experts), jnp.uint32).at[layers, experts].add(experts >= 0)
+    devices = model.ffn.places_of(experts, layers) // exchange.places
+    return jnp.concatenate([chosen, (devices[..., None] == jnp.arange(exchange.devices)).sum((1, 2), jnp.uint32)], 1)
+
+
 def step(
     model: Model, state: State, words: Int32[Array, "words"], *, tokens: int, return_experts: bool = False
 ) -> tuple[State, *tuple[Array, ...]]:
-    """Runs a batch, and draws at each row's temperature. Returns the report, the inputs of `resample`, and if asked
-    the experts chosen.
+    """Returns the report, a copy of the counts, the inputs of `resample`, and if asked the experts chosen."""
+    state, result, logits, drawn, rows = forward(model, state, *unpack(words, tokens))
+    state = state._replace(last_sampled=state.last_sampled.at[state.row(rows[:, 1])].set(drawn, mode="drop"))
+    outputs = state, sampling.report(logits, drawn, 0), state.counts, logits, rows
+    return (*outputs, result.experts) if return_experts else outputs
 
-    `words` is a `Batch` and then the rows that sample, in one array so that a step costs one transfer.
-    """
-    batch = Batch(*words[: TOKEN_WORDS * tokens].reshape(TOKEN_WORDS, tokens))
-    rows = words[TOKEN_WORDS * tokens :].reshape(-1, ROW_WORDS)
-    batch = batch._replace(
-        tokens=jnp.where(batch.tokens == LAST_SAMPLED, state.last_sampled[batch.slots], batch.tokens)
-    )
-    # `words` moves every step, and a kernel whose input moves is recorded into the CUDA graph again.
-    batch, rows = lax.optimization_barrier((batch, rows))
-    hidden, experts, cache, *_ = model.step(batch, state.cache)
-    logits = model.logits(hidden[rows[:, 0]])
-    with jax.named_scope("sampling"):
-        drawn = sampling.draw(logits, Settings.decode(rows[:, 3:]), rows[:, 2])
-        state = state._replace(
-            cache=cache,
-            last_sampled=state.last_sampled.at[state.row(rows[:, 1])].set(drawn, mode="drop"),
-            hidden=lax.dynamic_update_slice(state.hidden, hidden, (0, 0)),
-            expert_load=state.expert_load.at[jnp.arange(len(experts))[:, None, None], experts].add(experts >= 0),
-        )
-        outputs = state, sampling.report(logits, drawn, 0), logits, rows
-        return (*outputs, experts) if return_experts else outputs
+
+def redraw(
+    logits: Float32[Array, "rows vocabulary"],
+    rows: Int32[Array, "rows fields"],
+    history: History,
+    allowed: Int32[Array, "rows words"],
+) -> Int32[Array, "rows"]:
+    """A draw that honours every option."""
+    settings = Settings.decode(rows[:, 3:])
+    shaped = sampling.adjust(logits, settings, history)
+    shaped = jnp.where(sampling.unpack_mask(allowed, logits.shape[1]), shaped, -jnp.inf)
+    return sampling.draw(sampling.truncate(shaped, settings), settings, rows[:, 2])
 
 
 def resample(
@@ -83,11 +128,9 @@ def resample(
     rows: Int32[Array, "rows fields"],
     allowed: Int32[Array, "rows words"],
 ) -> tuple[State, Int32[Array, "rows n"]]:
-    """Replaces a step's draws with ones that honour every option. Steps that need none of them skip it."""
-    slots, settings = state.row(rows[:, 1]), Settings.decode(rows[:, 3:])
-    shaped = sampling.adjust(logits, settings, jax.tree.map(lambda table: table[slots], state.history))
-    shaped = jnp.where(sampling.unpack_mask(allowed, logits.shape[1]), shaped, -jnp.inf)
-    drawn = sampling.draw(sampling.truncate(shaped, settings), settings, rows[:, 2])
+    """Replaces a step's draws. Steps in which no request needs that skip it."""
+    slots = state.row(rows[:, 1])
+    drawn = redraw(logits, rows, jax.tree.map(lambda table: table[slots], state.history), allowed)
     state = state._replace(
         last_sampled=state.last_sampled.at[slots].set(drawn, mode="drop"),
         history=state.history._replace(counts=state.history.counts.at[slots, drawn].add(2, mode="drop")),

@@ -175,3 +175,5 @@ class Stats:
     cached_tokens_total: int
     generated_tokens_total: int
     preemptions_total: int
+    draft_tokens_total: int = 0
+    accepted_tokens_total: int = 0

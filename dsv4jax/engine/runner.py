@@ -19,6 +19,7 @@ from dsv4jax.engine.expert_log import ExpertLog
 from dsv4jax.engine.plan import Admission, Experts, Limits, Scores, Span, StepOutput
 from dsv4jax.engine.programs import ROW_WORDS, SCORE_TOKENS, TOKEN_WORDS, State
 from dsv4jax.engine.sampling import History, Settings
+from dsv4jax.engine.tally import Tally
 from dsv4jax.model.model import Model
 from dsv4jax.parallel.mesh import BY_REQUEST
 
@@ -31,6 +32,10 @@ def token_buckets(chunk_size: int, on_gpu: bool) -> list[int]:
     ]
 
 
+def shape(*sizes: int, dtype: type = np.int32) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(sizes, dtype)
+
+
 def _scores(report: np.ndarray) -> Scores:
     ids, bits = np.split(report, 2, axis=1)
     logprobs = bits.view(np.float32)
@@ -38,12 +43,14 @@ def _scores(report: np.ndarray) -> Scores:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Pending:
+class Pending:
     report: jax.Array
     rows: np.ndarray  # of the report, for each span
     target_reports: list[jax.Array]  # [devices * SCORE_TOKENS, ...] for each tile of the step's tokens
     targets: dict[int, tuple[int, slice]]  # a span's device, and its place in the tiles
-    read_experts: Callable[[], list[Experts]]
+    count: Callable[[], None]
+    read_experts: Callable[[], list[Experts]] = list
+    kept: jax.Array | None = None
 
     def wait(self) -> StepOutput:
         targets = {}
@@ -51,7 +58,10 @@ class _Pending:
             tiles = [np.asarray(tile).reshape(-1, SCORE_TOKENS, tile.shape[1]) for tile in self.target_reports]
             joined = np.concatenate(tiles, 1)
             targets = {index: _scores(joined[place]) for index, place in self.targets.items()}
-        return StepOutput(_scores(np.asarray(self.report)[self.rows]), targets, self.read_experts())
+        sampled = _scores(np.asarray(self.report)[self.rows])
+        self.count()
+        kept = () if self.kept is None else np.asarray(self.kept)[self.rows].tolist()
+        return StepOutput(sampled, targets, self.read_experts(), kept)
 
 
 class DeviceRunner:
@@ -61,12 +71,12 @@ class DeviceRunner:
         self.limits, mesh = limits, model.setup.mesh
         self._expert_log = ExpertLog(model.config, limits) if record_experts else None
         self._step = "recording_step" if record_experts else "step"  # stored programs are found by name
-        self.buckets = token_buckets(limits.chunk_size, mesh.devices.flat[0].platform == "gpu")
+        self.buckets = token_buckets(limits.chunk_size, model.setup.on_gpu)
         capacity = Capacity(limits.slots, limits.pages, limits.window_blocks, limits.max_context)
         self._programs = self._describe_programs()
-        self.run = Compiled(
-            model, functools.partial(State.zeros, model.setup, capacity, limits.chunk_size), self._programs
-        )
+        zeros = functools.partial(State.zeros, model.setup, capacity, limits.chunk_size, limits.draft_tokens > 0)
+        self.run = Compiled(model, zeros, self._programs)
+        self.tally = Tally(self.run.state.counts.shape, limits.devices)
         self._settings = np.zeros((limits.devices, limits.slots, len(Settings._fields)), np.int32)
         self._plain = np.ones((limits.devices, limits.slots), bool)
         self._allow_all = {
@@ -77,31 +87,20 @@ class DeviceRunner:
     def warm_up(self, progress: bool, cache_dir: Path | None) -> None:
         """Compiles every program, and runs each step once on padding, which loads its kernels and builds its graph."""
         self.run.compile_all(self._programs, progress, cache_dir)
-        for bucket in self.buckets:
-            _, logits, rows, *_ = self.run((self._step, bucket), self.encode([], bucket)[0])
-            outputs = self.run(("resample", self._rows(bucket)), logits, rows, self._allow_all[self._rows(bucket)])
-            jax.block_until_ready(outputs)
+        self._warm_up_steps()
+        if self.limits.devices > 1:
+            self.run.place(0, self.run.model.ffn.placement.experts[0])
 
     def bucket(self, tokens: int) -> int:
         return self.buckets[bisect.bisect_left(self.buckets, tokens)]
 
-    def launch(self, admissions: Sequence[Admission], spans: Sequence[Span]) -> _Pending:
+    def launch(self, admissions: Sequence[Admission], spans: Sequence[Span]) -> Pending:
         for admission in admissions:
             self._admit(admission)
         loads = [0] * self.limits.devices
         for span in spans:
             loads[span.device] += len(span.tokens)
-        bucket = self.bucket(max(loads))
-        words, rows, starts, plain = self.encode(spans, bucket)
-        report, logits, row_words, *chosen = self.run((self._step, bucket), words)
-        if not plain:
-            (report,) = self.run(("resample", self._rows(bucket)), logits, row_words, self._masks(spans, rows, bucket))
-        report.copy_to_host_async()
-        read_experts: Callable[[], list[Experts]] = list
-        if self._expert_log:
-            batch = Batch(*np.split(words.reshape(len(loads), -1)[:, : TOKEN_WORDS * bucket], TOKEN_WORDS, axis=1))  # type: ignore[arg-type]
-            read_experts = self._expert_log.expect(admissions, spans, batch, *chosen)
-        return _Pending(report, rows, *self._score_targets(spans, starts), read_experts)
+        return self._run_step(admissions, spans, self.bucket(max(loads)), redraw=False)
 
     def encode(self, spans: Sequence[Span], bucket: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
         """The step's input; each span's row and first token; and whether plain draws serve them all."""
@@ -131,8 +130,30 @@ class DeviceRunner:
         words = np.concatenate([batch.swapaxes(1, 2).reshape(devices, -1), rows.reshape(devices, -1)], 1)
         return words.ravel(), on * row_count + row, firsts, bool((self._plain[on, slot] | (samples == 0)).all())
 
+    def _warm_up_steps(self) -> None:
+        for bucket in self.buckets:
+            self._run_step([], [], bucket, redraw=True).wait()
+
+    def _run_step(self, admissions: Sequence[Admission], spans: Sequence[Span], bucket: int, redraw: bool) -> Pending:
+        words, rows, starts, plain = self.encode(spans, bucket)
+        report, counts, logits, row_words, *chosen = self.run((self._step, bucket), words)
+        if redraw or not plain:
+            (report,) = self.run(("resample", self._rows(bucket)), logits, row_words, self._masks(spans, rows, bucket))
+        pending = self._pending(report, counts, rows, spans, starts)
+        if not self._expert_log:
+            return pending
+        columns = np.split(words.reshape(self.limits.devices, -1)[:, : TOKEN_WORDS * bucket], TOKEN_WORDS, axis=1)
+        read_experts = self._expert_log.expect(admissions, spans, Batch(*columns), *chosen)  # type: ignore[arg-type]
+        return dataclasses.replace(pending, read_experts=read_experts)
+
+    def _pending(
+        self, report: jax.Array, counts: jax.Array, rows: np.ndarray, spans: Sequence[Span], starts: np.ndarray
+    ) -> Pending:
+        report.copy_to_host_async()
+        return Pending(report, rows, *self._score_targets(spans, starts), functools.partial(self.tally.note, counts))
+
     def _rows(self, bucket: int) -> int:
-        return min(bucket, self.limits.slots)
+        return min(bucket, self.limits.rows)
 
     def _table_rows(self) -> tuple[np.ndarray, np.ndarray]:
         pages, blocks = (-(-self.limits.max_context // unit) for unit in (PAGE_TOKENS, WINDOW_BLOCK_TOKENS))
@@ -141,21 +162,21 @@ class DeviceRunner:
     def _full_masks(self, rows: int) -> np.ndarray:
         return np.full((self.limits.devices * rows, -(-self.limits.vocab_size // 32)), -1, np.int32)
 
+    def _step_programs(self, bucket: int) -> dict[Hashable, Program]:
+        devices, rows, records = self.limits.devices, self._rows(bucket), self._expert_log is not None
+        words = shape(devices * (bucket * TOKEN_WORDS + rows * ROW_WORDS))
+        step = functools.partial(programs.step, tokens=bucket, return_experts=records)
+        inputs = shape(devices * rows, self.limits.vocab_size, dtype=np.float32), shape(devices * rows, ROW_WORDS)
+        return {
+            (self._step, bucket): Program(step, (words,), outputs=4 + records, needs_model=True),
+            ("resample", rows): Program(programs.resample, (*inputs, self._full_masks(rows))),
+        }
+
     def _describe_programs(self) -> dict[Hashable, Program]:
         devices, vocabulary, everywhere = self.limits.devices, self.limits.vocab_size, PartitionSpec()
-
-        def shape(*sizes: int, dtype: type = np.int32) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(sizes, dtype)
-
         table: dict[Hashable, Program] = {}
-        records = self._expert_log is not None
         for bucket in reversed(self.buckets):
-            rows = self._rows(bucket)
-            words = shape(devices * (bucket * TOKEN_WORDS + rows * ROW_WORDS))
-            step = functools.partial(programs.step, tokens=bucket, return_experts=records)
-            table[self._step, bucket] = Program(step, (words,), outputs=3 + records, needs_model=True)
-            inputs = shape(devices * rows, vocabulary, dtype=np.float32), shape(devices * rows, ROW_WORDS)
-            table["resample", rows] = Program(programs.resample, (*inputs, self._full_masks(rows)))
+            table |= self._step_programs(bucket)
         history = History(shape(vocabulary), shape(vocabulary, dtype=np.float32))  # type: ignore[arg-type]
         table["score"] = Program(programs.score, (shape(devices), shape(devices * SCORE_TOKENS)), needs_model=True)
         table["set_tables"] = Program(programs.set_tables, (shape(2), *self._table_rows()), everywhere, outputs=0)

@@ -6,7 +6,9 @@ import itertools
 import operator
 
 from dsv4jax.cache.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS
+from dsv4jax.engine.draft_length import DraftLength
 from dsv4jax.engine.job import Job
+from dsv4jax.engine.leveller import Leveller
 from dsv4jax.engine.pages import min_window_blocks, pages_for
 from dsv4jax.engine.plan import LAST_SAMPLED, Admission, Limits, Span
 from dsv4jax.engine.prefix_cache import Match, PrefixCache, reusable_pages
@@ -26,6 +28,7 @@ class Step:
     admissions: list[Admission] = dataclasses.field(default_factory=list)
     spans: list[Span] = dataclasses.field(default_factory=list)
     jobs: list[Job] = dataclasses.field(default_factory=list)  # one for each span
+    depths: dict[int, int] = dataclasses.field(default_factory=dict)  # of the spans that check a guess, by their place
 
 
 class _Device:
@@ -40,7 +43,7 @@ class _Device:
 
 def _check(limits: Limits) -> None:
     for name, value in dataclasses.asdict(limits).items():
-        if value < 1:
+        if value < 1 and name != "draft_tokens":
             raise ValueError(f"{name} must be at least 1, got {value}")
     if limits.pages < (pages := pages_for(limits.max_context)):
         raise ValueError(f"a context of {limits.max_context} tokens needs {pages} pages a device, got {limits.pages}")
@@ -57,8 +60,16 @@ class Scheduler:
     At most one earlier step may be unread when `plan` is called.
     """
 
-    def __init__(self, limits: Limits, *, prefix_cache: bool = True):
+    def __init__(
+        self,
+        limits: Limits,
+        *,
+        prefix_cache: bool = True,
+        draft_length: DraftLength | None = None,
+        leveller: Leveller | None = None,
+    ):
         _check(limits)
+        self._draft_length, self._leveller = draft_length, leveller
         self._limits = limits
         self._prefix_cache = prefix_cache
         self._devices = [_Device(index, limits) for index in range(limits.devices)]
@@ -68,7 +79,7 @@ class Scheduler:
         self._constrained = 0  # running requests with a grammar
         self._turns = itertools.count()
         self._arrivals = self._steps = self._preemptions = 0
-        self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
+        self._prompt_tokens = self._cached_tokens = self._generated_tokens = self._guesses = self._accepted = 0
 
     def add(self, job: Job) -> None:
         job.arrival = self._arrivals
@@ -90,14 +101,27 @@ class Scheduler:
         job.in_flight -= 1
         self._generated_tokens += 1
 
+    def record_guess(self, job: Job, depth: int, token: int, reached: bool, accepted: bool) -> None:
+        """Takes the check of a guess. If it was right, `token` was sampled after it."""
+        job.guessed -= 1
+        self._guesses += 1
+        if reached and self._draft_length:
+            self._draft_length.record(depth, accepted)
+        if accepted:
+            job.tokens.append(token)
+            job.computed += job.device >= 0
+            self._generated_tokens += 1
+            self._accepted += 1
+
     def plan(self) -> Step:
         """The next step. It has no spans if nothing can run until the last step has been read."""
         step = Step()
         if self._may_admit:
             self._admit()
+        drafts = self._choose_drafts()
         for device in self._devices:
             first = len(step.jobs)
-            self._plan_device(device, step)
+            self._plan_device(device, step, drafts)
             # Only now, so that nothing a span writes or reads is given to another span of the same step.
             device.cache.advance(step.jobs[first:])
         self._steps += bool(step.spans)
@@ -127,7 +151,17 @@ class Scheduler:
             cached_tokens_total=self._cached_tokens,
             generated_tokens_total=self._generated_tokens,
             preemptions_total=self._preemptions,
+            draft_tokens_total=self._guesses,
+            accepted_tokens_total=self._accepted,
         )
+
+    def _choose_drafts(self) -> int:
+        """One length for all, since every device waits for the busiest."""
+        requests = max(len(device.running) for device in self._devices)
+        if not (self._draft_length and requests):
+            return 0
+        fitting = min(self._limits.rows, self._limits.chunk_size) // requests - 1
+        return self._draft_length.choose(requests, max(fitting, 0))
 
     def _admit(self) -> None:
         self._may_admit = False
@@ -136,6 +170,14 @@ class Scheduler:
             return
         for device in self._devices:
             device.backlog = sum(max(len(job.tokens) - job.computed - 1, 0) for job in device.running)
+        while self._leveller and 0 < free_slots < len(self._waiting):
+            job = self._waiting[index := self._leveller.pick(self._waiting)]
+            if self._awaits_prefix(job) or not self._place(job):
+                break
+            for older in self._waiting[:index]:
+                older.overtaken += 1
+            del self._waiting[index]
+            free_slots -= 1
         kept: list[Job] = []
         passed_over: list[Job] = []
         seen = 0
@@ -188,6 +230,8 @@ class Scheduler:
         job.announced, job.publishes = False, self._prefix_cache
         bisect.insort(device.running, job, key=_by_arrival)
         self._constrained += job.allowed is not None
+        if self._leveller:
+            self._leveller.enter(job)
         device.backlog += len(job.tokens) - job.computed
         if job.publishes:
             self._promised.update(dict.fromkeys(job.digests[match.resumable :], job))
@@ -211,6 +255,8 @@ class Scheduler:
         device.free_slots.append(job.slot)
         job.device = -1
         self._constrained -= job.allowed is not None
+        if self._leveller:
+            self._leveller.leave(job)
         self._may_admit = True
 
     def _withdraw_promises(self, job: Job, start: int, end: int) -> None:
@@ -234,7 +280,7 @@ class Scheduler:
             if job.device >= 0:
                 job.pages.append(pages.allocate())
 
-    def _plan_device(self, device: _Device, step: Step) -> None:
+    def _plan_device(self, device: _Device, step: Step, drafts: int) -> None:
         self._grow_pages(device)
         decodes: list[Job] = []
         prefills: list[Job] = []
@@ -248,8 +294,10 @@ class Scheduler:
         if len(decodes) > room:
             decodes = sorted(decodes, key=operator.attrgetter("last_turn"))[:room]
         for job in decodes:
+            if job.in_flight and (drafts or job.guessed):
+                self._add_guesses(device, job, 0 if prefills else drafts, step)  # a prefill makes better use of room
             # Nearly every span follows an unread token and neither starts nor ends a block, so that has a short path.
-            if job.in_flight and (job.computed + 1) % WINDOW_BLOCK_TOKENS > 1 and (span := job.decode_span):
+            elif job.in_flight and (job.computed + 1) % WINDOW_BLOCK_TOKENS > 1 and (span := job.decode_span):
                 span.start = job.computed
                 step.spans.append(span)
                 step.jobs.append(job)
@@ -261,6 +309,21 @@ class Scheduler:
         if prefills and len(decodes) < chunk:
             for job, tokens in self._share_prefill(device, prefills, chunk - len(decodes)).items():
                 self._add_span(device, job, tokens, step)
+
+    def _add_guesses(self, device: _Device, job: Job, drafts: int, step: Step) -> None:
+        """Adds the job's next token and up to `drafts` guesses. With no room for the first, it waits a step."""
+        slack, start = job.guessed, job.computed
+        drafts = min(drafts, job.max_length - len(job.tokens) - job.in_flight - slack - 1)
+        if (drafts := device.cache.grow_ahead(job, slack + 1 + drafts) - slack - 1) < 0:
+            return
+        for depth in range(1 + drafts):
+            if depth:
+                step.depths[len(step.spans)] = depth
+            ids, tables = [LAST_SAMPLED - depth], (job.pages, job.window_blocks)
+            step.spans.append(Span(device.index, job.slot, start + depth, ids, *tables, sample=True, slack=slack))
+            step.jobs.append(job)
+        job.in_flight, job.guessed, job.computed = job.in_flight + 1, slack + drafts, start + 1
+        job.decode_span, job.last_turn = None, next(self._turns)
 
     @staticmethod
     def _share_prefill(device: _Device, prefills: list[Job], budget: int) -> dict[Job, int]:
@@ -290,6 +353,8 @@ class Scheduler:
         sample = len(job.tokens) + job.in_flight == end < job.max_length
         ids = [LAST_SAMPLED] if job.in_flight else job.tokens[start:end].tolist()
         span = Span(device.index, job.slot, start, ids, job.pages, job.window_blocks, sample)
+        if end < len(job.tokens):
+            span.following = job.tokens[end]
         if job.unscored:
             span.targets = job.tokens[start + 1 : min(end + 1, job.prompt_length)].tolist()
         job.decode_span = span if job.in_flight else None

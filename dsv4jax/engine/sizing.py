@@ -6,20 +6,34 @@ import jax
 from jax.sharding import Mesh
 
 from dsv4jax.cache.cache import Capacity
-from dsv4jax.cache.units import PAGE_TOKENS
+from dsv4jax.cache.units import MAX_DRAFT_TOKENS, PAGE_TOKENS
 from dsv4jax.engine.pages import min_window_blocks, pages_for
 from dsv4jax.engine.plan import Limits
 from dsv4jax.engine.programs import State
 from dsv4jax.model.parts import Setup
 
 PAGES_PER_SPARE_BLOCK = 16  # the prefix cache can resume only where it has kept a window block
+GPU_CHUNK = 4096
+MEMORY_SHARE = 0.92  # of a GPU, that the commands give to JAX
 _CPU_BYTES = 2**27  # for pages, unless one request needs more
 
 
 def plan_limits(
-    setup: Setup, max_batch_size: int | None, max_context: int | None, chunk_size: int | None, cache_tokens: int | None
+    setup: Setup,
+    max_batch_size: int | None,
+    max_context: int | None,
+    chunk_size: int | None,
+    cache_tokens: int | None,
+    draft_tokens: int = 0,
+    free_bytes: int | None = None,
 ) -> Limits:
-    """Fills in what the caller left open. On a GPU the pages take the memory that is left."""
+    """Fills in what the caller left open. On a GPU the pages take the memory that is left, or else `free_bytes`."""
+    if type(draft_tokens) is not int or draft_tokens < 0:
+        raise ValueError(f"draft_tokens must be an integer from 0, not {draft_tokens!r}")
+    if draft_tokens and not setup.config.drafter:
+        raise ValueError(f"draft_tokens is {draft_tokens}, but the model has no drafter")
+    if draft_tokens > (most := setup.config.dspark_block_size or MAX_DRAFT_TOKENS):
+        raise ValueError(f"draft_tokens is {draft_tokens}, and this drafter makes at most {most}")
     given = {
         "max_batch_size": max_batch_size, "max_context": max_context, "chunk_size": chunk_size,
         "cache_tokens": cache_tokens,
@@ -27,20 +41,23 @@ def plan_limits(
     for name, value in given.items():
         if value is not None and (type(value) is not int or value < 1):
             raise ValueError(f"{name} must be a positive integer, not {value!r}")
-    config, devices, free = setup.config, setup.mesh.size, _free_gpu_bytes(setup.mesh)
+    config, devices, free = setup.config, setup.mesh.size, free_bytes or _free_gpu_bytes(setup.mesh)
     on_gpu = free is not None
     if max_context is not None and max_context > config.max_position_embeddings:
         raise ValueError(f"max_context {max_context} exceeds the model's {config.max_position_embeddings} positions")
     slots = -(-max_batch_size // devices) if max_batch_size else 128 if on_gpu else 8
-    chunk = chunk_size or (4096 if on_gpu else 256)
+    chunk = chunk_size or (GPU_CHUNK if on_gpu else 256)
     context = max_context or (config.max_position_embeddings if on_gpu else min(config.max_position_embeddings, 8192))
+    window = config.sliding_window + bool(draft_tokens)  # a drafter starts from the token before
 
     def blocks(pages: int) -> int:
-        return min_window_blocks(slots, chunk, config.sliding_window) + max(slots, 16) + pages // PAGES_PER_SPARE_BLOCK
+        return min_window_blocks(slots, chunk, window) + max(slots, 16) + pages // PAGES_PER_SPARE_BLOCK
 
     def size(pages: int) -> int:
         state = jax.eval_shape(
-            functools.partial(State.zeros, setup, Capacity(slots, pages, blocks(pages), context), chunk)
+            functools.partial(
+                State.zeros, setup, Capacity(slots, pages, blocks(pages), context), chunk, draft_tokens > 0
+            )
         )
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
 
@@ -61,7 +78,7 @@ def plan_limits(
         context = min(context, pages * PAGE_TOKENS)
     elif pages < pages_for(context):
         raise ValueError(f"max_context {context} exceeds the {pages * PAGE_TOKENS} tokens that a device's cache holds")
-    return Limits(devices, slots, pages, blocks(pages), chunk, context, config.sliding_window, config.vocab_size)
+    return Limits(devices, slots, pages, blocks(pages), chunk, context, window, config.vocab_size, draft_tokens)
 
 
 def scratch_bytes(setup: Setup, slots: int, chunk: int, context: int) -> int:
@@ -69,12 +86,13 @@ def scratch_bytes(setup: Setup, slots: int, chunk: int, context: int) -> int:
     c, arrivals = setup.config, chunk * setup.exchange.devices
     experts = arrivals * (c.num_experts_per_tok * (2 * c.hidden_size + c.moe_intermediate_size) + 4 * c.hidden_size)
     attention = chunk * (3 * c.num_attention_heads * c.head_dim + 4 * c.hc_mult * c.hidden_size)
-    activations = (experts + attention) * setup.dtype.itemsize
+    features = chunk * 4 * c.hc_mult * c.hidden_size if c.drafter else 0  # of two steps in flight, and their copies
+    activations = (experts + attention + features) * setup.dtype.itemsize
     # Logits of two steps in flight and the sampler's copies; entry indices; the indexer's scores.
     fixed = 32 * slots * c.vocab_size + chunk * context // 32 + min(chunk * context, 2**30)
     if setup.backend.name == "xla":  # it expands a layer's experts, and gathers keys for every token
         activations *= 4
-        fixed += 12 * setup.exchange.experts_per_device * c.hidden_size * c.moe_intermediate_size
+        fixed += 12 * setup.exchange.places * c.hidden_size * c.moe_intermediate_size
     return activations + fixed + 2**29
 
 

@@ -56,7 +56,12 @@ class Stepper:
                 completion.record_experts(output.experts[row])
             if span.targets:
                 completion.score_prompt(span.start, output.targets[row])
-            if span.sample:
+            if (depth := step.depths.get(row)) is not None:
+                self._scheduler.record_guess(job, depth, tokens[row], *output.kept[row - 1 : row + 1])
+                if not output.kept[row]:
+                    continue
+                result = completion.advance(output.sampled, row)
+            elif span.sample:
                 self._scheduler.record(job, tokens[row])
                 result = completion.advance(output.sampled, row)
             elif span.start + len(span.tokens) == job.max_length:

@@ -12,7 +12,8 @@ from dsv4jax.model.compressor import LongRange
 from dsv4jax.model.parts import Linear, Setup, Weights
 from pallas_kernels.attention import Keys, sparse_attention
 from pallas_kernels.latent import store_latents
-from pallas_kernels.pools import Layer
+from pallas_kernels.pools import LatentPool, Layer
+from pallas_kernels.rotary import Rotation
 
 
 class Attention(nnx.Module):
@@ -41,17 +42,7 @@ class Attention(nnx.Module):
         config, backend, tokens = self.setup.config, self.setup.backend, len(x)
         rotation = at.compressed[ratio].rotation if ratio else at.rotation
         with jax.named_scope("qkv"):
-            query_latent, window = store_latents(
-                self.wq_a_wkv(x, layer),
-                self.q_norm[...],
-                self.kv_norm[...],
-                rotation,
-                cache.window,
-                layer,
-                at.window_writes,
-                eps=config.rms_norm_eps,
-                backend=backend,
-            )
+            query_latent, window = self.store(x, rotation, cache.window, layer, at.window_writes)
             q = self.wq_b(query_latent, layer).reshape(tokens, config.num_attention_heads, config.head_dim)
         far, pools = None, dict(cache.compressed)
         if ratio:
@@ -72,3 +63,16 @@ class Attention(nnx.Module):
         with jax.named_scope("attention_output"):
             y = self.wo_b(self.wo_a(heads.reshape(tokens, config.o_groups, -1), layer).reshape(tokens, -1), layer)
         return y, dataclasses.replace(cache, window=window, compressed=pools), far.indices if far else None
+
+    def store(
+        self,
+        x: Float[Array, "tokens hidden"],
+        rotation: Rotation,
+        window: LatentPool,
+        layer: Layer,
+        rows: Int32[Array, "tokens"],
+    ) -> tuple[Float[Array, "tokens rank"], LatentPool]:
+        """Writes each token's key to its row of the window, and returns the query latents too."""
+        projected, gains = self.wq_a_wkv(x, layer), (self.q_norm[...], self.kv_norm[...])
+        eps, backend = self.setup.config.rms_norm_eps, self.setup.backend
+        return store_latents(projected, *gains, rotation, window, layer, rows, eps=eps, backend=backend)

@@ -1,12 +1,14 @@
 """Hyper-connections: each sub-layer reads a mix of the residual streams, and its result is mixed back in."""
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Float32
 
 from dsv4jax.model.parts import Setup, Weights
 from pallas_kernels.mhc import Residual, hyper_connect
 from pallas_kernels.pools import Layer
+from pallas_kernels.rotary import rms
 
 
 def spread(x: Float[Array, "tokens hidden"], streams: int) -> Residual:
@@ -40,3 +42,9 @@ class HyperConnection(nnx.Module):
             norm_eps=config.rms_norm_eps,
             backend=self.setup.backend,
         )
+
+    def collapse(self, streams: Float[Array, "tokens n hidden"]) -> Float32[Array, "tokens hidden"]:
+        """The final mix of the streams before its norm, which the fused op does not return."""
+        config, flat = self.setup.config, streams.reshape(len(streams), -1)
+        logits = jnp.dot(rms(flat, config.rms_norm_eps), self.fn[0].T, precision="highest") * self.scale[0]
+        return ((jax.nn.sigmoid(logits + self.base[0]) + config.hc_eps)[..., None] * streams).sum(1)

@@ -15,38 +15,47 @@ from dsv4jax.cache.batch import Addresses, Batch, address
 from dsv4jax.cache.cache import Cache
 from dsv4jax.config import SPARSE_RATIO, Config
 from dsv4jax.model.attention import Attention
+from dsv4jax.model.drafter import Drafter, DSpark, Mtp
 from dsv4jax.model.inputs import Rows, check_inputs
 from dsv4jax.model.mhc import HyperConnection, spread
 from dsv4jax.model.moe import MoE
 from dsv4jax.model.parts import Linear, Probe, Setup, Weights
 from dsv4jax.model.sequences import Output, Wanted, run_sequences
+from dsv4jax.parallel.placement import Placement
 from pallas_kernels.mhc import Residual
 
 # The list holds each layer's index, and its place among the layers of its ratio. Carried rather than sliced from a
 # table, they are ready before an iteration's first kernel.
-type _Carry = tuple[Residual, Cache, list[tuple[Array, Array]]]
+type _Carry = tuple[Residual, Cache, list[tuple[Array, Array]], _Taps]
+type _Taps = dict[int, Array]  # by layer, the mean of the streams that enter it
 
 
 class StepResult(NamedTuple):
     hidden: Float[Array, "tokens hidden"]  # collapsed and normalised, ready for `Model.logits`
     experts: Int32[Array, "layers tokens k"]
     cache: Cache
-    streams: Float[Array, "layers+1 tokens streams hidden"] | None = None  # these two if a `Probe` asks
+    streams: Float[Array, "layers+1 tokens streams hidden"] | None = None  # these three if a `Probe` asks
     rows: Int32[Array, "sparse_layers tokens entries"] | None = None
+    features: Float[Array, "tokens n hidden"] | None = None
 
 
 class Model(nnx.Module):
     """Made by `dsv4jax.load`."""
 
-    def __init__(self, setup: Setup, weights: Weights, tokenizer: Tokenizer | None = None):
+    def __init__(
+        self, setup: Setup, weights: Weights, tokenizer: Tokenizer | None = None, placement: Placement | None = None
+    ):
         self.setup, self.tokenizer = setup, tokenizer
         self.embed = nnx.Param(weights["embed"])
         self.hc_attn = HyperConnection(setup, weights, "hc_attn")
         self.attn = Attention(setup, weights)
         self.hc_ffn = HyperConnection(setup, weights, "hc_ffn")
-        self.ffn = MoE(setup, weights)
+        self.ffn = MoE(setup, weights, placement)
         self.hc_head = HyperConnection(setup, weights, "hc_head")
         self.head = Linear(setup, weights["head"])
+        own = {path.removeprefix("drafter."): weight for path, weight in weights.items() if path.startswith("drafter.")}
+        kinds: dict[str, type[Drafter]] = {"mtp": Mtp, "dspark": DSpark}
+        self.drafter = kinds[setup.config.drafter](setup, own) if setup.config.drafter else None
 
     @property
     def config(self) -> Config:
@@ -62,6 +71,7 @@ class Model(nnx.Module):
         return_streams: bool = False,
         return_experts: bool = False,
         return_selections: bool = False,
+        return_drafts: bool = False,
     ) -> Output:
         """The logits that follow every token. Works under `jit` and `grad`; sequences are dealt out over the mesh.
 
@@ -70,9 +80,12 @@ class Model(nnx.Module):
             lengths: int[batch]; what follows a sequence's length is ignored.
             experts: replaces the router's choices, and is shaped as in `Output`. A token with -1 is routed as usual.
             selections: replaces the indexer's choices, and is shaped as in `Output`.
+            return_drafts: also runs the drafter after every token but a sequence's last, given the token that follows.
         """
+        if return_drafts and self.drafter is None:
+            raise ValueError("return_drafts needs a model that was loaded with its drafter")
         inputs = check_inputs(self.config, tokens, lengths, experts, selections)
-        wanted = Wanted(return_streams, return_experts, return_selections)
+        wanted = Wanted(return_streams, return_experts, return_selections, return_drafts)
         if inputs.tokens.size:
             return run_sequences(self, inputs, wanted)
         one = run_sequences.eval_shape(self, check_inputs(self.config, [[0]], None, None, None), wanted)
@@ -82,37 +95,52 @@ class Model(nnx.Module):
         """Runs one device's tokens through every layer. Call it inside `shard_map` over the model's mesh."""
         with jax.named_scope("addresses"):
             at, cache = address(self.config, batch, cache, self.setup.backend)
-        ratios, records = self.config.ratios, []
-        residual = spread(self.embed[...][batch.tokens], self.config.hc_mult)
+        ratios, records, probe = self.config.ratios, [], probe or Probe()
+        residual = spread(self.embedding(batch.tokens), self.config.hc_mult)
+        targets = (self.config.dspark_target_layer_ids or ()) if probe.keep_features else ()
+        taps = {layer + 1: jnp.zeros_like(residual.branch) for layer in targets}
         for first, pattern, repeats in repeating_runs(ratios):
             places = [(i, ratios[:i].count(ratios[i])) for i in range(first, first + len(pattern))]
-            carry = residual, cache, jax.tree.map(jnp.int32, places)
-            layers: Callable[..., Any] = functools.partial(self._layers, at, pattern, probe or Probe())
-            if probe and self.setup.backend.name == "xla":
+            carry = residual, cache, jax.tree.map(jnp.int32, places), taps
+            tapped = {n: (n - first) % len(pattern) for n in taps if 0 <= n - first < repeats * len(pattern)}
+            layers: Callable[..., Any] = functools.partial(self._layers, at, pattern, tapped, probe)
+            if probe.for_gradients and self.setup.backend.name == "xla":
                 layers = jax.checkpoint(layers)  # or a gradient would keep every layer's weights, expanded
-            (residual, cache, _), record = lax.scan(layers, carry, length=repeats)
+            (residual, cache, _, taps), record = lax.scan(layers, carry, length=repeats)
             records.append(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), record))
         with jax.named_scope("mhc"):
             residual = self.hc_head(residual, 0)
-        if probe and probe.keep_streams:
+        if probe.keep_streams:
             records.append((None, residual.streams[None], None))
         experts, *optional = ([x for x in kind if x is not None] for kind in zip(*records, strict=True))
         streams, rows = (jnp.concatenate(arrays) if arrays else None for arrays in optional)
-        return StepResult(residual.branch, jnp.concatenate(experts), cache, streams, rows)
+        features = residual.streams if probe.keep_features else None
+        if targets:
+            taps[len(ratios)] = residual.streams.mean(1)
+            features = jnp.stack([taps[layer + 1] for layer in targets], 1)
+        return StepResult(residual.branch, jnp.concatenate(experts), cache, streams, rows, features)
+
+    def embedding(self, tokens: Int32[Array, "tokens"]) -> Float[Array, "tokens hidden"]:
+        return self.embed[...][tokens]
 
     def logits(self, hidden: Float[Array, "tokens hidden"]) -> Float32[Array, "tokens vocabulary"]:
         with jax.named_scope("head"):
             return self.head(hidden, 0, dtype=jnp.float32)
 
     def _layers(
-        self, at: Addresses, ratios: Sequence[int], probe: Probe, carry: _Carry, _: None
+        self, at: Addresses, ratios: Sequence[int], tapped: dict[int, int], probe: Probe, carry: _Carry, _: None
     ) -> tuple[_Carry, tuple[Array | None, ...]]:
-        """Also returns each layer's experts, and whichever of its streams and selected rows the probe keeps."""
-        (residual, cache, places), following = carry, []
+        """Also returns each layer's experts, and whichever of its streams and selected rows the probe keeps.
+
+        `tapped` gives the place in `ratios` of each layer to tap.
+        """
+        (residual, cache, places, taps), following = carry, []
         chosen, streams, selected = [], [], []
-        for ratio, (layer, nth) in zip(ratios, places, strict=True):
+        for index, (ratio, (layer, nth)) in enumerate(zip(ratios, places, strict=True)):
             with jax.named_scope("mhc"):
                 residual = self.hc_attn(residual, layer)
+            here = [n for n, place in tapped.items() if place == index]
+            taps = taps | {n: jnp.where(layer == n, residual.streams.mean(1), taps[n]) for n in here}
             given = probe.rows[nth] if ratio == SPARSE_RATIO and probe.rows is not None else None
             y, cache, rows = self.attn(residual.branch, at, cache, ratio, layer, nth, given)
             streams += [residual.streams] if probe.keep_streams else []
@@ -125,7 +153,7 @@ class Model(nnx.Module):
             chosen.append(experts)
             following.append((layer + len(ratios), nth + ratios.count(ratio)))
         record = tuple(jnp.stack(kind) if kind else None for kind in (chosen, streams, selected))
-        return (residual, cache, following), record
+        return (residual, cache, following, taps), record
 
 
 def repeating_runs(ratios: tuple[int, ...]) -> Iterator[tuple[int, tuple[int, ...], int]]:

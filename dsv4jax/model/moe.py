@@ -4,10 +4,14 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Float, Int, Int32
 
 from dsv4jax.model.parts import Fixed, Linear, Setup, Weights
+from dsv4jax.parallel import relocate
+from dsv4jax.parallel.mesh import EXPERT
+from dsv4jax.parallel.placement import ROUTES, Placement
 from pallas_kernels.experts import routed_experts
 from pallas_kernels.pools import Layer
 from pallas_kernels.router import route
@@ -15,7 +19,7 @@ from pallas_kernels.router.reference import weigh
 
 
 class MoE(nnx.Module):
-    def __init__(self, setup: Setup, weights: Weights):
+    def __init__(self, setup: Setup, weights: Weights, placement: Placement | None = None):
         self.setup = setup
         self.gate = Linear(setup, weights["ffn.gate"])
         self.tid2eid = Fixed(weights["ffn.tid2eid"])
@@ -24,6 +28,31 @@ class MoE(nnx.Module):
         self.shared_w2 = Linear(setup, weights["ffn.shared_w2"])
         self.w13 = Linear(setup, weights["ffn.w13"])
         self.w2 = Linear(setup, weights["ffn.w2"])
+        c, devices = setup.config, setup.exchange.devices
+        placement = placement or Placement.in_order(c.num_hidden_layers, c.n_routed_experts, devices)
+        self.routes = Fixed(self._everywhere(placement.routes()))
+
+    @property
+    def placement(self) -> Placement:
+        exchange = self.setup.exchange
+        return Placement.from_routes(np.asarray(self.routes[...]), exchange.devices, exchange.places)
+
+    def place(self, layer: int, experts: Int[np.ndarray, "devices places"]) -> None:
+        """Rearranges one layer's experts in place, so the arrays that held them become invalid."""
+        routes = np.array(self.routes[...])
+        move = functools.partial(relocate.rearrange, layer=layer, wanted=routes[layer, experts.ravel(), 0])
+        for linear in (self.w13, self.w2):
+            linear.weight.set_value(jax.tree.map(functools.partial(move, mesh=self.setup.mesh), linear.stack))
+        routes[layer] = Placement(experts[None]).routes()[0]
+        self.routes.set_value(self._everywhere(routes))
+
+    def places_of(self, experts: Int32[Array, "*layers tokens k"], layer: Layer) -> Int32[Array, "*layers tokens k"]:
+        """Where each choice is computed. Tokens take an expert's copies in turn."""
+        turn = (jnp.arange(experts.shape[-2])[:, None] + jax.lax.axis_index(EXPERT)) % ROUTES
+        return jnp.where(experts >= 0, self.routes[...][layer, experts, turn], -1)
+
+    def _everywhere(self, array: np.ndarray) -> Array:
+        return jax.device_put(array, jax.NamedSharding(self.setup.mesh, jax.P()))
 
     def __call__(
         self,
@@ -58,7 +87,7 @@ class MoE(nnx.Module):
             backend=setup.backend,
         )
         with jax.named_scope("routed_experts"):
-            routed = setup.exchange(x, experts, weights, run_local)
+            routed = setup.exchange(x, self.places_of(experts, layer), weights, run_local)
         with jax.named_scope("shared_expert"):
             shared = self.shared_w2(self.shared_w13(x, layer, swiglu_limit=setup.swiglu_limit), layer)
         return (routed + shared).astype(x.dtype), experts

@@ -32,6 +32,10 @@ class Setup:
     backend: Backend
 
     @property
+    def on_gpu(self) -> bool:
+        return self.mesh.devices.flat[0].platform == "gpu"
+
+    @property
     def swiglu_limit(self) -> float:
         return float(self.config.swiglu_limit) or math.inf
 
@@ -42,6 +46,8 @@ class Probe:
 
     keep_streams: bool = False
     keep_rows: bool = False
+    keep_features: bool = False  # what the drafter reads
+    for_gradients: bool = False
     experts: Int32[Array, "layers tokens k"] | None = None
     rows: Int32[Array, "sparse_layers tokens entries"] | None = None  # of the pool, in place of the indexer's
 

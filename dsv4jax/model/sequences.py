@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, Float32, Int32
 
-from dsv4jax.cache.batch import Batch
-from dsv4jax.cache.cache import Cache, Capacity
-from dsv4jax.cache.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS
+from dsv4jax.cache.batch import Batch, window_writes
+from dsv4jax.cache.cache import Cache, Capacity, latent_pool
+from dsv4jax.cache.units import MAX_DRAFT_TOKENS, PAGE_TOKENS, WINDOW_BLOCK_TOKENS
 from dsv4jax.config import SPARSE_RATIO
+from dsv4jax.model.drafter import Proposal, Start
 from dsv4jax.model.inputs import Inputs
 from dsv4jax.model.parts import Probe
 from dsv4jax.parallel.mesh import BY_REQUEST, weight_specs
@@ -32,12 +33,15 @@ class Output(NamedTuple):
     streams: Float[Array, "batch length layers+1 streams hidden"] | None = None  # before each layer, and after the last
     experts: Int32[Array, "batch length layers k"] | None = None
     selections: Int32[Array, "batch length sparse_layers index_topk"] | None = None  # entries, latest first, then -1
+    draft_logits: Float32[Array, "batch length guesses vocabulary"] | None = None  # each given the likeliest before it
+    draft_confidence: Float32[Array, "batch length guesses"] | None = None  # DSpark's, before any sigmoid
 
 
 class Wanted(NamedTuple):
     streams: bool
     experts: bool
     selections: bool
+    drafts: bool
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -46,18 +50,19 @@ def run_sequences(model: "Model", inputs: Inputs, wanted: Wanted) -> Output:
         return _run(model, inputs, wanted)
     leaves, structure = jax.tree.flatten((model, inputs))
 
+    # The kernels run outside this function, since JAX cannot lower their in-place writes inside a `custom_jvp`.
     @jax.custom_jvp
-    def with_kernels(*leaves: Array) -> Output:
-        model, inputs = jax.tree.unflatten(structure, leaves)
-        return _run(model, inputs, wanted)
+    def differentiable(output: Output, leaves: list[Array]) -> Output:
+        return output
 
-    @functools.partial(with_kernels.defjvp, symbolic_zeros=True)
-    def with_reference(leaves: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Output, Output]:
+    @functools.partial(differentiable.defjvp, symbolic_zeros=True)
+    def with_reference(primals: tuple[Output, list[Array]], tangents: tuple[Any, list[Any]]) -> tuple[Output, Output]:
         logger.warning(
             "The kernels have no gradients, so model(tokens) is differentiated on XLA, forward pass included"
         )
         # Frozen weights stay out of the differentiation, where each would cost a tangent of its own size.
-        moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)}
+        moving = {i: tangent for i, tangent in enumerate(tangents[1]) if not isinstance(tangent, SymbolicZero)}
+        leaves = primals[1]
 
         def run(changed: dict[int, Array]) -> Output:
             model, inputs = jax.tree.unflatten(structure, [changed.get(i, leaf) for i, leaf in enumerate(leaves)])
@@ -66,7 +71,7 @@ def run_sequences(model: "Model", inputs: Inputs, wanted: Wanted) -> Output:
 
         return jax.jvp(run, ({i: leaves[i] for i in moving},), (moving,))
 
-    return with_kernels(*leaves)
+    return differentiable(_run(*jax.lax.stop_gradient((model, inputs)), wanted), leaves)
 
 
 def _run(model: "Model", inputs: Inputs, wanted: Wanted) -> Output:
@@ -113,7 +118,7 @@ def _on_device(model: "Model", inputs: Inputs, wanted: Wanted) -> Output:
         entries = _tidy(by_layer(inputs.selections), visible)[..., :entries_each]
         rows = jnp.where(entries < 0, -1, first_row + entries)
     experts = None if inputs.experts is None else by_layer(inputs.experts)
-    result = model.step(batch, cache, Probe(wanted.streams, wanted.selections, experts, rows))
+    result = model.step(batch, cache, Probe(wanted.streams, wanted.selections, wanted.drafts, True, experts, rows))
 
     output = Output(by_sequence(model.logits(result.hidden), 0))
     if result.streams is not None:
@@ -125,7 +130,29 @@ def _on_device(model: "Model", inputs: Inputs, wanted: Wanted) -> Output:
         entries = jnp.sort(jnp.where(rows < 0, -1, rows - first_row), descending=True)
         entries = jnp.pad(entries, ((0, 0), (0, 0), (0, config.index_topk - rows.shape[2])), constant_values=-1)
         output = output._replace(selections=by_sequence(entries.swapaxes(0, 1), -1))
+    if result.features is not None:
+        followed = places + 1 < inputs.lengths[slots]
+        batch = batch._replace(positions=jnp.where(followed, places, -1))
+        proposal = _draft(model, batch, result.features, result.cache)
+        logits, confidence = jax.tree.map(
+            lambda x: by_sequence(jnp.where(followed, x.T, 0).T, 0), (proposal.logits, proposal.confidence)
+        )
+        output = output._replace(draft_logits=logits, draft_confidence=confidence)
     return output
+
+
+def _draft(model: "Model", batch: Batch, features: Array, cache: Cache) -> Proposal:
+    """Drafts from every token at once, as if each were the latest of a request."""
+    assert model.drafter is not None
+    config, pool, following = model.drafter.setup.config, cache.window, jnp.roll(batch.tokens, -1)
+    rows, tokens = pool.data.shape[1], len(following)
+    size = rows + tokens * MAX_DRAFT_TOKENS
+    window = latent_pool(config, config.num_hidden_layers, size, model.setup.dtype, pool.quantized, pool.packed)
+    window = model.drafter.observe(model, features, following, batch.positions, window_writes(batch), window)
+    scratch = rows + jnp.arange(tokens) * MAX_DRAFT_TOKENS
+    start = Start(batch.slots, batch.positions, scratch, following, features, jnp.zeros_like(following))
+    cache = dataclasses.replace(cache, window=window)
+    return model.drafter.propose(model, start, cache, lambda logits, _: logits.argmax(1))[0]
 
 
 def _tidy(entries: Array, visible: Array) -> Array:

@@ -13,7 +13,7 @@ from dsv4jax.parallel.mesh import EXPERT
 @dataclasses.dataclass(frozen=True)
 class Exchange:
     devices: int
-    experts_per_device: int
+    places: int  # for experts on each device, spare ones included
 
     def swap(self, parcels: Array) -> Array:
         """Sends `parcels[d]` to device d, and returns what each device sent here."""
@@ -22,19 +22,19 @@ class Exchange:
     def __call__(
         self,
         x: Float[Array, "tokens hidden"],
-        experts: Int32[Array, "tokens k"],
+        places: Int32[Array, "tokens k"],
         weights: Float32[Array, "tokens k"],
         run_local: Callable[[Array, Array, Array], Array],
     ) -> Float32[Array, "tokens hidden"]:
-        """Sums over devices what `run_local(x, local experts or -1, weights)` returns for each token.
+        """Sums over devices what `run_local(x, local places or -1, weights)` returns for each token.
 
-        A token has its own place in the parcel for every device, so no routing can overflow one, and a token travels
+        A token has its own row in the parcel for every device, so no routing can overflow one, and a token travels
         to a device once however many of its experts live there.
         """
         if self.devices == 1:
-            return run_local(x, experts, weights).astype(jnp.float32)
-        local = experts - self.experts_per_device * jnp.arange(self.devices)[:, None, None]
-        local = jnp.where((local >= 0) & (local < self.experts_per_device), local, -1)
+            return run_local(x, places, weights).astype(jnp.float32)
+        local = places - self.places * jnp.arange(self.devices)[:, None, None]
+        local = jnp.where((local >= 0) & (local < self.places), local, -1)
         arrived = self.swap(jnp.broadcast_to(x, (self.devices, *x.shape)))
         # Ids travel as floats beside the weights, which saves a collective. The third row is never read: it makes this
         # collective wait for the one above, since two that raced could meet in a different order on each device.

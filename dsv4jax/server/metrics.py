@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -41,8 +42,23 @@ class Metrics:
     def watch(self, stats: Callable[[], Stats]) -> None:
         self._registry.register(_EngineCollector(stats))
 
+    def watch_devices(self, loads: Callable[[], np.ndarray]) -> None:
+        self._registry.register(_DeviceCollector(loads))
+
     def render(self) -> bytes:
         return prometheus.generate_latest(self._registry)
+
+
+class _DeviceCollector(Collector):
+    def __init__(self, loads: Callable[[], np.ndarray]) -> None:
+        self._loads = loads
+
+    def collect(self) -> Iterator[Metric]:
+        meaning = "Rows that each device's routed experts have computed"
+        family = CounterMetricFamily("dsv4jax_expert_rows", meaning, labels=["layer", "device"])
+        for (layer, device), rows in np.ndenumerate(self._loads()):
+            family.add_metric([str(layer), str(device)], rows)
+        yield family
 
 
 class _EngineCollector(Collector):
@@ -66,5 +82,7 @@ class _EngineCollector(Collector):
             ("prefix_cache_hit_tokens", stats.cached_tokens_total, "Prompt tokens served from the prefix cache"),
             ("generation_tokens", stats.generated_tokens_total, "Tokens generated"),
             ("preemptions", stats.preemptions_total, "Sequences sent back to the queue for want of pages"),
+            ("draft_tokens", stats.draft_tokens_total, "Guesses of the drafter that were checked"),
+            ("accepted_draft_tokens", stats.accepted_tokens_total, "Guesses of the drafter that were accepted"),
         ):
             yield CounterMetricFamily(f"dsv4jax_{name}", meaning, value)

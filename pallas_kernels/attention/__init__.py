@@ -9,12 +9,12 @@ from jaxtyping import Array, Float, Float32, Int32
 from pallas_kernels import tuning
 from pallas_kernels.attention import planner, reference
 from pallas_kernels.attention.keys import Keys
-from pallas_kernels.attention.planner import AttentionConfig, Kernel, Shape
+from pallas_kernels.attention.planner import AttentionConfig, Kernel, Occupancy, Shape
 from pallas_kernels.attention.schedule import Schedule, deal
 from pallas_kernels.backend import Backend, Gpu, resolve
 from pallas_kernels.rotary import Rotation
 
-__all__ = ["AttentionConfig", "Keys", "Schedule", "make_schedule", "sparse_attention"]
+__all__ = ["AttentionConfig", "Keys", "Schedule", "Shape", "describe", "make_schedule", "sparse_attention"]
 
 
 def sparse_attention(
@@ -96,10 +96,22 @@ def make_schedule(
     backend = resolve(backend)
     if backend.name == "xla":
         return None
-    kernel: Kernel = "pallas" if backend.name == "pallas" and not _pallas_obstacle(width, rotary) else "triton"
     shape = Shape(len(counts), heads, width, window, compressed)
-    config, _, workers = _plan(kernel, shape, backend, config)
+    config, _, workers = _plan(_kernel(backend, width, rotary), shape, backend, config)
     return _deal(counts, shape, config, workers) if config.splits > 1 else None
+
+
+def describe(shape: Shape, backend: Backend, rotary: int = 64) -> tuple[AttentionConfig, Occupancy, float]:
+    """The config that a call would get, how it fills the GPU, and its modelled time over that of the default."""
+    kernel = _kernel(backend, shape.width, rotary)
+    config, gpu, _ = _plan(kernel, shape, backend, None)
+    default, _, _ = _plan(kernel, shape, dataclasses.replace(backend, tuning_table=None), None)
+    cost, default_cost = (planner.cost(kernel, c, shape, gpu) for c in (config, default))
+    return config, planner.occupancy(kernel, config, shape, gpu), max(cost / default_cost, 1.0)
+
+
+def _kernel(backend: Backend, width: int, rotary: int) -> Kernel:
+    return "pallas" if backend.name == "pallas" and not _pallas_obstacle(width, rotary) else "triton"
 
 
 def _deal(counts: Array, shape: Shape, config: AttentionConfig, workers: int) -> Schedule:

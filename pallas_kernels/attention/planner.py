@@ -93,13 +93,19 @@ def candidates(kernel: Kernel, shape: Shape, gpu: Gpu) -> list[AttentionConfig]:
     return [dataclasses.replace(config, splits=splits) for config in blocks for splits in (1, MAX_SPLITS)]
 
 
+def cost(kernel: Kernel, config: AttentionConfig, shape: Shape, gpu: Gpu) -> int:
+    """The modelled time, in keys that the busiest block could have attended to."""
+    fit = occupancy(kernel, config, shape, gpu)
+    merge = _ALIGNED_CUT_KEYS if 2 * shape.tokens <= fit.workers else _STRADDLING_CUT_KEYS
+    return fit.keys_per_worker + merge * (config.splits > 1)
+
+
 def choose(kernel: Kernel, shape: Shape, gpu: Gpu) -> AttentionConfig:
     """Keeps tokens whole unless the idle part of the last wave, or unequal lengths, can cost more than a merge."""
     whole, cut = candidates(kernel, shape, gpu)[:2]
-    before, after = (occupancy(kernel, config, shape, gpu) for config in (whole, cut))
-    cost = _ALIGNED_CUT_KEYS if 2 * shape.tokens <= after.workers else _STRADDLING_CUT_KEYS
+    before, after = (occupancy(kernel, config, shape, gpu).keys_per_worker for config in (whole, cut))
     # A list many times the window is sized for the longest context: real counts then differ, and whole tokens would
     # leave the GPU waiting for the longest.
     unequal = shape.compressed > 8 * shape.window
-    saves = before.keys_per_worker - after.keys_per_worker > max(cost, before.keys_per_worker // 25)
+    saves = cost(kernel, cut, shape, gpu) < before and before - after > before // 25
     return cut if unequal or saves else whole

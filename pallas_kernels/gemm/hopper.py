@@ -289,7 +289,7 @@ def product(
         cluster_names=("split",) if config.splits > 1 else (),
         num_threads=config.warpgroups * config.slices + 1,
         thread_name="warpgroup",
-        kernel_name=f"gemm_{problem.format}_{problem.n}x{problem.k}",
+        kernel_name=f"{'grouped' if problem.ragged else 'gemm'}_{problem.format}_{problem.n}x{problem.k}",
         compiler_params=plgpu.CompilerParams(
             lowering_semantics=plgpu.LoweringSemantics.Lane,
             approx_math=True,

@@ -209,6 +209,7 @@ def product(
         gpu=gpu,
         num_warps=4 * config.warpgroups,
         num_stages=config.stages,
+        name="grouped_product" if problem.ragged else None,  # so that a trace tells the experts apart
         ROWS=problem.rows,
         GROUPS=problem.groups,
         N=problem.n,

@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import Mesh
 
 import dsv4jax
-from dsv4jax.byte_tokenizer import byte_tokenizer
+from checkpoints.byte_tokenizer import byte_tokenizer
 from dsv4jax.checkpoint import safetensors
 from pallas_kernels import gemm
 from tests.golden import make_checkpoint

@@ -15,6 +15,7 @@ from dsv4jax.checkpoint.layout import stacks
 from dsv4jax.checkpoint.load import check_tensors, make_setup
 from dsv4jax.checkpoint.safetensors import Tensor
 from dsv4jax.config import FLASH, PRO, Config
+from dsv4jax.cost import GPUS, CostModel
 from dsv4jax.parallel.mesh import weight_spec
 from pallas_kernels import gemm
 
@@ -57,10 +58,10 @@ def bytes_per_device(setup, stored):
 @pytest.mark.parametrize(
     ("config", "listing", "count", "gigabytes"),
     [
-        ("Flash", "flash", 69187, 27.24),
-        ("Flash-0731", "flash-0731", 72317, 27.24),
-        ("Flash-NVFP4", "flash-nvfp4", 135235, 28.32),
-        ("Pro", "pro", 145116, 131.45),
+        ("Flash", "flash", 69187, 27.82),
+        ("Flash-0731", "flash-0731", 72317, 29.07),
+        ("Flash-NVFP4", "flash-nvfp4", 135235, 28.90),
+        ("Pro", "pro", 145116, 133.50),
     ],
 )
 def test_every_real_tensor_has_its_place(release_data, config, listing, count, gigabytes):
@@ -71,6 +72,8 @@ def test_every_real_tensor_has_its_place(release_data, config, listing, count, g
     stored = check_tensors(setup, tensors)  # raises for a tensor that is missing, misshapen or left over
     assert len(tensors) == count
     assert bytes_per_device(setup, stored) / 1e9 == pytest.approx(gigabytes, rel=0.005)
+    costs = CostModel(setup.config, GPUS["H100"], 8, stored.format(next(s for s in stacks(FLASH) if s.experts)))
+    assert costs.weight_bytes() / 1e9 == pytest.approx(gigabytes, rel=0.005)
 
 
 def test_real_headers_map_too(release_data):
@@ -84,4 +87,4 @@ def test_real_headers_map_too(release_data):
 @pytest.mark.parametrize(("name", "preset"), [("Flash", FLASH), ("Pro", PRO), ("Pro-NVFP4", PRO)])
 def test_presets_are_the_real_configs(release_data, name, preset):
     real = read_config(release_data, name)
-    assert real.override({"compress_ratios": real.ratios}) == preset
+    assert real.override({"compress_ratios": real.ratios, "num_nextn_predict_layers": 0}) == preset

@@ -16,7 +16,7 @@ from dsv4jax.checkpoint.resident import ResidentWeights
 from dsv4jax.checkpoint.save import convert
 from pallas_kernels import gemm
 
-pytestmark = [pytest.mark.xdist_group("save"), pytest.mark.usefixtures("quick_compiles")]
+pytestmark = [pytest.mark.xdist_group("save")]
 
 
 def assert_same_bits(model, expected):
@@ -27,8 +27,8 @@ def assert_same_bits(model, expected):
 
 @pytest.fixture(scope="module")
 def model():
-    overrides = {"num_hidden_layers": 2, "o_groups": 2}
-    return dsv4jax.load("nano", 2, random_weights=True, config_overrides=overrides, backend="xla")
+    overrides = {"num_hidden_layers": 2, "compress_ratios": [0, 4], "o_groups": 2, "hidden_size": 128}
+    return dsv4jax.load("nano", 2, random_weights=True, config_overrides=overrides, backend="xla", drafter=True)
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ def test_orbax_restores_on_another_mesh_bit_for_bit(model, saved):
     assert restored.tokenizer.to_str() == model.tokenizer.to_str()
 
 
-@pytest.mark.parametrize("name", ["tiny", "tiny-nvfp4", "tiny-fp8"])
+@pytest.mark.parametrize("name", ["tiny-dspark", "tiny-nvfp4", "tiny-fp8"])
 def test_an_export_has_the_releases_tensors(golden, name, tmp_path, monkeypatch):
     monkeypatch.setattr(export, "SHARD_BYTES", 2**22)
     source = golden(name).folder
@@ -53,16 +53,13 @@ def test_an_export_has_the_releases_tensors(golden, name, tmp_path, monkeypatch)
         convert(source, source := tmp_path / "orbax")
     convert(source, tmp_path / "out", "safetensors")
     got, released = safetensors.read_headers(tmp_path / "out"), safetensors.read_headers(golden(name).folder)
-    assert got.keys() == {n for n in released if not n.startswith("mtp.") and not n.endswith(".input_scale")}
+    assert got.keys() == {n for n in released if not n.endswith(".input_scale")}
     assert len({tensor.file for tensor in got.values()}) > 1
     for key, tensor in got.items():
         assert (tensor.dtype, tensor.shape) == (released[key].dtype, released[key].shape), key
         assert tensor.read().tobytes() == released[key].read().tobytes(), key
     ours, theirs = (json.loads((f / "config.json").read_text()) for f in (tmp_path / "out", golden(name).folder))
-    assert {key for key in ours if ours[key] != theirs.get(key, False)} == {
-        "compress_ratios",
-        "num_nextn_predict_layers",
-    }
+    assert ours.items() <= theirs.items()
 
 
 def test_an_export_quantises(model, tmp_path):
@@ -113,7 +110,7 @@ def test_a_refused_save_touches_nothing(model, tmp_path):
     with pytest.raises(ValueError, match="orbax or safetensors"):
         dsv4jax.save(model, tmp_path / "new", "gguf")
     assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
-    with pytest.raises(ValueError, match="wq_a is 64 x 128, not whole blocks"):
+    with pytest.raises(ValueError, match="wq_a is 64 x 256, not whole blocks"):
         dsv4jax.load("nano", random_weights=True, config_overrides={"q_lora_rank": 64}, weight_format="fp8")
 
 

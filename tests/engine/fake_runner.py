@@ -55,6 +55,7 @@ class _Slot:
     script: Sequence[int] | None
     states: list[int] = dataclasses.field(default_factory=lambda: [0])  # states[p] is a hash of the first p tokens
     position: int | None = None  # where the next span must start
+    cursor: int = 0  # of the span last resolved
 
 
 @dataclasses.dataclass
@@ -77,7 +78,7 @@ class FakeRunner:
 
     With `script`, a request instead gets the ids that the callback returns for its prompt, then end of sequence.
     A token that the grammar forbids is replaced by an allowed one. Set `delay_s` to slow steps down, clear `gate` to
-    stall them, and set `error` to make them raise.
+    stall them, and set `error` to make them raise. Three guesses in four are right.
     """
 
     def __init__(
@@ -105,6 +106,8 @@ class FakeRunner:
 
     def launch(self, admissions: Sequence[Admission], spans: Sequence[Span]) -> _Pending:
         self._check_shape(spans)
+        guesses = [(row, span) for row, span in enumerate(spans) if span.tokens[0] < LAST_SAMPLED]
+        spans = [self._resolve(span) for span in spans if span.tokens[0] >= LAST_SAMPLED]
         for admission in admissions:
             script = None if self.script is None else self.script(list(admission.prompt))
             self._slots[admission.device, admission.slot] = _Slot(
@@ -128,16 +131,44 @@ class FakeRunner:
             sampled.append((slot.states[slot.position], self._sample(span, slot) if span.sample else 0))
             if len(span.targets):
                 targets[row] = self._scores(list(zip(slot.states[span.start + 1 :], span.targets, strict=False)))
-        return _Pending(self, StepOutput(self._scores(sampled), targets))
+        kept = [True] * len(sampled)
+        for row, span in guesses:  # in rising order, so each lands in its own row
+            span, slot = self._resolve(span, kept[row - 1]), self._slots[span.device, span.slot]
+            kept.insert(row, kept[row - 1] and _mix(slot.states[-1], 0) % 4 > 0)
+            targets = {index + (index >= row): scores for index, scores in targets.items()}
+            sampled.insert(row, self._check_guess(span, slot, kept[row]))
+        return _Pending(self, StepOutput(self._scores(sampled), targets, kept=kept))
+
+    def _resolve(self, span: Span, reached: bool = True) -> Span:
+        """Moves a span to where its request really stands."""
+        if span.tokens[0] >= 0:
+            return span
+        slot = self._slots[span.device, span.slot]
+        slot.cursor = slot.position if reached else slot.cursor + 1
+        assert span.start <= slot.cursor <= span.start + span.slack
+        return dataclasses.replace(span, start=slot.cursor, tokens=[LAST_SAMPLED])
+
+    def _check_guess(self, span: Span, slot: _Slot, right: bool) -> tuple[int, int]:
+        if right:
+            self._take(span, slot)
+            self._write(span, slot)
+            self._check_memory(span, slot, slot.position)
+            return slot.states[slot.position], self._sample(span, slot)
+        for memory, table in ((self._pages, span.pages), (self._blocks, span.window_blocks)):
+            item, row = divmod(span.start, memory.shape[-1])
+            memory[span.device, table[item], row] = -1
+        return 0, 0
 
     def _check_shape(self, spans: Sequence[Span]) -> None:
         assert spans and self.unread <= 1
-        assert len({(span.device, span.slot) for span in spans}) == len(spans), "two spans share a slot"
+        places = {(span.device, span.slot, min(span.tokens[0], LAST_SAMPLED)) for span in spans}
+        assert len(places) == len(spans), "two spans share a slot"
         for span in spans:
             assert 0 <= span.device < self.limits.devices and 0 <= span.slot < self.limits.slots
             assert span.start < span.start + len(span.tokens) <= self.limits.max_context
         for device in range(self.limits.devices):
             assert sum(len(span.tokens) for span in spans if span.device == device) <= self.limits.chunk_size
+            assert sum(span.device == device for span in spans) <= self.limits.rows
 
     def _take(self, span: Span, slot: _Slot) -> None:
         assert span.start == slot.position or (slot.position is None and span.start % PAGE_TOKENS == 0)

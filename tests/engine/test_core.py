@@ -11,7 +11,7 @@ import llguidance
 import numpy as np
 import pytest
 
-from dsv4jax.byte_tokenizer import byte_tokenizer
+from checkpoints.byte_tokenizer import byte_tokenizer
 from dsv4jax.engine.core import EngineCore
 from dsv4jax.engine.grammar import Grammar
 from dsv4jax.engine.request import EngineFailed, InvalidRequest, Overloaded, Result, SamplingParams

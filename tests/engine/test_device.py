@@ -23,7 +23,9 @@ def recorders(golden):
 
     @functools.cache
     def runner(mesh):
-        model = dsv4jax.load(case.folder, mesh, "float32", quantize_cache=False, backend="xla")
+        model = dsv4jax.load(
+            case.folder, mesh, "float32", quantize_cache=False, backend="xla", drafter=False, weight_format="dense"
+        )
         model.embed.set_value(model.embed[...].at[unused].set(jnp.nan))
         runner = DeviceRunner(model, plan_limits(model.setup, 4 if mesh == 1 else 8, 768, 129, 4096))
         runner.buckets = [8, 129] if mesh == 1 else [129]

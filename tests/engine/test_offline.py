@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from checkpoints.byte_tokenizer import byte_tokenizer
 from dsv4jax import batch
-from dsv4jax.byte_tokenizer import byte_tokenizer
 from dsv4jax.engine.core import EngineCore
 from dsv4jax.engine.request import EngineFailed
 from dsv4jax.server.service import Service

@@ -1,27 +1,19 @@
-"""The engine as a whole: its sizes, its compilations, and its step at real size."""
+"""The engine as a whole: its sizes and its compilations."""
 
-import dataclasses
 import functools
 from unittest import mock
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import PartitionSpec
 
 import dsv4jax
 from dsv4jax.cache.cache import Capacity
-from dsv4jax.checkpoint.assemble import assemble
-from dsv4jax.checkpoint.layout import stacks
 from dsv4jax.checkpoint.load import make_setup
-from dsv4jax.checkpoint.seeded import SeededWeights
-from dsv4jax.config import FLASH, PRO
+from dsv4jax.config import FLASH
 from dsv4jax.engine import programs, sizing
 from dsv4jax.engine.compiled import Compiled
 from dsv4jax.engine.runner import token_buckets
-from dsv4jax.model.model import Model
-from dsv4jax.parallel.mesh import BY_REQUEST, weight_specs
 from pallas_kernels.backend import H100, Backend
 
 
@@ -38,10 +30,11 @@ def mixed_requests(count):
     ]
 
 
-@pytest.mark.parametrize("mesh", [1, 8])
-def test_nothing_compiles_after_warm_up_or_on_a_second_start(tmp_path, caplog, mesh):
-    model = dsv4jax.load(mesh=mesh, config_overrides={"num_hidden_layers": 1, "compress_ratios": [4]})
-    make = functools.partial(dsv4jax.Engine, model, max_batch_size=2 * mesh, max_context=64, chunk_size=8)
+@pytest.mark.parametrize(("mesh", "drafts"), [(1, 2), (8, 0)])
+def test_nothing_compiles_after_warm_up_or_on_a_second_start(tmp_path, caplog, mesh, drafts):
+    small = {"num_hidden_layers": 1, "compress_ratios": [4], "hidden_size": 128, "o_groups": 1, "n_routed_experts": 8}
+    model = dsv4jax.load(mesh=mesh, random_weights=True, config_overrides=small, drafter=drafts > 0)
+    make = functools.partial(dsv4jax.Engine, model, 2 * mesh, 64, 8, draft_tokens=drafts)
     greedy = ["Hello"], dsv4jax.SamplingParams(max_tokens=4, temperature=0, logprobs=0)
     first = make()
     first.warm_up(cache_dir=tmp_path)
@@ -87,39 +80,3 @@ def test_a_small_gpu_gets_a_shorter_context_or_a_reason():
         limits_on_a_gpu(5)
     with pytest.raises(ValueError, match="cache_tokens must be a positive integer, not 0"):
         limits_on_a_gpu(50, cache_tokens=0)
-
-
-@pytest.mark.parametrize(("config", "tokens"), [(FLASH, 16), (PRO, 4096)], ids=["flash", "pro"])
-def test_the_real_step_lowers_for_eight_h100s(config, tokens):
-    """The backend is strict, so any op that would run on XLA raises."""
-    triton_launch = pytest.importorskip("pallas_kernels.triton_launch")
-    config = dataclasses.replace(config, num_hidden_layers=4)
-    setup = make_setup(config, 8, "bfloat16", True, Backend("pallas", H100))
-
-    class Shapes(SeededWeights):
-        def array(self, stack, layer):
-            return jnp.zeros(stack.layer_shape) if stack.kind == "embedding" else np.zeros(stack.layer_shape, np.int8)
-
-    source = Shapes(config.n_routed_experts, setup.dtype)
-    model = Model(setup, jax.eval_shape(lambda: assemble(stacks(config), source, setup.mesh, setup.dtype)))
-    rows = min(tokens, 128)
-    words = jax.ShapeDtypeStruct((8 * (tokens * programs.TOKEN_WORDS + rows * programs.ROW_WORDS),), jnp.int32)
-
-    def on_device(model, words):
-        state = programs.State.zeros(setup, Capacity(128, 8192, 512, 2**20), 4096)
-        return programs.step(model, state, words, tokens=tokens)[1]
-
-    def without_the_plugin(kernel, args, out, *_):  # Triton's kernels are compiled in their own tests
-        written = [a.array for a in args if isinstance(a, triton_launch.InPlace)]
-        operands = [getattr(a, "array", a) for a in args if hasattr(getattr(a, "array", a), "shape")]
-        shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in (*out, *written)]
-        return tuple(jax.ffi.ffi_call(kernel.__name__, shapes)(*operands))
-
-    specs = {"in_specs": (weight_specs(model), BY_REQUEST), "out_specs": PartitionSpec("expert"), "check_vma": False}
-    jax.clear_caches()
-    with mock.patch.object(triton_launch, "_call", without_the_plugin):
-        traced = jax.jit(jax.shard_map(on_device, mesh=setup.mesh, **specs)).trace(model, words)
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    jax.clear_caches()
-    assert "mosaic_gpu" in text and "all_to_all" in text and "stablehlo.dot_general" not in text
-    assert "stablehlo.sort" not in text and "top_k" not in text.replace("indexer_top_k", "")

@@ -14,7 +14,15 @@ PROMPTS = [np.random.default_rng(n).integers(256, size=n).tolist() for n in (300
 
 @pytest.fixture(scope="module")
 def model():
-    small = {"num_hidden_layers": 2, "num_attention_heads": 2, "index_n_heads": 2, "n_routed_experts": 4}
+    small = {
+        "num_hidden_layers": 2,
+        "hidden_size": 128,
+        "o_groups": 1,
+        "index_topk": 16,
+        "num_attention_heads": 2,
+        "index_n_heads": 2,
+        "n_routed_experts": 4,
+    }
     small |= {"compress_ratios": [4, 4], "sliding_window": 8}  # two like layers compile as one
     model = dsv4jax.load("nano", 2, "float32", False, "xla", random_weights=True, config_overrides=small)
     return dsv4jax.add_lora(model, 2, ["attn.wo_a", "ffn.shared_w13"])
@@ -24,7 +32,7 @@ def model():
 def engine(model):
     """With three pages a device, three requests cannot all cross into a second."""
     engine = dsv4jax.Engine(model, 6, 512, 64, cache_tokens=768, record_experts=True)
-    engine._device_runner.buckets = [64]
+    engine._runner.buckets = [64]
     return engine
 
 
@@ -61,12 +69,12 @@ def test_an_update_swaps_every_weight_without_compiling(model, engine):
 
     changed = jax.tree.map_with_path(change, model)
     (before,) = engine.generate(PROMPTS[:1], PARAMS)
-    compiled = dict(engine._device_runner.run._executables)
+    compiled = dict(engine._runner.run._executables)
     engine.update_weights(changed)
     (after,) = engine.generate(PROMPTS[:1], PARAMS)
     engine.update_weights(model)
     assert after.cached_tokens == 0 and after.token_ids != before.token_ids
-    assert engine._device_runner.run._executables == compiled
+    assert engine._runner.run._executables == compiled
     np.testing.assert_allclose(replay(changed, PROMPTS[0], after, -1)[0], after.logprobs, atol=1e-3)
 
 

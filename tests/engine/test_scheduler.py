@@ -4,9 +4,12 @@ import collections
 import dataclasses
 import random
 
+import numpy as np
 import pytest
 
+from dsv4jax.engine.draft_length import DraftLength
 from dsv4jax.engine.intake import Intake
+from dsv4jax.engine.leveller import MAX_OVERTAKES, Leveller
 from dsv4jax.engine.pages import min_window_blocks, pages_for
 from dsv4jax.engine.request import Result, SamplingParams
 from dsv4jax.engine.scheduler import Scheduler
@@ -47,9 +50,10 @@ class Request:
 
 
 class Rig:
-    def __init__(self, limits, prefix_cache=True):
+    def __init__(self, limits, prefix_cache=True, leveller=None):
         self.runner = FakeRunner(limits)
-        self.scheduler = Scheduler(limits, prefix_cache=prefix_cache)
+        drafts = DraftLength(limits.draft_tokens, lambda *_: 1.0) if limits.draft_tokens else None
+        self.scheduler = Scheduler(limits, prefix_cache=prefix_cache, draft_length=drafts, leveller=leveller)
         self.stepper = Stepper(self.runner, self.scheduler)
         self.intake = Intake(limits, None, EOS, prefix_cache)
 
@@ -101,7 +105,7 @@ class Rig:
             completion.on_result(result)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(36))
 def test_random_traffic_keeps_the_books_and_the_answers(seed):
     rng = random.Random(seed)
     chunk_size = rng.choice([3, 64, 127, 129, 300, 1024])
@@ -111,7 +115,10 @@ def test_random_traffic_keeps_the_books_and_the_answers(seed):
     )
     if seed % 2:
         limits = dataclasses.replace(limits, pages=limits.pages * 2, window_blocks=limits.window_blocks + 4)
-    rig = Rig(limits, prefix_cache=seed % 8 != 7)
+    if seed % 3 == 0:
+        limits = dataclasses.replace(limits, draft_tokens=rng.choice([1, 3, 8]))
+    leveller = Leveller(lambda tokens: np.eye(2)[tokens[-1] % 2]) if seed % 5 == 0 else None
+    rig = Rig(limits, prefix_cache=seed % 8 != 7, leveller=leveller)
     requests = []
     for _ in range(60):
         action = rng.random()
@@ -334,5 +341,16 @@ def test_interleaved_conversations_hit_under_memory_pressure(pages, share, toget
         hit += sum(request.result.cached_tokens for request in requests)
     assert hit >= share * possible
     assert sum(request.result.cached_tokens for request in requests) > 0
+    for request in requests:
+        request.check()
+
+
+def test_routing_aware_admission_mixes_unlike_requests_and_bounds_the_delay():
+    loads = {2: np.array([1.0, 0]), 3: np.array([0, 1.0]), 4: np.array([9.0, 9.0])}
+    rig = Rig(make_limits(slots=2), leveller=Leveller(lambda tokens: loads[tokens[0]]))
+    requests = [rig.add([kind]) for kind in [4, *[2] * 5, *[3] * 5, *[2, 3] * 40]]
+    rig.finish()
+    order = [admission.prompt[0] for admission in rig.runner.admissions]
+    assert order[:10] == [2, 3] * 5 and order.index(4) in (MAX_OVERTAKES, MAX_OVERTAKES + 1)
     for request in requests:
         request.check()

@@ -12,7 +12,7 @@ pytestmark = [
 
 
 def errors(case, mesh, dtype, quantized):
-    model = dsv4jax.load(case.folder, mesh, dtype, quantized, backend="xla")
+    model = dsv4jax.load(case.folder, mesh, dtype, quantized, backend="xla", drafter=False)
     logits = model(case.tokens[None]).logits
     assert logits.dtype == np.float32
     return case.errors(logits[0], quantized)

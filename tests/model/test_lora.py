@@ -5,8 +5,6 @@ from flax import nnx
 
 import dsv4jax
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 @pytest.fixture(scope="module")
 def base(golden):

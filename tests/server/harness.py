@@ -12,7 +12,7 @@ import anthropic
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from dsv4jax.byte_tokenizer import byte_tokenizer
+from checkpoints.byte_tokenizer import byte_tokenizer
 from dsv4jax.engine.core import EngineCore
 from dsv4jax.server.http import Server
 from dsv4jax.server.metrics import Metrics

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from dsv4jax.byte_tokenizer import byte_tokenizer
+from checkpoints.byte_tokenizer import byte_tokenizer
 from dsv4jax.engine.request import Result
 from dsv4jax.server import chat
 from dsv4jax.server.conversation import ChatFormat

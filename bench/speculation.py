@@ -1,0 +1,85 @@
+"""Times a round of drafting and checking on one rank of eight: `python -m bench.speculation`.
+
+It runs the plain step beside each. Random weights say nothing about acceptance, so it reports the break-even rate.
+"""
+
+import dataclasses
+import re
+from pathlib import Path
+
+import numpy as np
+from absl import app, flags
+
+from bench import step
+from bench.timing import Row, write_results
+from dsv4jax.config import FLASH
+from dsv4jax.diagnosis import trace
+from dsv4jax.diagnosis.rank import one_rank
+from dsv4jax.diagnosis.workload import Workload, fill_cache
+from dsv4jax.engine.drafting_runner import DraftingRunner
+from dsv4jax.engine.runner import DeviceRunner
+from dsv4jax.engine.sizing import plan_limits
+
+ROUNDS = flags.DEFINE_list("rounds", "mtp3/C=8,mtp0/C=8,dspark5/C=8", "The drafter, its drafts, and the requests.")
+_MTP = dataclasses.replace(FLASH, num_nextn_predict_layers=1)
+CONFIGS = {
+    "mtp": _MTP,
+    "dspark": dataclasses.replace(
+        _MTP,
+        dspark_block_size=5,
+        dspark_noise_token_id=128799,
+        dspark_target_layer_ids=(40, 41, 42),
+        dspark_markov_rank=256,
+    ),
+}
+
+
+def parse(case: str) -> tuple[str, int, int]:
+    if not (match := re.fullmatch(r"(mtp|dspark)(\d)/C=(\d+)", case)):
+        raise app.UsageError(f"{case} is not a round; they look like mtp3/C=8")
+    return match[1], int(match[2]), -(-int(match[3]) // step.RANKS)
+
+
+def break_even(drafts: int, slowdown: float) -> float | None:
+    """The chance of each guess at which a round makes tokens as fast as plain steps do."""
+    rates = np.linspace(0, 1, 1001)
+    enough = rates[(rates[:, None] ** np.arange(1 + drafts)).sum(1) >= slowdown]
+    return float(enough[0]) if len(enough) else None
+
+
+def measure(case: str, runner: DraftingRunner, plain_seconds: float) -> Row:
+    (_, drafts, requests), costs = parse(case), step.costs_of(runner)
+    work = Workload(runner, requests, step.CONTEXT, drafts=drafts)
+    work.run(1)
+    seconds, touched, kernels = work.seconds(), work.experts_touched(), trace.trace(lambda: work.run(2))
+    floor = costs.floor(*costs.round(requests, step.CONTEXT, drafts, touched=touched).values())
+    print(f"{case}: {seconds * 1e3:.2f} ms, {seconds / floor:.2f} x its floor; plain {plain_seconds * 1e3:.2f} ms")
+    return {
+        "case": case,
+        "us": round(seconds * 1e6, 1),
+        "floor_us": round(floor * 1e6, 1),
+        "peer": "the plain step",
+        "peer_us": round(plain_seconds * 1e6, 1),
+        "break_even_acceptance": break_even(drafts, seconds / plain_seconds),
+        "experts_touched": round(touched, 1),
+        "kernels": len(kernels) // 2,
+        "parts_us": {part: round(us / 2, 1) for part, us in trace.by_part(kernels, {}).items()},
+    }
+
+
+def run(case: str) -> Row:
+    drafter, drafts, requests = parse(case)
+    model = one_rank(CONFIGS[drafter], step.RANKS, step.BACKEND.value)
+    limits = plan_limits(model.setup, 128, None, 128, 2**20, max(drafts, 1))
+    fill_cache(plain := DeviceRunner(model, dataclasses.replace(limits, draft_tokens=0)))
+    fill_cache(drafting := DraftingRunner(model, limits))
+    return measure(case, drafting, Workload(plain, requests, step.CONTEXT).seconds())
+
+
+def main(_: list[str]) -> None:
+    for case in ROUNDS.value:
+        write_results("speculation", [run(case)], folder=Path(step.FOLDER.value), merge=True)
+
+
+if __name__ == "__main__":
+    app.run(main)

@@ -1,0 +1,165 @@
+"""Drafting on a real model never changes the answer."""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import dsv4jax
+from dsv4jax.engine.core import EngineCore
+from dsv4jax.engine.draft_length import DraftLength
+from dsv4jax.engine.drafting_runner import DraftingRunner
+from dsv4jax.engine.sizing import plan_limits
+from tests.engine.recorder import poison
+from tests.golden.case import relative_errors
+
+pytestmark = pytest.mark.xdist_group("speculation")
+
+DRAFTS = {"tiny-fp8": 3, "tiny-dspark": 5}
+both = pytest.mark.parametrize("name", DRAFTS)
+
+
+class Rigged(DraftingRunner):
+    """Random weights guess wrong, so this swaps in the `answers` of a seed, but for the positions in `wrong`."""
+
+    answers, wrong = None, ()
+
+    def launch(self, admissions, spans):
+        self.seeds = getattr(self, "seeds", {}) | {(a.device, a.slot): a.seed for a in admissions}
+        return super().launch(admissions, spans)
+
+    def _draft(self, spans):
+        super()._draft(spans)
+        drafts, shape = self.run.state.drafts, (self.limits.devices, self.limits.slots, -1)
+        tokens, positions = (np.array(x).reshape(shape) for x in (drafts.tokens, drafts.positions))
+        for span in (span for span in spans if span.tokens[0] < -1):
+            place, depth = (span.device, span.slot), -2 - span.tokens[0]
+            position = int(positions[place][0]) + 2 + depth
+            self.guesses[position - depth - 2, depth] = tokens[place][depth]
+            if self.answers:
+                tokens[place][depth] = (self.answers[self.seeds[place]][position] + (position in self.wrong)) % 256
+        tokens = jax.device_put(tokens.reshape(drafts.tokens.shape), drafts.tokens.sharding)
+        self.run.state = self.run.state._replace(drafts=drafts._replace(tokens=tokens))
+
+
+@pytest.fixture(scope="module")
+def runners(golden):
+    @functools.cache
+    def make(name):
+        mesh = 2 if name == "tiny-dspark" else 1
+        model = dsv4jax.load(golden(name).folder, mesh, "float32", False, "xla", weight_format="dense")
+        runner = Rigged(model, plan_limits(model.setup, 3, 768, 24, 2048, DRAFTS[name]))
+        runner.buckets, runner._draft_buckets = [24], runner._draft_buckets[-1:]
+        return runner
+
+    return make
+
+
+def run(runner, prompts, drafting, answers=None, wrong=(), repeats=1, pages=None, **options):
+    """Starts from a cache full of NaN. Returns the last repeat's results, and the engine's statistics."""
+    state, limits = runner.run.state, runner.limits
+    everything = [np.ones((limits.devices, n), bool) for n in (limits.pages, limits.window_blocks, limits.slots)]
+    spoilt = state._replace(
+        cache=poison(runner.run.model.config, state.cache, *everything),
+        drafts=state.drafts._replace(window=jax.tree.map(lambda x: x * np.nan, state.drafts.window)),
+    )
+    runner.run.state = jax.device_put(spoilt, jax.tree.map(lambda x: x.sharding, state))
+    runner.answers, runner.wrong, runner.guesses = answers, wrong, {}
+    length = DraftLength(limits.draft_tokens, lambda *_: 1.0) if drafting else None
+    runner.limits = dataclasses.replace(limits, pages=pages or limits.pages)
+    engine = EngineCore(runner, tokenizer=None, eos_token_id=1, step_timeout_s=900, draft_length=length)
+    runner.limits = limits
+    params = [
+        dsv4jax.SamplingParams(**{"seed": i, "ignore_eos": True, "logprobs": 0} | options) for i in range(len(prompts))
+    ]
+    for _ in range(repeats):
+        results = engine.generate(prompts, params)
+    assert np.isfinite(np.asarray(runner.run.state.drafts.features)).all(), "the drafter read a row that nothing wrote"
+    return results, engine.stats()
+
+
+def compare(runner, prompts, wrong, pages=None, repeats=1, **options):
+    plain, _ = run(runner, prompts, False, **options)
+    answers = [[*prompt, *result.token_ids, *[0] * 16] for prompt, result in zip(prompts, plain, strict=True)]
+    results, stats = run(runner, prompts, True, answers, wrong, repeats, pages, **options)
+    for result, expected in zip(results, plain, strict=True):
+        assert (result.token_ids, result.finish_reason) == (expected.token_ids, expected.finish_reason)
+        np.testing.assert_allclose(result.logprobs, expected.logprobs, atol=1e-3)
+        assert [list(top) for top in result.top_logprobs] == [list(top) for top in expected.top_logprobs]
+    assert 0 < stats.accepted_tokens_total < stats.draft_tokens_total and stats.pages_held == 0
+    return results, stats
+
+
+def prompts_of(*lengths):
+    return [np.random.default_rng(length).integers(256, size=length).tolist() for length in lengths]
+
+
+@both
+@pytest.mark.parametrize("wrong", [(126, 254), (127, 255, 259), (128, 256, 257), (125, 129, 253, 258)], ids=str)
+def test_rejections_across_groups_blocks_and_pages(runners, name, wrong):
+    """Position 128 starts a group of 4, a group of 128 and a window block, and fills the window; 256 starts a page."""
+    compare(runners(name), prompts_of(119, 248), wrong, max_tokens=18, temperature=0)
+
+
+@both
+def test_sampling_with_penalties_and_logprobs(runners, name):
+    options = {
+        "temperature": 0.7,
+        "top_k": 4,
+        "top_p": 0.9,
+        "frequency_penalty": -0.5,
+        "logit_bias": {3: 6, 4: 6},
+        "repetition_penalty": 1.3,
+    }
+    results, _ = compare(runners(name), prompts_of(3, 9, 20), (10, 15, 16, 27), max_tokens=24, logprobs=2, **options)
+    assert all(len(set(result.token_ids)) < 16 for result in results)  # so the penalties saw repeats within a round
+
+
+def test_a_prefix_hit_on_pages_that_drafts_filled(runners):
+    runner, (prompt,) = runners("tiny-fp8"), prompts_of(250)
+    (first,), _ = run(runner, [prompt], False, max_tokens=24)
+    whole = [*prompt, *first.token_ids, *[0] * 8]
+    runner.answers, runner.wrong = [whole], (254, 256, 265)
+    engine = EngineCore(runner, tokenizer=None, eos_token_id=1, draft_length=DraftLength(3, lambda *_: 1.0))
+    for length in (250, 260):
+        params = dsv4jax.SamplingParams(274 - length, seed=0, ignore_eos=True, logprobs=0)
+        (result,) = engine.generate([whole[:length]], params)
+    assert result.cached_tokens == 256 and result.token_ids == first.token_ids[10:]
+    np.testing.assert_allclose(result.logprobs, first.logprobs[10:], atol=1e-3)
+
+
+def test_preemption_and_a_stop_token_amid_a_round(runners):
+    runner, prompts = runners("tiny-fp8"), prompts_of(243, 244, 245)
+    results, stats = compare(runner, prompts, (255, 257), pages=3, max_tokens=20)
+    assert stats.preemptions_total > 0
+    (stopped,), _ = compare(runner, prompts[:1], (245,), max_tokens=20, stop_token_ids=[results[0].token_ids[8]])
+    assert stopped.finish_reason == "stop" and len(stopped.token_ids) <= 9
+
+
+@both
+def test_the_engines_guesses_are_the_drafters(golden, runners, name):
+    """`model(tokens)`, which the golden cases check, drafts from a cache of its own."""
+    runner, prompt = runners(name), golden(name).tokens[:123].tolist()
+    (plain,), _ = run(runner, [prompt], False, max_tokens=24, temperature=0)
+    run(runner, [prompt], True, [[*prompt, *plain.token_ids, *[0] * 8]], (127, 133), max_tokens=24, temperature=0)
+    out = runner.run.model([prompt + plain.token_ids], return_drafts=True)
+    expected = np.asarray(out.draft_logits)[0].argmax(-1)
+    checked = [guess == expected[place] for place, guess in runner.guesses.items() if place[1] < expected.shape[1]]
+    assert len(checked) >= 5 and all(checked)
+    assert relative_errors(out.logits[0, :123], golden(name).stored["logits"][:123]).max() < 1e-4
+
+
+def test_sampling_keeps_the_distribution(runners):
+    """With the drafter's guesses, or with fixed ones that are often accepted, draws follow the model's logits."""
+    runner, options = runners("tiny-fp8"), {"max_tokens": 4, "temperature": 4.0, "logprobs": 20, "top_k": 0}
+    bias = dict.fromkeys(range(4), 100.0)  # leaves four tokens to count
+    results, stats = run(runner, [[7]] * 90, True, logit_bias=bias, **options)
+    assert stats.draft_tokens_total >= 90
+    sequences = np.array([[7, *result.token_ids] for result in results])
+    results, stats = run(runner, [[7]] * 90, True, [[7, *[1] * 8]] * 90, logit_bias=bias, **options)
+    assert stats.accepted_tokens_total > 10 and [r.token_ids for r in results] == sequences[:, 1:].tolist()
+    chances = np.asarray(jax.nn.softmax(runner.run.model(sequences[:, :-1]).logits[..., :4] / 4.0)).reshape(-1, 4)
+    counts = np.bincount(sequences[:, 1:].ravel(), minlength=4)
+    assert (np.abs(counts - chances.sum(0)) < 3.5 * np.sqrt((chances * (1 - chances)).sum(0))).all()
