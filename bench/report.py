@@ -1,4 +1,4 @@
-"""Rewrites the tables of docs/performance.md, and its plot, from bench/results: `python -m bench.report`."""
+"""Rewrites the docs' generated tables and plots from bench/results: `python -m bench.report`."""
 
 import json
 import re
@@ -8,23 +8,17 @@ from typing import Any
 
 from absl import app
 
+from bench.step import RANKS, parse
+from dsv4jax.config import FLASH
+from dsv4jax.cost import GPUS, CostModel
+
 ROOT = Path(__file__).parents[1]
-PAGE, PLOT = ROOT / "docs/performance.md", ROOT / "docs/images/step.png"
-PROFILED = ("decode/C=8", "decode/C=80", "decode/C=1024", "prefill/T=4096")
-# The first pattern found in a kernel's name gives its part of the step.
-PARTS = {
-    "Routed experts": "mxfp4|dispatch|combine",
-    "Dense projections and head": "gemm",
-    "Attention": "attention",
-    "Indexer": "indexer",
-    "mHC": "mhc",
-    "Compressor and window write": "compress|window",
-    "Router, sampling and other": "",
-}
+
+type Rows = dict[str, dict[str, Any]]
 
 
-def read(script: str) -> dict[str, dict[str, Any]]:
-    return {row["case"]: row for row in json.loads((ROOT / f"bench/results/{script}.json").read_text())["rows"]}
+def read(script: str, key: str = "rows") -> Rows:
+    return {row["case"]: row for row in json.loads((ROOT / f"bench/results/{script}.json").read_text())[key]}
 
 
 def table(header: list[str], rows: Iterable[Iterable[object]]) -> str:
@@ -32,56 +26,46 @@ def table(header: list[str], rows: Iterable[Iterable[object]]) -> str:
     return "".join(f"| {' | '.join(map(str, cells))} |\n" for cells in (header, rule, *rows))
 
 
+def predicted_us(case: str) -> float:
+    costs = CostModel(FLASH, GPUS["H100"], RANKS, exchanges=False)
+    return 1e6 * sum(costs.seconds(costs.step(*parse(case))).values())
+
+
 def step() -> str:
-    rows = read("step")
-    return table(
-        ["Case", "Step, ms", "Floor, ms", "Over floor", "XLA backend, ms", "Experts touched", "Kernels"],
-        (
-            [
-                f"`{case}`",
-                f"{row['us'] / 1e3:.2f}",
-                f"{row['floor_us'] / 1e3:.2f}",
-                f"{row['us'] / row['floor_us']:.2f}x",
-                f"{baseline['us'] / 1e3:.1f}" if (baseline := rows.get(f"{case}/xla")) else "not run",
-                row["experts_touched"],
-                row["kernels"],
-            ]
-            for case, row in rows.items()
-            if not case.endswith(("/xla", "/triton"))
-        ),
-    )
-
-
-def profile() -> str:
-    rows = read("step")
-    totals = {part: dict.fromkeys(PROFILED, 0.0) for part in PARTS}
-    for case in PROFILED:
-        for kernel, (_, us) in rows[case]["profile"].items():
-            totals[next(part for part, pattern in PARTS.items() if re.search(pattern, kernel))][case] += us
-    cells = ([part, *(f"{us / 1e3:.2f}" for us in times.values())] for part, times in totals.items())
-    return table(["Kernel time, ms", *(f"`{case}`" for case in PROFILED)], cells)
-
-
-def served() -> str:
     def cells(case: str, row: dict[str, Any]) -> list[str]:
-        if not row["peer_us"]:
-            return [f"`{case}`", f"{row['us'] / 1e6:.0f} s", "", ""]
-        times = (f"{row[key] / 1e3:.2f} ms" for key in ("us", "peer_us"))
-        return [f"`{case}`", *times, f"{row['us'] / row['peer_us']:.2f}x"]
+        times = (f"{row[key] / 1e3:.2f}" for key in ("us", "floor_us"))
+        error = f"{predicted_us(case) / row['us'] - 1:+.0%}{' *' * row['held_out']}"
+        return [f"`{case}`", *times, f"{row['us'] / row['floor_us']:.2f}x", error]
 
-    return table(["Case", "Time", "Bare step", "Ratio"], (cells(*item) for item in read("served").items()))
-
-
-def kernels() -> str:
-    def cells(case: str, row: dict[str, Any]) -> list[str]:
-        peer = [row["peer"], f"{row['peer_us']:.1f}", f"{row['peer_us'] / row['us']:.2f}x"] if row["peer_us"] else []
-        return [f"`{case}`", f"{row['us']:.1f}", f"{row['floor_us'] / row['us']:.0%}", *(peer or [""] * 3)]
-
-    header = ["Case", "Time, us", "Share of the limit", "Peer", "Peer, us", "Speed over peer"]
-    return table(header, (cells(*item) for item in read("kernels").items()))
+    rows = (cells(case, row) for case, row in read("step").items() if not case.endswith(("/xla", "/triton")))
+    return table(["Case", "Step, ms", "Floor, ms", "Over floor", "Prediction's error"], rows)
 
 
-TABLES: dict[str, Callable[[], str]] = {"step": step, "profile": profile, "served": served, "kernels": kernels}
+def attention() -> str:
+    rows = read("kernels")
+
+    def cells(case: str) -> list[str]:
+        row, triton = rows[case], rows[f"triton/{case}"]
+        times = (f"{us:.1f}" for us in (row["floor_us"], row["us"], row["peer_us"], triton["us"]))
+        return [f"`{case}`", *times, f"{row['peer_us'] / row['us']:.2f}x"]
+
+    header = ["Case", "Floor, us", "Pallas, us", "FlashMLA, us", "Triton, us", "Pallas's speed over FlashMLA"]
+    return table(header, (cells(case) for case in rows if "attention" in case and f"triton/{case}" in rows))
+
+
+def balance(*keys: str) -> str:
+    rows = (row for key in keys for row in read("balance", key).values())
+    columns = ("before", "after", "decode_cost_before", "decode_cost_after")
+    cells = ([f"`{row['case']}`", *(f"{row[column]:.2f}" for column in columns)] for row in rows)
+    return table(["Case", "Load before", "Load after", "Decode cost before", "Decode cost after"], cells)
+
+
+TABLES: dict[str, Callable[[], str]] = {
+    "step": step,
+    "attention": attention,
+    "placement": lambda: balance("rows", "variations"),
+    "admission": lambda: balance("admission"),
+}
 
 
 def render(page: str) -> str:
@@ -91,30 +75,36 @@ def render(page: str) -> str:
     )
 
 
-def plot() -> None:
+def plot(name: str, script: str, pattern: str, lines: dict[str, str], unit_us: float, **settings: str) -> None:
+    """Draws the `lines`, by column and label, against the number in the cases that match `pattern`."""
     from matplotlib.figure import Figure
 
-    rows = {int(m[1]): row for case, row in read("step").items() if (m := re.fullmatch(r"decode/C=(\d+)", case))}
-    requests, figure = sorted(rows), Figure(figsize=(7, 3.6), layout="constrained")
+    rows = {int(m[1]): row for case, row in read(script).items() if (m := re.fullmatch(pattern, case))}
+    sizes, figure = sorted(rows), Figure(figsize=(7, 3.6), layout="constrained")
     axes = figure.subplots()
-    for key, style, label in (("us", "o-", "dsv4jax"), ("floor_us", ".--", "floor: each needed byte read once")):
-        axes.plot(requests, [rows[c][key] / 1e3 for c in requests], style, label=label)
-    for c in requests:
-        time = rows[c]["us"] / 1e3
-        axes.annotate(f"{time:.1f}", (c, time), xytext=(0, 6), textcoords="offset points", ha="center")
-    axes.set(xscale="log", xlabel="Requests on a node of 8 GPUs, at 8K context", ylabel="Decode step, ms")
-    axes.set(ylim=(0, 1.15 * axes.get_ylim()[1]), title="V4-Flash on one H100 of eight, without the exchange")
-    axes.set_xticks(requests, map(str, requests))
-    axes.minorticks_off()
+    for column, label in lines.items():
+        axes.plot(sizes, [rows[n][column] / unit_us for n in sizes], ".--" if "floor" in column else "o-", label=label)
+    axes.set(ylim=(0, None), **settings)
+    if axes.get_xscale() == "log":
+        axes.set_xticks(sizes, map(str, sizes))
+        axes.minorticks_off()
     axes.grid(alpha=0.3)
     axes.legend()
-    PLOT.parent.mkdir(exist_ok=True)
-    figure.savefig(PLOT, dpi=110)
+    figure.savefig(ROOT / f"docs/images/{name}.png", dpi=110)
 
 
 def main(_: list[str]) -> None:
-    PAGE.write_text(render(PAGE.read_text("utf-8")), "utf-8")
-    plot()
+    for page in (ROOT / "docs").glob("*.md"):
+        page.write_text(render(page.read_text("utf-8")), "utf-8")
+    plot(
+        "step", "step", r"decode/C=(\d+)", {"us": "dsv4jax", "floor_us": "floor: each needed byte read once"}, 1e3,
+        title="V4-Flash on one H100 of eight, without the exchange", xscale="log",
+        xlabel="Requests on a node of 8 GPUs, at 8K context", ylabel="Decode step, ms",
+    )  # fmt: skip
+    plot(
+        "attention", "kernels", r"attention/T=(\d+)", {"us": "dsv4jax", "peer_us": "FlashMLA", "floor_us": "floor"}, 1,
+        title="Sparse attention on an H100, 640 keys a token", xlabel="Tokens", ylabel="Time, us",
+    )  # fmt: skip
 
 
 if __name__ == "__main__":

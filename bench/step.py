@@ -17,10 +17,10 @@ from dsv4jax.engine.runner import DeviceRunner
 from dsv4jax.engine.sizing import plan_limits
 
 RANKS, CONTEXT, LONG_CONTEXT = 8, 8192, 2**20 - 512
-FITTED = [*(f"decode/C={c}" for c in (8, 32, 80, 256, 1024)), "decode/C=8/context=1M", "prefill/T=4096"]
-HELD_OUT = [f"decode/C={c}" for c in (24, 128, 160, 640)]  # the cost model is not fitted to these
+ALL = [*(f"decode/C={c}" for c in (8, 32, 80, 256, 1024)), "decode/C=8/context=1M", "prefill/T=4096"]
+FITTED = ["decode/C=8", "decode/C=80", "decode/C=1024", "prefill/T=4096"]  # the cost model is fitted to these alone
 
-CASES = flags.DEFINE_list("cases", FITTED + HELD_OUT, "C counts the requests on a node of eight GPUs.")
+CASES = flags.DEFINE_list("cases", ALL, "C counts the requests on a node of eight GPUs.")
 BACKEND = flags.DEFINE_enum("backend", "pallas", ["pallas", "triton", "xla"], "Cases on others get it as a suffix.")
 OVERRIDES = flags.DEFINE_string("config_overrides", "{}", "JSON: fields of Flash's config to replace.")
 FOLDER = flags.DEFINE_string("results", str(RESULTS), "The folder for the results.")
@@ -32,7 +32,7 @@ def parse(case: str) -> tuple[int, int, int]:
         return -(-int(match[1]) // RANKS), LONG_CONTEXT if match[2] else CONTEXT, 1
     if match := re.fullmatch(r"prefill/T=(\d+)", case):
         return 1, max(CONTEXT - int(match[1]), 0), int(match[1])
-    raise app.UsageError(f"{case} is not a case; they look like {', '.join(FITTED)}")
+    raise app.UsageError(f"{case} is not a case; they look like {', '.join(ALL)}")
 
 
 def costs_of(runner: DeviceRunner) -> cost.CostModel:

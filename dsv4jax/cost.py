@@ -14,7 +14,7 @@ PARTS = ("attention", "indexer", "experts", "dense", "exchange", "rest")
 BYTES_PER_WEIGHT: dict[Format, float] = {"dense": 2, "fp8": 1 + 1 / 256, "mxfp4": 17 / 32, "nvfp4": 9 / 16}
 
 # Fitted to the H100's steps in bench/results/step.json that are not marked as held out.
-_LAUNCH_S, _BANDWIDTH_SHARE, _FLOPS_SHARE = 2.4e-6, 0.93, 0.62
+_LAUNCH_S, _FLOPS_SHARE = 2.5e-6, 0.82
 _COLLECTIVE_S = 12e-6  # assumed, and never measured
 
 
@@ -135,7 +135,7 @@ class CostModel:
     def seconds(self, step: Step) -> dict[str, float]:
         """The predicted time of each part."""
         hardware, sent = self.hardware, step["exchange"]
-        rates = hardware.bytes_per_second * _BANDWIDTH_SHARE, hardware.flops * _FLOPS_SHARE
+        rates = hardware.bytes_per_second, hardware.flops * _FLOPS_SHARE
         times = {
             part: work.launches * _LAUNCH_S + (work.bytes + work.traffic) / rates[0] + work.flops / rates[1]
             for part, work in step.items()
@@ -147,7 +147,7 @@ class CostModel:
         held, mean = self.config.n_routed_experts / self.devices, self.touched(tokens)
         deviation = math.sqrt(mean * (1 - mean / held))
         extra = min(deviation * _expected_maximum(self.devices), held - mean) if self.exchanges else 0
-        return extra * self._sizes[0][0] / (self.hardware.bytes_per_second * _BANDWIDTH_SHARE)
+        return extra * self._sizes[0][0] / self.hardware.bytes_per_second
 
     def _bytes(self, stack: Stack) -> float:
         """Of one layer, and one expert."""

@@ -26,6 +26,9 @@ _PACKAGES = (Path(__file__).parents[1], Path(pallas_kernels.__file__).parent)
 class ProgramStore:
     def __init__(self, folder: Path, mesh: Mesh, description: str):
         self._devices = list(mesh.devices.flat)
+        if self._devices[0].platform == "gpu":
+            # Tells XLA where Mosaic's runtime is. Tracing would import it, but a hit skips tracing.
+            importlib.import_module("jax.experimental.mosaic.gpu")
         compilers = sorted(
             f"{package.name} {package.version}"
             for package in importlib.metadata.distributions()
