@@ -1,7 +1,8 @@
 """nano's tokenizer, and its training rows in the real chat format."""
 
+import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from random import Random
 from typing import NamedTuple
 
@@ -12,9 +13,11 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 
 from checkpoints import data
 from checkpoints.byte_tokenizer import byte_tokenizer
+from dsv4jax.config import SPARSE_RATIO
 
-BLOCK = 128  # conversations start at multiples of this, so that no compressed entry spans two
-_SHARES = {"identity": 2, "addition": 6, "tool call": 2, "recall": 4}  # of the conversations
+BLOCK = 128  # the largest ratio
+_END = "<｜end▁of▁sentence｜>"
+_SHARES = {"identity": 2, "addition": 10, "tool call": 2, "recall": 4}  # of the conversations
 
 
 class Rows(NamedTuple):
@@ -37,6 +40,18 @@ def _conversation(case: data.Case) -> recipe.Conversation:
     )
 
 
+def encoder(tokenizer: Tokenizer) -> Callable[[data.Case], list[int]]:
+    encoding = recipe.DeepseekV4Encoding().with_tokenizer(recipe.Tokenizer.from_str(tokenizer.to_str()))
+
+    def encode(case: data.Case) -> list[int]:
+        """The last reply is added as text, since the encoder would drop its reasoning as that of a past turn."""
+        *history, reply = case.messages
+        said = f"{reply['reasoning_content']}</think>" * case.thinking + f"{reply['content']}{_END}"
+        return encoding.encode(_conversation(dataclasses.replace(case, messages=history))) + tokenizer.encode(said).ids
+
+    return encode
+
+
 def _cases(rng: Random) -> Iterator[data.Case]:
     while True:
         yield data.draw(rng.choices(list(_SHARES), list(_SHARES.values()))[0], rng)
@@ -47,10 +62,10 @@ def train_tokenizer(vocab_size: int, cases: int = 2000) -> Tokenizer:
     plain = byte_tokenizer()
     added = [token for _, token in sorted(plain.get_added_tokens_decoder().items())]
     markers = [AddedToken(token.content, normalized=False) for token in added if not token.special]
-    encoding = recipe.DeepseekV4Encoding().with_tokenizer(recipe.Tokenizer.from_str(plain.to_str()))
+    encode = encoder(plain)
     any_marker, corpus = "|".join(re.escape(token.content) for token in added), []
     for _, case in zip(range(cases), _cases(Random(0)), strict=False):
-        corpus += re.split(any_marker, plain.decode(encoding.encode(_conversation(case))))
+        corpus += re.split(any_marker, plain.decode(encode(case)))
 
     tokenizer = Tokenizer(models.BPE())
     splits = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
@@ -68,24 +83,29 @@ def train_tokenizer(vocab_size: int, cases: int = 2000) -> Tokenizer:
 
 def make_rows(tokenizer: Tokenizer, count: int, length: int, seed: int) -> Rows:
     """Fills each row with whole conversations. One that does not fit waits for the next row."""
-    encoding = recipe.DeepseekV4Encoding().with_tokenizer(recipe.Tokenizer.from_str(tokenizer.to_str()))
-    assistant, end = map(tokenizer.token_to_id, ("<｜Assistant｜>", "<｜end▁of▁sentence｜>"))
+    encode = encoder(tokenizer)
+    assistant, end = map(tokenizer.token_to_id, ("<｜Assistant｜>", _END))
     rows = Rows(*(np.zeros((count, length), dtype) for dtype in (np.int32, np.int32, bool, np.int32)))
     rows.sources[:], colours = -1, [tokenizer.encode(f" {colour}").ids[0] for colour in data.COLOURS]
     cases, waiting = _cases(Random(seed)), list[np.ndarray]()
+
+    def end_of(ids: np.ndarray, start: int) -> int:
+        """A conversation starts with a group of each ratio that it fills, so that no compressed entry spans two."""
+        return start + -start % (BLOCK if len(ids) >= BLOCK else SPARSE_RATIO) + len(ids)
+
     for row in range(count):
         start = 0
-        while start < length:
-            while (fit := next((i for i, ids in enumerate(waiting) if len(ids) <= length - start), None)) is None:
-                ids = np.array(encoding.encode(_conversation(next(cases))))
+        while start < length - BLOCK // 2:
+            while (fit := next((i for i, ids in enumerate(waiting) if end_of(ids, start) <= length), None)) is None:
+                ids = np.array(encode(next(cases)))
                 if len(ids) <= length:
-                    waiting.append(ids[:-2])  # the encoder opens another turn
+                    waiting.append(ids)
             ids = waiting.pop(fit)
-            room = len(ids) + -len(ids) % BLOCK
-            rows.tokens[row, start : start + len(ids)], rows.positions[row, start : start + room] = ids, range(room)
+            start = end_of(ids, start) - len(ids)
+            rows.tokens[row, start : start + len(ids)], rows.positions[row, start:] = ids, range(length - start)
             for first, last in zip(np.flatnonzero(ids == assistant), np.flatnonzero(ids == end), strict=True):
                 rows.replies[row, start + first + 2 : start + last + 1] = True  # the prompt sets the thinking mode
             for place in np.flatnonzero(np.isin(ids, colours) & rows.replies[row, start : start + len(ids)]):
                 rows.sources[row, start + place - 1] = start + np.argmax(ids == ids[place])
-            start += room
+            start += len(ids)
     return rows

@@ -29,7 +29,7 @@ from dsv4jax.checkpoint.folder import refuse_taken
 from dsv4jax.model.model import Model
 
 _OUTPUT = flags.DEFINE_string("output", None, "A folder that is new or empty, for `nano` and `bf16`.", required=True)
-_MINUTES = flags.DEFINE_float("minutes", 2, "How long to train, compilation aside.", lower_bound=0.01)
+_MINUTES = flags.DEFINE_float("minutes", 3, "How long to train, compilation aside.", lower_bound=0.01)
 _STEPS = flags.DEFINE_integer("steps", None, "Train this many steps instead.", lower_bound=1)
 _BATCH_SIZE = flags.DEFINE_integer("batch_size", 16, "Rows in a step.", lower_bound=1)
 _ROWS = flags.DEFINE_integer("rows", 65536, "Rows of data to generate.", lower_bound=1)

@@ -57,7 +57,7 @@ def test_runs_cover_any_pattern_of_layers():
 
 @pytest.mark.parametrize("experts", ["spread", "all on one device"])
 def test_the_exchange_drops_no_token(experts):
-    rng, mesh = np.random.default_rng(0), make_mesh(8, 16)
+    rng, mesh = np.random.default_rng(0), make_mesh(8, FLASH)
     chosen = rng.integers(-1, 16, (40, 2)) if experts == "spread" else np.tile([6, 7], (40, 1))
     x, weights = rng.standard_normal((40, 4), np.float32), rng.random((40, 2), np.float32)
 
