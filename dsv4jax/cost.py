@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from dsv4jax.checkpoint.layout import Stack, stacks
 from dsv4jax.config import SPARSE_RATIO, Config
+from dsv4jax.parallel.mesh import TENSOR, weight_spec
 from pallas_kernels.gemm import Format
 
 PARTS = ("attention", "indexer", "experts", "dense", "exchange", "rest")
@@ -62,11 +63,16 @@ class CostModel:
     devices: int = 8
     weight_format: Format = "mxfp4"  # as `load` takes it
     exchanges: bool = True  # False for one rank, run alone
+    tensor: int = 1
+
+    @property
+    def groups(self) -> int:
+        return self.devices // self.tensor
 
     def touched(self, tokens: float) -> float:
-        """How many of a device's experts are used when each device routes this many tokens evenly."""
+        """How many of a device's experts are used when each group routes this many tokens evenly."""
         c = self.config
-        idle = (1 - c.num_experts_per_tok / c.n_routed_experts) ** (tokens * self.devices)
+        idle = (1 - c.num_experts_per_tok / c.n_routed_experts) ** (tokens * self.groups)
         return c.n_routed_experts / self.devices * (1 - idle)
 
     def weight_bytes(self) -> float:
@@ -76,17 +82,20 @@ class CostModel:
     def step(
         self, requests: float, context: int, tokens: int = 1, *, sampled: int = 1, touched: float | None = None
     ) -> Step:
-        """`requests` on each device take `tokens` each after `context`, and draw `sampled` each."""
+        """`requests` in each group take `tokens` each after `context`, and draw `sampled` each."""
         c, count, layers = self.config, requests * tokens, self.config.num_hidden_layers
         entries = [((context + tokens // 2) // ratio if ratio else 0, ratio == SPARSE_RATIO) for ratio in c.ratios]
         keys = sum(min(context + tokens, c.sliding_window) + (min(n, c.index_topk) if s else n) for n, s in entries)
         indexed, sparse = sum(n for n, is_sparse in entries if is_sparse), c.ratios.count(SPARSE_RATIO)
-        queries, index_queries = c.num_attention_heads * c.head_dim, c.index_n_heads * c.index_head_dim
-        key_bytes, rows = c.head_dim + c.qk_rope_head_dim + 8, count * c.num_experts_per_tok
+        queries, index_queries = c.num_attention_heads * c.head_dim / self.tensor, c.index_n_heads * c.index_head_dim
+        key_bytes, rows = c.head_dim + c.qk_rope_head_dim + 8, count * c.num_experts_per_tok / self.tensor
         (expert_bytes, expert_size), dense, small_bytes = self._sizes
         touched = self.touched(count) if touched is None else touched
-        head, streams = c.vocab_size * c.hidden_size, 12 * c.hc_mult * count * c.hidden_size * layers
-        parcels, draws = 4 * count * c.hidden_size * (self.devices - 1) * layers, requests * sampled
+        head, streams = c.vocab_size * c.hidden_size / self.tensor, 12 * c.hc_mult * count * c.hidden_size * layers
+        parcels, draws = 4 * count * c.hidden_size * (self.groups - 1) * layers, requests * sampled
+        # Two all-reduces a layer in float32, one for the embedding, and the logits' gather.
+        summed = (16 * count * c.hidden_size * layers + 4 * draws * c.vocab_size) * (1 - 1 / self.tensor)
+        collectives = 3 * layers * (self.groups > 1) + (2 * layers + 2) * (self.tensor > 1)
         return {
             "attention": Work(
                 requests * keys * key_bytes, 4 * count * keys * queries, 2 * layers, 4 * count * queries * layers
@@ -106,7 +115,7 @@ class CostModel:
                 dense.launches + 1,
                 count * dense.traffic,
             ),
-            "exchange": Work(0, 0, 3 * layers, parcels) if self.exchanges and self.devices > 1 else Work(),
+            "exchange": Work(0, 0, collectives, parcels + summed) if self.exchanges else Work(),
             "rest": Work(
                 small_bytes,
                 0,
@@ -149,12 +158,15 @@ class CostModel:
         extra = min(deviation * _expected_maximum(self.devices), held - mean) if self.exchanges else 0
         return extra * self._sizes[0][0] / self.hardware.bytes_per_second
 
+    def _count(self, stack: Stack) -> float:
+        return math.prod(stack.layer_shape) / (self.tensor if TENSOR in weight_spec(stack.path) else 1)
+
     def _bytes(self, stack: Stack) -> float:
-        """Of one layer, and one expert."""
+        """That one device holds of one layer, and one expert."""
         format = stack.released_as
         if format != "dense" and (stack.experts or self.weight_format == "dense"):
             format = self.weight_format
-        return math.prod(stack.layer_shape) * (4 if stack.kind in ("float32", "ids") else BYTES_PER_WEIGHT[format])
+        return self._count(stack) * (4 if stack.kind in ("float32", "ids") else BYTES_PER_WEIGHT[format])
 
     @functools.cached_property
     def _sizes(self) -> tuple[tuple[float, float], Work, float]:
@@ -166,7 +178,7 @@ class CostModel:
         def size(stacks: list[Stack]) -> tuple[float, float]:
             return (
                 sum(self._bytes(stack) * len(stack.layers) for stack in stacks),
-                sum(math.prod(stack.layer_shape) * len(stack.layers) for stack in stacks),
+                sum(self._count(stack) * len(stack.layers) for stack in stacks),
             )
 
         traffic = sum(2 * sum(stack.layer_shape) * len(stack.layers) for stack in dense)

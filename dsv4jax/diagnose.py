@@ -37,7 +37,7 @@ def _profile() -> Profile:
         raise ValueError(f"--batches must be whole numbers, not {','.join(_BATCHES.value or ())}")
     traffic = Placement.load(engine_flags.PLACEMENT.value) if engine_flags.PLACEMENT.value else None
     model = engine_flags.model_from_flags(_ONE_RANK_OF.value)
-    limits, devices = engine_flags.limits_from_flags(model), model.setup.exchange.devices
+    limits, devices = engine_flags.limits_from_flags(model), model.setup.exchange.groups
     most = min(limits.slots, limits.chunk_size)
     batches = [int(size) for size in _BATCHES.value or ()] or [devices * n for n in (1, 4, 10, 32, most) if n <= most]
     context = _CONTEXT.value or min(8192, limits.max_context - HEADROOM)

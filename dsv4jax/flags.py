@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import math
 import os
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from dsv4jax.checkpoint.load import PRESETS, read_config
 from dsv4jax.diagnosis.rank import one_rank
 from dsv4jax.engine.plan import Limits
 from dsv4jax.engine.sizing import MEMORY_SHARE, plan_limits
+from dsv4jax.parallel.mesh import parse_mesh
 from pallas_kernels import tuning
 from pallas_kernels.backend import resolve
 
@@ -23,7 +25,7 @@ _log = logging.getLogger(__name__)
 _CACHE_HOME = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
 
 MODEL = flags.DEFINE_string("model", "nano", "A checkpoint folder, a Hugging Face id, or `nano`, the bundled model.")
-_MESH = flags.DEFINE_integer("mesh", 1, "Devices to use. With no GPU, CPU devices are simulated.", lower_bound=1)
+_MESH = flags.DEFINE_string("mesh", "1", "Devices: 8, or expert x tensor as in 2x4. With no GPU they are simulated.")
 _DTYPE = flags.DEFINE_enum("dtype", "bfloat16", ["bfloat16", "float32"], "Type of the activations.")
 _QUANTIZE_CACHE = flags.DEFINE_bool("quantize_cache", True, "Keep FP8 cache rows and FP4 indexer keys, as released.")
 _BACKEND = flags.DEFINE_enum("backend", "auto", ["auto", "pallas", "triton", "xla"], "Which kernels to run.")
@@ -55,7 +57,7 @@ def model_from_flags(one_rank_of: int | None = None) -> "dsv4jax.Model":
     """Call before anything else starts JAX. Bad input raises `ValueError` or `OSError`."""
     overrides = _read_overrides()
     tokenizer = _read_tokenizer()
-    jax.config.update("jax_num_cpu_devices", _MESH.value)  # has no bearing on GPUs
+    jax.config.update("jax_num_cpu_devices", devices := math.prod(parse_mesh(_MESH.value)))  # has no bearing on GPUs
     if _COMPILATION_CACHE_DIR.value:
         jax.config.update("jax_compilation_cache_dir", str(Path(_COMPILATION_CACHE_DIR.value) / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -63,7 +65,7 @@ def model_from_flags(one_rank_of: int | None = None) -> "dsv4jax.Model":
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(MEMORY_SHARE))
     if jax.default_backend() == "cpu":
-        _log.warning("No GPU found: running on %d simulated CPU device(s)", _MESH.value)
+        _log.warning("No GPU found: running on %d simulated CPU device(s)", devices)
     if _TUNING_TABLE.value:
         tuning.load(Path(_TUNING_TABLE.value))  # so that a bad one is refused before the weights are read
     backend = dataclasses.replace(resolve(_BACKEND.value), tuning_table=_TUNING_TABLE.value)

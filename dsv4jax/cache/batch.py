@@ -47,8 +47,8 @@ class Addresses(NamedTuple):
     compressed: dict[int, CompressedAddresses]  # by ratio
 
 
-def address(config: Config, batch: Batch, cache: Cache, backend: Backend) -> tuple[Addresses, Cache]:
-    """Enters the batch's pages and window blocks in the cache's tables, and finds its rows."""
+def address(config: Config, batch: Batch, cache: Cache, backend: Backend, heads: int) -> tuple[Addresses, Cache]:
+    """Enters the batch's pages and window blocks in the cache's tables, and finds its rows, for this many `heads`."""
     positions, live = batch.positions, batch.positions >= 0
     owners = jnp.where(live, batch.slots, len(cache.page_table))  # out of range, so that padding writes nothing
 
@@ -67,7 +67,9 @@ def address(config: Config, batch: Batch, cache: Cache, backend: Backend) -> tup
         window_writes=window_writes(batch),
         window_reads=window_reads(config, cache.window_table, batch.slots, positions)[1],
         window_counts=jnp.minimum(positions + 1, config.sliding_window),
-        compressed={ratio: _compressed(config, ratio, batch, owners, cache, backend) for ratio in cache.compressed},
+        compressed={
+            ratio: _compressed(config, ratio, batch, owners, cache, backend, heads) for ratio in cache.compressed
+        },
     )
     return addresses, cache
 
@@ -93,7 +95,7 @@ def _window_row(blocks: Array, positions: Array) -> Array:
 
 
 def _compressed(
-    config: Config, ratio: int, batch: Batch, owners: Array, cache: Cache, backend: Backend
+    config: Config, ratio: int, batch: Batch, owners: Array, cache: Cache, backend: Backend, heads: int
 ) -> CompressedAddresses:
     positions, tokens, slots = batch.positions, len(batch.positions), len(cache.page_table)
     ring, carried, page_rows = ring_rows(config, ratio), carried_rows(config, ratio), PAGE_TOKENS // ratio
@@ -137,7 +139,7 @@ def _compressed(
         most=most,
         schedule=make_schedule(
             counts,
-            heads=config.num_attention_heads,
+            heads=heads,
             width=config.head_dim,
             window=config.sliding_window,
             compressed=most,

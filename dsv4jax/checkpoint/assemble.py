@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dsv4jax.checkpoint.layout import Stack
-from dsv4jax.parallel.mesh import weight_spec
+from dsv4jax.parallel.mesh import BY_EXPERT, weight_spec
 from dsv4jax.progress import progress_bar
 from pallas_kernels import gemm
 
@@ -46,7 +46,7 @@ def assemble(
             weight = None
             for index, layer in enumerate(stack.layers):
                 arrays = source.matrix(stack, layer, layer_sharding(stack, mesh))
-                static = (source.format(stack), stack.groups, sharding)
+                static = (source.format(stack), stack.groups, stack.path, mesh)
                 weight = _allocate(arrays, len(stack.layers), *static) if weight is None else weight
                 # Waiting keeps the host from reading ahead of the transfers.
                 weight = jax.block_until_ready(_fill(weight, arrays, index, *static))
@@ -56,7 +56,8 @@ def assemble(
 
 
 def layer_sharding(stack: Stack, mesh: Mesh) -> NamedSharding:
-    return NamedSharding(mesh, PartitionSpec(*weight_spec(stack.path)[1:]))
+    """Of a source's arrays. A matrix that the tensor axis splits is packed whole first, so it comes to every device."""
+    return NamedSharding(mesh, BY_EXPERT if stack.experts else PartitionSpec())
 
 
 def _stack_arrays(stack: Stack, source: Source, dtype: np.dtype) -> np.ndarray | jax.Array:
@@ -72,27 +73,31 @@ def _pack(arrays: tuple[jax.Array, ...], format: gemm.Format, groups: int) -> ge
     return gemm.pack(format, *(a.reshape(groups, -1, *a.shape[1:]) if groups else a for a in arrays))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _split(weight: gemm.Weight, path: str, mesh: Mesh) -> gemm.Weight:
+    shardings = jax.tree.map(lambda leaf: NamedSharding(mesh, weight_spec(path, leaf.ndim)), weight)
+    return lax.with_sharding_constraint(weight, shardings)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4, 5))
 def _allocate(
-    arrays: tuple[jax.Array, ...], layers: int, format: gemm.Format, groups: int, sharding: NamedSharding
+    arrays: tuple[jax.Array, ...], layers: int, format: gemm.Format, groups: int, path: str, mesh: Mesh
 ) -> gemm.Weight:
     zeros = jax.tree.map(lambda a: jnp.zeros((layers, *a.shape), a.dtype), _pack(arrays, format, groups))
-    return lax.with_sharding_constraint(zeros, sharding)
+    return _split(zeros, path, mesh)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5), donate_argnums=0)
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6), donate_argnums=0)
 def _fill(
     weight: gemm.Weight,
     arrays: tuple[jax.Array, ...],
     index: int,
     format: gemm.Format,
     groups: int,
-    sharding: NamedSharding,
+    path: str,
+    mesh: Mesh,
 ) -> gemm.Weight:
-    def on_device(weight: gemm.Weight, arrays: tuple[jax.Array, ...], index: jax.Array) -> gemm.Weight:
-        layer = _pack(arrays, format, groups)
-        return jax.tree.map(lambda stack, new: lax.dynamic_update_index_in_dim(stack, new, index, 0), weight, layer)
-
-    specs = (sharding.spec, PartitionSpec(*sharding.spec[1:]), PartitionSpec())
-    fill = jax.shard_map(on_device, mesh=sharding.mesh, in_specs=specs, out_specs=sharding.spec, check_vma=False)
-    return fill(weight, arrays, jnp.asarray(index))
+    spec = BY_EXPERT if weight_spec(path)[1:] == BY_EXPERT[:] else PartitionSpec()
+    pack = functools.partial(_pack, format=format, groups=groups)
+    layer = jax.shard_map(pack, mesh=mesh, in_specs=(spec,), out_specs=spec, check_vma=False)(arrays)
+    filled = jax.tree.map(lambda stack, new: lax.dynamic_update_index_in_dim(stack, new, index, 0), weight, layer)
+    return _split(filled, path, mesh)

@@ -27,7 +27,7 @@ from dsv4jax.config import FLASH, PRO, SPARSE_RATIO, Config
 from dsv4jax.model.model import Model
 from dsv4jax.model.parts import Setup
 from dsv4jax.parallel.exchange import Exchange
-from dsv4jax.parallel.mesh import make_mesh
+from dsv4jax.parallel.mesh import TENSOR, make_mesh
 from dsv4jax.parallel.placement import Placement
 from pallas_kernels.backend import Backend, resolve
 from pallas_kernels.gemm import Format
@@ -41,7 +41,7 @@ _NANO = Path(__file__).parents[1] / "nano"
 
 def load(
     source: str | os.PathLike[str] = "nano",
-    mesh: int | Mesh = 1,
+    mesh: int | str | Mesh = 1,
     dtype: DTypeLike = "bfloat16",
     quantize_cache: bool = True,
     backend: str | Backend = "auto",
@@ -58,7 +58,7 @@ def load(
 
     Args:
         source: a folder, a Hugging Face id, or `nano`, the bundled model. With `random_weights`, also `flash` or `pro`.
-        mesh: a device count or a mesh. Experts and requests are split over it.
+        mesh: a device count, expert x tensor as in "2x4", or a mesh.
         dtype: of the activations, `bfloat16` or `float32`.
         quantize_cache: True is the released model, with FP8 cache rows and an FP4 indexer.
         backend: `auto`, `pallas`, `triton` or `xla`.
@@ -84,7 +84,9 @@ def load(
         sizes = setup.config.num_hidden_layers, setup.config.n_routed_experts, setup.mesh.size
         placement = (placement or Placement.in_order(*sizes)).widened(setup.exchange.places + spare_experts)
         placement.check_fits(*sizes)
-        setup = dataclasses.replace(setup, exchange=Exchange(setup.mesh.size, placement.experts.shape[2]))
+        setup = dataclasses.replace(
+            setup, exchange=dataclasses.replace(setup.exchange, places=placement.experts.shape[2])
+        )
         weights = Placed(weights, placement)
     logger.info("Loading %s on %d devices, with the %s backend", source, setup.mesh.size, setup.backend.name)
     arrays = assemble(stacks(setup.config), weights, setup.mesh, setup.dtype, progress=progress)
@@ -93,7 +95,7 @@ def load(
 
 def open_checkpoint(
     source: str | os.PathLike[str],
-    mesh: int | Mesh,
+    mesh: int | str | Mesh,
     dtype: DTypeLike,
     quantize_cache: bool,
     backend: str | Backend,
@@ -135,7 +137,7 @@ def open_checkpoint(
 
 
 def make_setup(
-    config: Config, mesh: int | Mesh, dtype: DTypeLike, quantize_cache: bool, backend: str | Backend
+    config: Config, mesh: int | str | Mesh, dtype: DTypeLike, quantize_cache: bool, backend: str | Backend
 ) -> Setup:
     if dtype not in ("bfloat16", "float32", jnp.bfloat16, jnp.float32):
         raise ValueError(f"dtype must be bfloat16 or float32, not {dtype!r}")
@@ -145,7 +147,7 @@ def make_setup(
     if quantize_cache and SPARSE_RATIO in config.ratios and (key < FP4_BLOCK or key & (key - 1)):
         raise ValueError(f"quantize_cache needs index_head_dim to be a power of two from {FP4_BLOCK}, not {key}")
     mesh = make_mesh(mesh, config)
-    exchange = Exchange(mesh.size, config.n_routed_experts // mesh.size)
+    exchange = Exchange(mesh.size, config.n_routed_experts // mesh.size, mesh.shape[TENSOR])
     return Setup(config, mesh, exchange, jnp.dtype(dtype), quantize_cache, resolve(backend, mesh.devices.flat[0]))
 
 

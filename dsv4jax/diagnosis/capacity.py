@@ -12,7 +12,7 @@ from dsv4jax.engine.pages import pages_for
 from dsv4jax.engine.sizing import GPU_CHUNK, MEMORY_SHARE, plan_limits
 from dsv4jax.model.parts import Setup
 from dsv4jax.parallel.exchange import Exchange
-from dsv4jax.parallel.mesh import EXPERT, check_divides
+from dsv4jax.parallel.mesh import DEVICES, check_divides, tensor_sizes
 from pallas_kernels.backend import Backend
 
 _MOST_SLOTS = GPU_CHUNK  # a step takes no more tokens on a device
@@ -27,25 +27,26 @@ class Forecast:
     prompt_token_s: float  # of the whole mesh's time
 
 
-def largest_batch(costs: CostModel, context: int, quantize_cache: bool = True) -> int:
-    """Requests of `context` tokens that the mesh holds at once, by the engine's own sizing. 0 if not even one."""
-    config, devices = costs.config, costs.devices
-    check_divides(config, devices)
-    if context > config.max_position_embeddings:
-        raise ValueError(f"the context {context} exceeds the model's {config.max_position_embeddings} positions")
-    mesh, exchange = AbstractMesh((devices,), (EXPERT,)), Exchange(devices, config.n_routed_experts // devices)
-    backend = Backend("triton" if quantize_cache else "xla")
-    setup = Setup(config, mesh, exchange, jnp.dtype(jnp.bfloat16), quantize_cache, backend)  # type: ignore[arg-type]
-    free = int(MEMORY_SHARE * costs.hardware.memory_bytes - costs.weight_bytes())
-
-    def overflows(slots: int) -> bool:
-        try:
-            plan_limits(setup, slots * devices, context, None, slots * pages_for(context) * PAGE_TOKENS, 0, free)
-        except ValueError:
-            return True
+def _holds(costs: CostModel, context: int, slots: int) -> bool:
+    """Whether each group has room for this many requests, by the engine's own sizing."""
+    config, mesh = costs.config, AbstractMesh((costs.groups, costs.tensor), DEVICES)
+    exchange = Exchange(costs.devices, config.n_routed_experts // costs.devices, costs.tensor)
+    setup = Setup(config, mesh, exchange, jnp.dtype(jnp.bfloat16), True, Backend("triton"))  # type: ignore[arg-type]
+    free = max(int(MEMORY_SHARE * costs.hardware.memory_bytes - costs.weight_bytes()), 1)
+    try:
+        plan_limits(setup, slots * costs.groups, context, None, slots * pages_for(context) * PAGE_TOKENS, 0, free)
+    except ValueError:
         return False
+    return True
 
-    return devices * bisect.bisect_left(range(1, _MOST_SLOTS + 1), True, key=overflows) if free > 0 else 0
+
+def largest_batch(costs: CostModel, context: int) -> int:
+    """Requests of `context` tokens that the mesh holds at once. 0 if not even one."""
+    check_divides(costs.config, costs.groups, costs.tensor)
+    if context > (most := costs.config.max_position_embeddings):
+        raise ValueError(f"the context {context} exceeds the model's {most} positions")
+    slots = bisect.bisect_left(range(1, _MOST_SLOTS + 1), True, key=lambda n: not _holds(costs, context, n))
+    return costs.groups * slots
 
 
 def forecast(costs: CostModel, batch: int, context: int, prompt_tokens: int) -> Forecast:
@@ -53,8 +54,16 @@ def forecast(costs: CostModel, batch: int, context: int, prompt_tokens: int) -> 
         parts, waiting = costs.seconds(step), costs.straggling(tokens)
         return sum(parts.values()) + waiting, parts["exchange"] + waiting
 
-    requests, chunk = -(-batch // costs.devices), min(prompt_tokens, GPU_CHUNK)
-    decode = costs.step(requests, context, touched=costs.touched(batch / costs.devices))
+    requests, chunk = -(-batch // costs.groups), min(prompt_tokens, GPU_CHUNK)
+    decode = costs.step(requests, context, touched=costs.touched(batch / costs.groups))
     prefill_s, _ = seconds(costs.step(GPU_CHUNK / chunk, (prompt_tokens - chunk) // 2, chunk), GPU_CHUNK)
-    step_s, exchange_s = seconds(decode, batch / costs.devices)
-    return Forecast(batch, step_s, exchange_s, costs.floor(*decode.values()), prefill_s / GPU_CHUNK / costs.devices)
+    step_s, exchange_s = seconds(decode, batch / costs.groups)
+    return Forecast(batch, step_s, exchange_s, costs.floor(*decode.values()), prefill_s / GPU_CHUNK / costs.groups)
+
+
+def recommend(costs: CostModel, batch: int, context: int) -> str | None:
+    """The layout of the same devices with the quickest decode step, among those that hold the batch."""
+    sizes = (tensor for tensor in tensor_sizes(costs.config) if costs.devices % tensor == 0)
+    layouts = [dataclasses.replace(costs, tensor=tensor) for tensor in sizes]
+    layouts.sort(key=lambda layout: forecast(layout, batch, context, context).step_s)
+    return next((f"{c.groups}x{c.tensor}" for c in layouts if _holds(c, context, -(-batch // c.groups))), None)

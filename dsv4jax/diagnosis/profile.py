@@ -45,6 +45,7 @@ class Profile:
     placement: list[Any]  # as `Placement.experts`
     counts: list[list[int]]  # by layer and expert
     counts_from_traffic: bool  # or else from the synthetic requests
+    tensor: int = 1
     version: int = VERSION
 
     @classmethod
@@ -61,16 +62,18 @@ class Profile:
         if (hardware := cost.find_hardware(self.device_kind)) is None:
             return None
         return cost.CostModel(
-            Config.from_json(self.config), hardware, self.devices, self.weight_format, not self.one_rank
+            Config.from_json(self.config), hardware, self.devices, self.weight_format, not self.one_rank, self.tensor
         )
 
 
-def attention_fit(config: Config, backend: Backend, tokens: int, context: int) -> dict[str, float] | None:
+def attention_fit(
+    config: Config, backend: Backend, tokens: int, context: int, tensor: int = 1
+) -> dict[str, float] | None:
     """How attention's config fills the GPU in a layer with an indexer, and its modelled time over the best one's."""
     if backend.name == "xla":
         return None
     keys = min(context // SPARSE_RATIO, config.index_topk)
-    shape = attention.Shape(tokens, config.num_attention_heads, config.head_dim, config.sliding_window, keys)
+    shape = attention.Shape(tokens, config.num_attention_heads // tensor, config.head_dim, config.sliding_window, keys)
     chosen, fit, over_best = attention.describe(shape, backend, config.qk_rope_head_dim)
     occupancy = {name: getattr(fit, name) for name in ("blocks_per_sm", "warps_per_sm", "wave_fill")}
     return {"splits": chosen.splits, **occupancy, "over_best": over_best}
@@ -86,8 +89,8 @@ def measure_point(runner: DeviceRunner, requests: int, context: int) -> Point:
     scale = min(step_ms / sum(parts.values()), 1)
     parts = {part: scale * ms for part, ms in parts.items()}
     parts["idle"] = max(step_ms - sum(parts.values()), 0)
-    fit = attention_fit(setup.config, setup.backend, runner.bucket(requests), context)
-    return Point(requests * setup.exchange.devices, step_ms, parts, touched, fit)
+    fit = attention_fit(setup.config, setup.backend, runner.bucket(requests), context, setup.exchange.tensor)
+    return Point(requests * setup.exchange.groups, step_ms, parts, touched, fit)
 
 
 def measure(
@@ -95,7 +98,7 @@ def measure(
 ) -> Profile:
     """Overwrites the runner's cache. The counts of `traffic`, if it has any, stand in for the synthetic requests'."""
     model, limits = runner.run.model, runner.limits
-    setup, devices = model.setup, model.setup.exchange.devices
+    setup, devices = model.setup, model.setup.exchange.groups
     requests = sorted({-(-batch // devices) for batch in batches})
     if len(requests) < 2 or not 1 <= requests[0] <= requests[-1] <= min(limits.slots, limits.chunk_size):
         most = devices * min(limits.slots, limits.chunk_size)
@@ -114,12 +117,13 @@ def measure(
         model.ffn.w13.stack.format,
         setup.mesh.devices.flat[0].device_kind,
         setup.backend.name,
-        devices,
-        devices > setup.mesh.size,
+        setup.exchange.devices,
+        setup.exchange.devices > setup.mesh.size,
         context,
         devices * limits.pages * PAGE_TOKENS,
         points,
         model.ffn.placement.experts.tolist(),
         counts.tolist(),
         from_traffic,
+        setup.exchange.tensor,
     )

@@ -56,7 +56,7 @@ def judge(profile: Profile, wanted: int, gpu_price: float) -> Verdict:
     batch, costs = min(wanted, capacity), profile.cost_model()
     nearest = min(profile.points, key=lambda point: abs(np.log(point.batch / batch)))
     touched = float(np.interp(batch, [p.batch for p in profile.points], [p.experts_touched for p in profile.points]))
-    work = costs.step(batch / profile.devices, profile.context, touched=touched) if costs else {}
+    work = costs.step(batch / costs.groups, profile.context, touched=touched) if costs else {}
     parts = {
         name: Part(
             *_line(profile.points, name, batch), 1e3 * costs.floor(work.get(name, cost.Work())) if costs else None

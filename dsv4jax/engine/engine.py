@@ -125,7 +125,7 @@ class Engine(EngineCore):
         The weights move in place. The engine's model follows, but any other that shared its arrays becomes invalid.
         """
         current = self.placement
-        placement.check_fits(self._config.num_hidden_layers, self._config.n_routed_experts, self.limits.devices)
+        placement.check_fits(self._config.num_hidden_layers, self._config.n_routed_experts, current.experts.shape[1])
         if (needed := placement.experts.shape[2]) > (places := current.experts.shape[2]):
             raise ValueError(f"the placement needs {needed} places a device, and spare_experts leaves only {places}")
         for layer, experts in enumerate(placement.widened(places).experts):
@@ -166,5 +166,6 @@ class Engine(EngineCore):
 def _draft_length(model: Model, most: int) -> DraftLength:
     """A GPU that the cost model does not know, or a CPU, is costed as an H100."""
     hardware = cost.find_hardware(model.setup.mesh.devices.flat[0].device_kind) or cost.GPUS["H100"]
-    costs = cost.CostModel(model.config, hardware, model.setup.exchange.devices, model.ffn.w13.stack.format)
+    exchange = model.setup.exchange
+    costs = cost.CostModel(model.config, hardware, exchange.devices, model.ffn.w13.stack.format, tensor=exchange.tensor)
     return DraftLength(most, lambda n, drafts: sum(costs.seconds(costs.round(n, _TYPICAL_CONTEXT, drafts)).values()))

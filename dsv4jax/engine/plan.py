@@ -17,7 +17,10 @@ _DRAFT_ROWS = 128  # checking more positions than this on a device costs more th
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
-    """Slots, pages, window blocks and the chunk are counted per device, and ids run from 0 on each."""
+    """Slots, pages, window blocks and the chunk are counted per device, and ids run from 0 on each.
+
+    With a tensor axis, the scheduler's device is a whole group.
+    """
 
     devices: int
     slots: int

@@ -88,7 +88,7 @@ class DeviceRunner:
         """Compiles every program, and runs each step once on padding, which loads its kernels and builds its graph."""
         self.run.compile_all(self._programs, progress, cache_dir)
         self._warm_up_steps()
-        if self.limits.devices > 1:
+        if self.run.model.setup.mesh.size > 1:
             self.run.place(0, self.run.model.ffn.placement.experts[0])
 
     def bucket(self, tokens: int) -> int:

@@ -11,6 +11,7 @@ from dsv4jax.engine.pages import min_window_blocks, pages_for
 from dsv4jax.engine.plan import Limits
 from dsv4jax.engine.programs import State
 from dsv4jax.model.parts import Setup
+from dsv4jax.parallel.mesh import EXPERT
 
 PAGES_PER_SPARE_BLOCK = 16  # the prefix cache can resume only where it has kept a window block
 GPU_CHUNK = 4096
@@ -41,7 +42,7 @@ def plan_limits(
     for name, value in given.items():
         if value is not None and (type(value) is not int or value < 1):
             raise ValueError(f"{name} must be a positive integer, not {value!r}")
-    config, devices, free = setup.config, setup.mesh.size, free_bytes or _free_gpu_bytes(setup.mesh)
+    config, devices, free = setup.config, setup.mesh.shape[EXPERT], free_bytes or _free_gpu_bytes(setup.mesh)
     on_gpu = free is not None
     if max_context is not None and max_context > config.max_position_embeddings:
         raise ValueError(f"max_context {max_context} exceeds the model's {config.max_position_embeddings} positions")
@@ -83,7 +84,7 @@ def plan_limits(
 
 def scratch_bytes(setup: Setup, slots: int, chunk: int, context: int) -> int:
     """An upper estimate of the largest step's temporaries. The compiler's own figure needs the pool's size first."""
-    c, arrivals = setup.config, chunk * setup.exchange.devices
+    c, arrivals = setup.config, chunk * setup.exchange.groups
     experts = arrivals * (c.num_experts_per_tok * (2 * c.hidden_size + c.moe_intermediate_size) + 4 * c.hidden_size)
     attention = chunk * (3 * c.num_attention_heads * c.head_dim + 4 * c.hc_mult * c.hidden_size)
     features = chunk * 4 * c.hc_mult * c.hidden_size if c.drafter else 0  # of two steps in flight, and their copies

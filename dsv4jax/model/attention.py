@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int32
 
@@ -43,7 +44,7 @@ class Attention(nnx.Module):
         rotation = at.compressed[ratio].rotation if ratio else at.rotation
         with jax.named_scope("qkv"):
             query_latent, window = self.store(x, rotation, cache.window, layer, at.window_writes)
-            q = self.wq_b(query_latent, layer).reshape(tokens, config.num_attention_heads, config.head_dim)
+            q = self.wq_b(query_latent, layer).reshape(tokens, -1, config.head_dim)
         far, pools = None, dict(cache.compressed)
         if ratio:
             far, pools[ratio] = self.long_range[str(ratio)](x, query_latent, at.compressed[ratio], pools[ratio], nth)
@@ -61,7 +62,10 @@ class Attention(nnx.Module):
                 schedule=at.compressed[ratio].schedule if ratio else None,
             )
         with jax.named_scope("attention_output"):
-            y = self.wo_b(self.wo_a(heads.reshape(tokens, config.o_groups, -1), layer).reshape(tokens, -1), layer)
+            exchange = self.setup.exchange
+            grouped = self.wo_a(heads.reshape(tokens, config.o_groups // exchange.tensor, -1), layer)
+            part = self.wo_b(grouped.reshape(tokens, -1), layer, dtype=jnp.float32 if exchange.tensor > 1 else None)
+            y = exchange.add_up(part).astype(x.dtype)
         return y, dataclasses.replace(cache, window=window, compressed=pools), far.indices if far else None
 
     def store(

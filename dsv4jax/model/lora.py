@@ -6,12 +6,13 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from dsv4jax.model.model import Model
 from dsv4jax.model.parts import Linear
+from dsv4jax.parallel.mesh import weight_spec
 from pallas_kernels import gemm
 from pallas_kernels.gemm.reference import swiglu
 from pallas_kernels.pools import Layer
@@ -22,13 +23,13 @@ _ROUTED = ("ffn.w13", "ffn.w2")  # their kernel takes the packed stack itself
 class Adapted(Linear):
     """Multiplies by `weight + lora_b @ lora_a`."""
 
-    def __init__(self, base: Linear, rank: int, key: Array):
+    def __init__(self, base: Linear, path: str, rank: int, key: Array):
         super().__init__(base.setup, base.stack)
         *leading, outputs, inputs = base.stack.shape
-        everywhere = NamedSharding(base.setup.mesh, PartitionSpec())
+        a, b = (NamedSharding(base.setup.mesh, weight_spec(f"{path}.{name}")) for name in ("lora_a", "lora_b"))
         down = jax.random.normal(key, (*leading, rank, inputs)) / math.sqrt(inputs)
-        self.lora_a = nnx.LoRAParam(jax.device_put(down, everywhere))
-        self.lora_b = nnx.LoRAParam(jnp.zeros((*leading, outputs, rank), device=everywhere))
+        self.lora_a = nnx.LoRAParam(jax.device_put(down, a))
+        self.lora_b = nnx.LoRAParam(jnp.zeros((*leading, outputs, rank), device=b))
 
     def __call__(
         self,
@@ -73,5 +74,7 @@ def add_lora(
         raise ValueError(f"targets must be a list from {', '.join(allowed)}, not {targets!r}")
     for index, target in enumerate(sorted(set(targets))):
         module, name = owners[target]
-        setattr(module, name, Adapted(getattr(module, name), rank, jax.random.fold_in(jax.random.key(seed), index)))
+        setattr(
+            module, name, Adapted(getattr(module, name), target, rank, jax.random.fold_in(jax.random.key(seed), index))
+        )
     return adapted

@@ -94,7 +94,8 @@ class Model(nnx.Module):
     def step(self, batch: Batch, cache: Cache, probe: Probe | None = None) -> StepResult:
         """Runs one device's tokens through every layer. Call it inside `shard_map` over the model's mesh."""
         with jax.named_scope("addresses"):
-            at, cache = address(self.config, batch, cache, self.setup.backend)
+            heads = self.config.num_attention_heads // self.setup.exchange.tensor
+            at, cache = address(self.config, batch, cache, self.setup.backend, heads)
         ratios, records, probe = self.config.ratios, [], probe or Probe()
         residual = spread(self.embedding(batch.tokens), self.config.hc_mult)
         targets = (self.config.dspark_target_layer_ids or ()) if probe.keep_features else ()
@@ -121,11 +122,15 @@ class Model(nnx.Module):
         return StepResult(residual.branch, jnp.concatenate(experts), cache, streams, rows, features)
 
     def embedding(self, tokens: Int32[Array, "tokens"]) -> Float[Array, "tokens hidden"]:
-        return self.embed[...][tokens]
+        table, exchange = self.embed[...], self.setup.exchange
+        if exchange.tensor == 1:
+            return table[tokens]
+        own = tokens - exchange.rank() * len(table)
+        return exchange.add_up(jnp.where(((own >= 0) & (own < len(table)))[:, None], table[own], 0))
 
     def logits(self, hidden: Float[Array, "tokens hidden"]) -> Float32[Array, "tokens vocabulary"]:
         with jax.named_scope("head"):
-            return self.head(hidden, 0, dtype=jnp.float32)
+            return self.setup.exchange.join(self.head(hidden, 0, dtype=jnp.float32))
 
     def _layers(
         self, at: Addresses, ratios: Sequence[int], tapped: dict[int, int], probe: Probe, carry: _Carry, _: None

@@ -17,7 +17,7 @@ from dsv4jax.config import SPARSE_RATIO
 from dsv4jax.model.drafter import Proposal, Start
 from dsv4jax.model.inputs import Inputs
 from dsv4jax.model.parts import Probe
-from dsv4jax.parallel.mesh import BY_REQUEST, weight_specs
+from dsv4jax.parallel.mesh import BY_REQUEST, EXPERT, weight_specs
 from pallas_kernels.backend import Backend
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ def run_sequences(model: "Model", inputs: Inputs, wanted: Wanted) -> Output:
 def _run(model: "Model", inputs: Inputs, wanted: Wanted) -> Output:
     """Deals the sequences out over the mesh, with empty ones to fill the last device's share."""
     mesh, count = model.setup.mesh, len(inputs.tokens)
-    inputs = jax.tree.map(lambda x: jnp.pad(x, [(0, -count % mesh.size)] + [(0, 0)] * (x.ndim - 1)), inputs)
+    inputs = jax.tree.map(lambda x: jnp.pad(x, [(0, -count % mesh.shape[EXPERT])] + [(0, 0)] * (x.ndim - 1)), inputs)
     run = jax.shard_map(
         functools.partial(_on_device, wanted=wanted),
         mesh=mesh,

@@ -7,16 +7,33 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
-from dsv4jax.parallel.mesh import EXPERT
+from dsv4jax.parallel.mesh import EXPERT, TENSOR
 
 
 @dataclasses.dataclass(frozen=True)
 class Exchange:
     devices: int
     places: int  # for experts on each device, spare ones included
+    tensor: int = 1  # devices in a group, which all hold the same tokens
+
+    @property
+    def groups(self) -> int:
+        return self.devices // self.tensor
+
+    def rank(self) -> Array | int:
+        """Within the group."""
+        return lax.axis_index(TENSOR) if self.tensor > 1 else 0
+
+    def add_up(self, part: Array) -> Array:
+        """Over the group."""
+        return lax.psum(part, TENSOR) if self.tensor > 1 else part
+
+    def join(self, columns: Array) -> Array:
+        """Over the group, along the last axis."""
+        return lax.all_gather(columns, TENSOR, axis=columns.ndim - 1, tiled=True) if self.tensor > 1 else columns
 
     def swap(self, parcels: Array) -> Array:
-        """Sends `parcels[d]` to device d, and returns what each device sent here."""
+        """Sends `parcels[d]` to the device of this rank in group d, and returns what each sent here."""
         return lax.all_to_all(parcels, EXPERT, 0, 0)
 
     def __call__(
@@ -31,15 +48,15 @@ class Exchange:
         A token has its own row in the parcel for every device, so no routing can overflow one, and a token travels
         to a device once however many of its experts live there.
         """
-        if self.devices == 1:
-            return run_local(x, places, weights).astype(jnp.float32)
-        local = places - self.places * jnp.arange(self.devices)[:, None, None]
+        local = places - self.places * (jnp.arange(self.groups)[:, None, None] * self.tensor + self.rank())
         local = jnp.where((local >= 0) & (local < self.places), local, -1)
-        arrived = self.swap(jnp.broadcast_to(x, (self.devices, *x.shape)))
+        if self.groups == 1:
+            return self.add_up(run_local(x, local[0], weights).astype(jnp.float32))
+        arrived = self.swap(jnp.broadcast_to(x, (self.groups, *x.shape)))
         # Ids travel as floats beside the weights, which saves a collective. The third row is never read: it makes this
         # collective wait for the one above, since two that raced could meet in a different order on each device.
         rows = (local, weights, lax.stop_gradient(arrived[0, 0, 0]))
         choices = jnp.stack([jnp.broadcast_to(row, local.shape).astype(jnp.float32) for row in rows], 2)
         choices = self.swap(choices).reshape(-1, *choices.shape[2:])
         results = run_local(arrived.reshape(-1, x.shape[1]), choices[:, 0].astype(jnp.int32), choices[:, 1])
-        return self.swap(results.reshape(arrived.shape)).sum(0, dtype=jnp.float32)
+        return self.add_up(self.swap(results.reshape(arrived.shape)).sum(0, dtype=jnp.float32))

@@ -1,5 +1,7 @@
 """The device mesh, and the one table of what is split over it."""
 
+import math
+import re
 from typing import Any
 
 import jax
@@ -9,49 +11,78 @@ from jax.sharding import Mesh, PartitionSpec
 from dsv4jax.config import Config
 
 EXPERT, TENSOR = "expert", "tensor"
+DEVICES = (EXPERT, TENSOR)
 
-# Along `expert`, a device owns some requests and some experts.
+# Along `expert`, a group of devices owns some requests; each of its devices has their whole cache.
 BY_REQUEST = PartitionSpec(EXPERT)
 BY_CACHE_ROW = PartitionSpec(None, EXPERT)  # [layers, rows, ...]
-BY_EXPERT = PartitionSpec(EXPERT)
-_WEIGHTS = {
-    "ffn.w13": PartitionSpec(None, *BY_EXPERT),  # [layers, places, ...]
-    "ffn.w2": PartitionSpec(None, *BY_EXPERT),
+BY_EXPERT = PartitionSpec(DEVICES)
+_ROWS, _COLUMNS = PartitionSpec(None, TENSOR), PartitionSpec(None, None, TENSOR)  # of [layers, rows, columns]
+_WEIGHTS = {  # the first match counts
+    "ffn.w13": PartitionSpec(None, DEVICES),  # [layers, places, ...]
+    "ffn.w2": PartitionSpec(None, DEVICES),
+    "attn.wq_b.lora_a": PartitionSpec(),
+    "attn.wq_b": _ROWS,
+    "attn.attn_sink": _ROWS,
+    "attn.wo_a": _ROWS,  # its groups
+    "attn.wo_b.lora_b": PartitionSpec(),
+    "attn.wo_b": _COLUMNS,
+    "head.lora_a": PartitionSpec(),
+    "head": _ROWS,
+    "embed": PartitionSpec(TENSOR),
 }
+_BLOCK = 128  # packed matrices split only between whole blocks
 
 
-def weight_spec(path: str) -> PartitionSpec:
-    """How the weight at `path`, or any array inside it, is split. What the table omits is on every device."""
-    return next((spec for name, spec in _WEIGHTS.items() if f".{name}." in f".{path}."), PartitionSpec())
+def weight_spec(path: str, ndim: int | None = None) -> PartitionSpec:
+    """How the weight at `path`, or an array of `ndim` axes in it, is split. What the table omits is on every device."""
+    spec = next((spec for name, spec in _WEIGHTS.items() if f".{name}." in f".{path}."), PartitionSpec())
+    return PartitionSpec(*spec[:ndim])
 
 
 def weight_specs(model: Any) -> Any:
     """A tree like `model` with each array's `PartitionSpec`."""
     return jax.tree.map_with_path(
-        lambda path, _: weight_spec(jax.tree_util.keystr(path, simple=True, separator=".")), model
+        lambda path, leaf: weight_spec(jax.tree_util.keystr(path, simple=True, separator="."), leaf.ndim), model
     )
 
 
-def check_divides(config: Config, devices: int) -> None:
-    if (experts := config.n_routed_experts) % devices:
+def parse_mesh(mesh: int | str) -> tuple[int, int]:
+    """The lengths of `expert` and `tensor`, from 8 or "2x4"."""
+    if type(mesh) not in (int, str) or not (match := re.fullmatch(r"([1-9]\d{0,5})(?:x([1-9]\d{0,5}))?", str(mesh))):
+        raise ValueError(f"mesh must be a positive device count, expert x tensor as in 2x4, or a Mesh, not {mesh!r}")
+    return int(match[1]), int(match[2] or 1)
+
+
+def tensor_sizes(config: Config) -> list[int]:
+    """Into how many parts the heads and the vocabulary can be split."""
+    widths = config.num_attention_heads * config.head_dim, config.o_groups * config.o_lora_rank
+    parts = math.gcd(config.o_groups, config.vocab_size, *(w // _BLOCK if w % _BLOCK == 0 else 1 for w in widths))
+    return [n for n in range(1, parts + 1) if parts % n == 0]
+
+
+def check_divides(config: Config, groups: int, tensor: int = 1) -> None:
+    experts, devices = config.n_routed_experts, groups * tensor
+    if experts % devices:
         sizes = [n for n in range(1, experts + 1) if experts % n == 0]
         raise ValueError(f"{devices} devices do not divide {experts} experts; these counts do: {sizes}")
+    if tensor not in tensor_sizes(config):
+        meshes = ", ".join(f"{devices // n}x{n}" for n in tensor_sizes(config) if devices % n == 0)
+        raise ValueError(f"a tensor axis of {tensor} does not divide the heads and vocabulary; these do: {meshes}")
 
 
-def make_mesh(mesh: int | Mesh, config: Config) -> Mesh:
-    """An `expert` x `tensor` mesh from a device count, or over the devices of a given mesh."""
+def make_mesh(mesh: int | str | Mesh, config: Config) -> Mesh:
+    """An `expert` x `tensor` mesh of the given size, or over the devices of a given mesh."""
     if isinstance(mesh, Mesh):
-        split = [name for name, size in mesh.shape.items() if size > 1]
-        if len(split) > 1 or TENSOR in split:
-            raise ValueError(f"only the {EXPERT} axis can be longer than 1, but the mesh is {dict(mesh.shape)}")
-        devices = list(mesh.devices.flat)
+        if sum(size > 1 for name, size in mesh.shape.items() if name != TENSOR) > 1:
+            raise ValueError(f"only one axis beside {TENSOR} can be longer than 1, but the mesh is {dict(mesh.shape)}")
+        tensor, grid = mesh.shape.get(TENSOR, 1), mesh.devices
+        devices = list((np.moveaxis(grid, mesh.axis_names.index(TENSOR), -1) if tensor > 1 else grid).flat)
     else:
-        if type(mesh) is not int or mesh < 1:
-            raise ValueError(f"mesh must be a positive device count or a jax.sharding.Mesh, not {mesh!r}")
-        devices = jax.devices()[:mesh]
-        if len(devices) < mesh:
+        groups, tensor = parse_mesh(mesh)
+        if len(devices := jax.devices()[: (count := groups * tensor)]) < count:
             platform = devices[0].platform
-            hint = f"; set JAX_NUM_CPU_DEVICES={mesh} to simulate them" if platform == "cpu" else ""
-            raise ValueError(f"the mesh needs {mesh} devices, and JAX has {len(devices)} ({platform}){hint}")
-    check_divides(config, len(devices))
-    return Mesh(np.array(devices).reshape(-1, 1), (EXPERT, TENSOR))
+            hint = f"; set JAX_NUM_CPU_DEVICES={count} to simulate them" if platform == "cpu" else ""
+            raise ValueError(f"the mesh needs {count} devices, and JAX has {len(devices)} ({platform}){hint}")
+    check_divides(config, len(devices) // tensor, tensor)
+    return Mesh(np.array(devices).reshape(-1, tensor), DEVICES)

@@ -8,16 +8,16 @@ from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, ArrayLike, Int, Shaped
 
-from dsv4jax.parallel.mesh import BY_EXPERT, EXPERT
+from dsv4jax.parallel.mesh import BY_EXPERT, DEVICES
 
 
 def _from_ring(held: Array, wanted: ArrayLike) -> Array:
     """Passes every device's experts around the mesh, and keeps those wanted."""
-    devices, here = lax.axis_size(EXPERT), lax.axis_index(EXPERT)
+    devices, here = lax.axis_size(DEVICES), lax.axis_index(DEVICES)
     owners, places = jnp.divmod(jnp.maximum(wanted, 0), len(held))
 
     def visit(hops: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        parcel = lax.ppermute(carry[0], EXPERT, [(d, (d - 1) % devices) for d in range(devices)])
+        parcel = lax.ppermute(carry[0], DEVICES, [(d, (d - 1) % devices) for d in range(devices)])
         arrived = (owners == (here + hops) % devices).reshape(-1, *[1] * (held.ndim - 1))
         return parcel, jnp.where(arrived, parcel[places], carry[1])
 

@@ -8,7 +8,7 @@ import pytest
 from bench import report
 from dsv4jax.config import FLASH, PRO
 from dsv4jax.cost import GPUS, CostModel
-from dsv4jax.diagnosis.capacity import forecast, largest_batch
+from dsv4jax.diagnosis.capacity import forecast, largest_batch, recommend
 
 
 @pytest.mark.parametrize(("batch", "touched", "gigabytes"), [(8, 5.5, 11.0), (80, 27.2, 23.5), (1024, 32.0, 27.9)])
@@ -33,6 +33,12 @@ def test_what_fits():
     assert 8 <= most(FLASH, "H100", 8, 2**20) < 128 < 1024 < most(FLASH, "H100", 8)
 
 
+def test_the_tensor_axis_is_for_few_requests_and_for_weights_that_do_not_fit():
+    assert [recommend(CostModel(FLASH, GPUS["H100"]), batch, 8192) for batch in (1, 4096)] == ["1x8", "8x1"]
+    assert largest_batch(CostModel(PRO, GPUS["H100"], 16), 8192) == 0
+    assert recommend(CostModel(PRO, GPUS["H100"], 16), 1, 8192) == "2x8"
+
+
 def test_a_slower_link_shows_in_the_exchange():
     fast, slow = (forecast(CostModel(FLASH, GPUS[gpu]), 1024, 8192, 7168) for gpu in ("H100", "RTX PRO 6000"))
     assert 0 < 3 * fast.exchange_s < slow.exchange_s and fast.floor_s < fast.step_s < slow.step_s
@@ -41,7 +47,7 @@ def test_a_slower_link_shows_in_the_exchange():
 @pytest.mark.parametrize(
     ("flags", "status", "text"),
     [
-        ("--gpu=H200 --batch=64 --requests_per_s=9", 0, "is modelled, and so is the H200"),
+        ("--gpu=H200 --batch=64 --requests_per_s=9", 0, "are modelled, and so is the H200"),
         ("--mesh=7", 1, "do not divide"),
     ],
 )

@@ -17,7 +17,7 @@ from dsv4jax.checkpoint.seeded import SeededWeights
 from dsv4jax.config import FLASH, PRO
 from dsv4jax.engine import programs, speculation
 from dsv4jax.model.model import Model
-from dsv4jax.parallel.mesh import BY_REQUEST, weight_specs
+from dsv4jax.parallel.mesh import BY_REQUEST, parse_mesh, weight_specs
 from pallas_kernels.backend import H100, Backend
 
 jax_triton = pytest.importorskip("jax_triton")
@@ -65,12 +65,12 @@ def lower_on_each_device(model, program, *input_shape):
     )
 
 
-@pytest.mark.parametrize(("config", "tokens"), [(FLASH, 16), (PRO, 4096)], ids=["flash", "pro"])
-def test_the_step(config, tokens):
+@pytest.mark.parametrize(("config", "mesh", "tokens"), [(FLASH, 8, 16), (PRO, "2x4", 4096)], ids=["flash", "pro"])
+def test_the_step(config, mesh, tokens):
     text = lower_on_each_device(
-        abstract_model(dataclasses.replace(config, num_hidden_layers=4), 8),
+        abstract_model(dataclasses.replace(config, num_hidden_layers=4), mesh),
         lambda *inputs: programs.step(*inputs, tokens=tokens)[1],
-        8 * (tokens * programs.TOKEN_WORDS + min(tokens, 128) * programs.ROW_WORDS),
+        parse_mesh(mesh)[0] * (tokens * programs.TOKEN_WORDS + min(tokens, 128) * programs.ROW_WORDS),
     )
     assert "all_to_all" in text and "stablehlo.sort" not in text and "top_k" not in text.replace("indexer_top_k", "")
 

@@ -48,7 +48,7 @@ class Rigged(DraftingRunner):
 def runners(golden):
     @functools.cache
     def make(name):
-        mesh = 2 if name == "tiny-dspark" else 1
+        mesh = "1x2" if name == "tiny-dspark" else 1
         model = dsv4jax.load(golden(name).folder, mesh, "float32", False, "xla", weight_format="dense")
         runner = Rigged(model, plan_limits(model.setup, 3, 768, 24, 2048, DRAFTS[name]))
         runner.buckets, runner._draft_buckets = [24], runner._draft_buckets[-1:]

@@ -20,7 +20,8 @@ def test_mtp(golden, name, mesh):
 
 
 def test_dspark(golden):
-    out = drafts(case := golden("tiny-dspark"), 2)
+    out = drafts(case := golden("tiny-dspark"), "2x4")
+    assert case.errors(out.logits[0, :-1], quantized=False).max() < 1e-4
     positions = case.stored["draft_positions"]
     logits = np.asarray(out.draft_logits)[0, positions]
     assert relative_errors(logits, case.stored["draft_logits"]).max() < 1e-4

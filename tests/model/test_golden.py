@@ -5,10 +5,7 @@ import pytest
 
 import dsv4jax
 
-pytestmark = [
-    pytest.mark.parametrize("name", ["tiny", "tiny-nvfp4", "tiny-fp8", "tiny-dspark"]),
-    pytest.mark.parametrize("mesh", [1, 8]),
-]
+CASES = [(name, mesh) for name in ("tiny", "tiny-nvfp4", "tiny-fp8", "tiny-dspark") for mesh in (1, 8)]
 
 
 def errors(case, mesh, dtype, quantized):
@@ -18,13 +15,16 @@ def errors(case, mesh, dtype, quantized):
     return case.errors(logits[0], quantized)
 
 
+@pytest.mark.parametrize(("name", "mesh"), [*CASES, ("tiny-fp8", "1x8")])
 def test_float32(golden, name, mesh):
     assert errors(golden(name), mesh, "float32", quantized=False).max() < 1e-4
 
 
+@pytest.mark.parametrize(("name", "mesh"), CASES)
 def test_float32_with_the_quantised_cache(golden, name, mesh):
     assert np.median(errors(golden(name), mesh, "float32", quantized=True)) < golden(name).drift / 2
 
 
+@pytest.mark.parametrize(("name", "mesh"), [*CASES, ("tiny-nvfp4", "2x4")])
 def test_bfloat16(golden, name, mesh):
     assert np.median(errors(golden(name), mesh, "bfloat16", quantized=True)) <= 1.5 * golden(name).drift

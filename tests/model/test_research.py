@@ -103,13 +103,13 @@ def test_gradients_with_kernels_packed_weights_a_quantised_cache_and_padding(cas
     small = {
         "num_hidden_layers": 2,
         "hidden_size": 128,
-        "o_groups": 1,
+        "o_groups": 2,
         "index_topk": 16,
         "compress_ratios": [4, 4],
         "n_routed_experts": 4,
     }  # like layers compile as one
     backend = Backend("pallas", H100, strict=False)
-    model = dsv4jax.load("nano", 2, "float32", True, backend, random_weights=True, config_overrides=small)
+    model = dsv4jax.load("nano", "2x2", "float32", True, backend, random_weights=True, config_overrides=small)
     graph, params, frozen = nnx.split(model, nnx.Param, ...)
     tokens, lengths = case.tokens[:96].reshape(3, 32), np.array([32, 0, 19])
     experts = np.random.default_rng(0).random((3, 32, 2, 4)).argsort()[..., :2]  # fixed, so the loss has no jumps

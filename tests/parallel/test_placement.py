@@ -75,7 +75,7 @@ def test_a_bad_file_names_the_cause(tmp_path, text, message):
 def served(golden, tmp_path_factory):
     shuffled(3, 16, 4, 5, 0).save(file := tmp_path_factory.mktemp("placement") / "start.json")
     options = {"drafter": False, "spare_experts": 2, "placement": file}
-    model = dsv4jax.load(golden("tiny-nvfp4").folder, 4, "float32", False, "xla", **options)
+    model = dsv4jax.load(golden("tiny-nvfp4").folder, "2x2", "float32", False, "xla", **options)
     engine = dsv4jax.Engine(model, 4, 256, 8, admission="routing")
     engine.warm_up()
     return model, engine
@@ -123,7 +123,4 @@ def test_a_placement_that_does_not_fit_is_refused(served):
 def test_a_save_puts_the_experts_back_in_order(golden, served, tmp_path):
     dsv4jax.save(served[0], tmp_path, "safetensors")
     saved, released = (safetensors.read_headers(folder) for folder in (tmp_path, golden("tiny-nvfp4").folder))
-    experts = [name for name in saved if ".experts." in name]
-    assert len(experts) == 3 * 16 * 9 and all(
-        saved[n].read().tobytes() == released[n].read().tobytes() for n in experts
-    )
+    assert len(saved) > 3 * 16 * 9 and all(saved[n].read().tobytes() == released[n].read().tobytes() for n in saved)
