@@ -80,6 +80,8 @@ def load(
     )
     if weight_format is not None:
         weights = Requantized(weights, stacks(setup.config), weight_format, setup.dtype)
+    if spare_experts > (elsewhere := setup.config.n_routed_experts - setup.exchange.places):
+        raise ValueError(f"spare_experts is {spare_experts}, and the other devices have only {elsewhere} experts")
     if placement or spare_experts:
         sizes = setup.config.num_hidden_layers, setup.config.n_routed_experts, setup.mesh.size
         placement = (placement or Placement.in_order(*sizes)).widened(setup.exchange.places + spare_experts)

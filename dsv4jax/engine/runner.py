@@ -89,7 +89,7 @@ class DeviceRunner:
         self.run.compile_all(self._programs, progress, cache_dir)
         self._warm_up_steps()
         if self.run.model.setup.mesh.size > 1:
-            self.run.place(0, self.run.model.ffn.placement.experts[0])
+            self.run.model.ffn.compile_place()
 
     def bucket(self, tokens: int) -> int:
         return self.buckets[bisect.bisect_left(self.buckets, tokens)]

@@ -40,11 +40,15 @@ class MoE(nnx.Module):
     def place(self, layer: int, experts: Int[np.ndarray, "devices places"]) -> None:
         """Rearranges one layer's experts in place, so the arrays that held them become invalid."""
         routes = np.array(self.routes[...])
-        move = functools.partial(relocate.rearrange, layer=layer, wanted=routes[layer, experts.ravel(), 0])
+        how = layer, routes[layer, experts.ravel(), 0], self.setup.mesh
         for linear in (self.w13, self.w2):
-            linear.weight.set_value(jax.tree.map(functools.partial(move, mesh=self.setup.mesh), linear.stack))
+            linear.weight.set_value(jax.tree.map(lambda leaf: relocate.rearrange(leaf, *how), linear.stack))
         routes[layer] = Placement(experts[None]).routes()[0]
         self.routes.set_value(self._everywhere(routes))
+
+    def compile_place(self) -> None:
+        for leaf in jax.tree.leaves((self.w13.stack, self.w2.stack)):
+            relocate.rearrange.lower(leaf, 0, np.zeros(leaf.shape[1], np.int32), self.setup.mesh).compile()
 
     def places_of(self, experts: Int32[Array, "*layers tokens k"], layer: Layer) -> Int32[Array, "*layers tokens k"]:
         """Where each choice is computed. Tokens take an expert's copies in turn."""

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from unittest import mock
 
 import jax
 import numpy as np
@@ -97,7 +98,7 @@ def test_experts_move_amid_requests_with_no_compilation(served):
     prompts, params = [[5 + i] * 6 for i in range(6)], dsv4jax.SamplingParams(8, seed=0, ignore_eos=True, logprobs=0)
     expected, results, moves = engine.generate(prompts, params), [], 0
     thread = threading.Thread(target=lambda: results.extend(engine.generate(prompts, params)))
-    with jax.no_tracing():
+    with mock.patch("jax._src.compiler.backend_compile_and_load", side_effect=AssertionError("compiled")):
         thread.start()
         while thread.is_alive():
             engine.place_experts(placement := shuffled(3, 16, 4, 6, moves := moves + 1))
