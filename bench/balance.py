@@ -20,7 +20,7 @@ from dsv4jax.engine.scheduler import Scheduler
 from dsv4jax.parallel.balance import ROWS_PER_READ, plan_placement
 from dsv4jax.parallel.placement import ROUTES, Placement
 
-_OUTPUT = flags.DEFINE_string("output", str(Path(__file__).parent / "results/balance.json"), "Where to write.")
+_FOLDER = flags.DEFINE_string("results", str(Path(__file__).parent / "results"), "The folder for balance.json.")
 
 LAYERS, EXPERTS, K, DEVICES, DOMAINS, BATCH = 8, 256, 6, 8, 6, 80
 _WORDS, _PROMPT = 512, 64  # tokens in each domain's own vocabulary, and in a prompt
@@ -134,7 +134,7 @@ def main(_: list[str]) -> None:
     tables = {"rows": rows, "variations": variations, "admission": admission_rows(clustered)}
     print(*(row for table in tables.values() for row in table), sep="\n")
     results = {"device": "none", "versions": {"numpy": np.__version__}, "command": "python -m bench.balance"}
-    Path(_OUTPUT.value).write_text(json.dumps(results | tables, indent=1) + "\n")
+    Path(_FOLDER.value, "balance.json").write_text(json.dumps(results | tables, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from typing import Any
 
 from absl import app
 
-from bench.step import RANKS, parse
+from bench.step_cases import RANKS, parse
 from dsv4jax.config import FLASH
 from dsv4jax.cost import GPUS, CostModel
 

@@ -11,8 +11,8 @@ import numpy as np
 from absl import app, flags
 
 from bench import step
+from bench.step_cases import CONFIGS, CONTEXT, RANKS
 from bench.timing import Row, write_results
-from dsv4jax.config import FLASH
 from dsv4jax.diagnosis import trace
 from dsv4jax.diagnosis.rank import one_rank
 from dsv4jax.diagnosis.workload import Workload, fill_cache
@@ -21,23 +21,12 @@ from dsv4jax.engine.runner import DeviceRunner
 from dsv4jax.engine.sizing import plan_limits
 
 ROUNDS = flags.DEFINE_list("rounds", "mtp3/C=8,mtp0/C=8,dspark5/C=8", "The drafter, its drafts, and the requests.")
-_MTP = dataclasses.replace(FLASH, num_nextn_predict_layers=1)
-CONFIGS = {
-    "mtp": _MTP,
-    "dspark": dataclasses.replace(
-        _MTP,
-        dspark_block_size=5,
-        dspark_noise_token_id=128799,
-        dspark_target_layer_ids=(40, 41, 42),
-        dspark_markov_rank=256,
-    ),
-}
 
 
 def parse(case: str) -> tuple[str, int, int]:
     if not (match := re.fullmatch(r"(mtp|dspark)(\d)/C=(\d+)", case)):
         raise app.UsageError(f"{case} is not a round; they look like mtp3/C=8")
-    return match[1], int(match[2]), -(-int(match[3]) // step.RANKS)
+    return match[1], int(match[2]), -(-int(match[3]) // RANKS)
 
 
 def break_even(drafts: int, slowdown: float) -> float | None:
@@ -49,10 +38,10 @@ def break_even(drafts: int, slowdown: float) -> float | None:
 
 def measure(case: str, runner: DraftingRunner, plain_seconds: float) -> Row:
     (_, drafts, requests), costs = parse(case), step.costs_of(runner)
-    work = Workload(runner, requests, step.CONTEXT, drafts=drafts)
+    work = Workload(runner, requests, CONTEXT, drafts=drafts)
     work.run(1)
     seconds, touched, kernels = work.seconds(), work.experts_touched(), trace.trace(lambda: work.run(2))
-    floor = costs.floor(*costs.round(requests, step.CONTEXT, drafts, touched=touched).values())
+    floor = costs.floor(*costs.round(requests, CONTEXT, drafts, touched=touched).values())
     print(f"{case}: {seconds * 1e3:.2f} ms, {seconds / floor:.2f} x its floor; plain {plain_seconds * 1e3:.2f} ms")
     return {
         "case": case,
@@ -69,11 +58,11 @@ def measure(case: str, runner: DraftingRunner, plain_seconds: float) -> Row:
 
 def run(case: str) -> Row:
     drafter, drafts, requests = parse(case)
-    model = one_rank(CONFIGS[drafter], step.RANKS, step.BACKEND.value)
+    model = one_rank(CONFIGS[drafter], RANKS, step.BACKEND.value)
     limits = plan_limits(model.setup, 128, None, 128, 2**20, max(drafts, 1))
     fill_cache(plain := DeviceRunner(model, dataclasses.replace(limits, draft_tokens=0)))
     fill_cache(drafting := DraftingRunner(model, limits))
-    return measure(case, drafting, Workload(plain, requests, step.CONTEXT).seconds())
+    return measure(case, drafting, Workload(plain, requests, CONTEXT).seconds())
 
 
 def main(_: list[str]) -> None:

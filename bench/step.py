@@ -2,11 +2,11 @@
 
 import json
 import logging
-import re
 from pathlib import Path
 
 from absl import app, flags
 
+from bench.step_cases import ALL, FITTED, RANKS, parse
 from bench.timing import RESULTS, Row, write_results
 from dsv4jax import cost
 from dsv4jax.config import FLASH
@@ -16,23 +16,10 @@ from dsv4jax.diagnosis.workload import HEADROOM, Workload, fill_cache
 from dsv4jax.engine.runner import DeviceRunner
 from dsv4jax.engine.sizing import plan_limits
 
-RANKS, CONTEXT, LONG_CONTEXT = 8, 8192, 2**20 - 512
-ALL = [*(f"decode/C={c}" for c in (8, 32, 80, 256, 1024)), "decode/C=8/context=1M", "prefill/T=4096"]
-FITTED = ["decode/C=8", "decode/C=80", "decode/C=1024", "prefill/T=4096"]  # the cost model is fitted to these alone
-
 CASES = flags.DEFINE_list("cases", ALL, "C counts the requests on a node of eight GPUs.")
 BACKEND = flags.DEFINE_enum("backend", "pallas", ["pallas", "triton", "xla"], "Cases on others get it as a suffix.")
 OVERRIDES = flags.DEFINE_string("config_overrides", "{}", "JSON: fields of Flash's config to replace.")
 FOLDER = flags.DEFINE_string("results", str(RESULTS), "The folder for the results.")
-
-
-def parse(case: str) -> tuple[int, int, int]:
-    """Requests on this rank, their context, and the tokens of each in a step."""
-    if match := re.fullmatch(r"decode/C=(\d+)(/context=1M)?", case):
-        return -(-int(match[1]) // RANKS), LONG_CONTEXT if match[2] else CONTEXT, 1
-    if match := re.fullmatch(r"prefill/T=(\d+)", case):
-        return 1, max(CONTEXT - int(match[1]), 0), int(match[1])
-    raise app.UsageError(f"{case} is not a case; they look like {', '.join(ALL)}")
 
 
 def costs_of(runner: DeviceRunner) -> cost.CostModel:

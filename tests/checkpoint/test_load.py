@@ -176,7 +176,7 @@ def test_another_architecture_is_refused(folder, no_reads, changes, message):
     ("options", "message"),
     [
         ({"mesh": 3}, r"3 devices do not divide 4 experts; these counts do: \[1, 2, 4\]"),
-        ({"mesh": "1x4"}, "a tensor axis of 4 does not divide the heads and vocabulary; these do: 4x1"),
+        ({"mesh": "1x4", "config_overrides": {"o_groups": 2}}, "a tensor axis of 4 .* these do: 4x1, 2x2"),
         ({"mesh": "2x"}, "as in 2x4"),
         ({"spare_experts": 1}, "other devices have only 0 experts"),
         ({"mesh": 16}, "needs 16 devices"),

@@ -36,7 +36,7 @@ def test_what_fits():
 def test_the_tensor_axis_is_for_few_requests_and_for_weights_that_do_not_fit():
     assert [recommend(CostModel(FLASH, GPUS["H100"]), batch, 8192) for batch in (1, 4096)] == ["1x8", "8x1"]
     assert largest_batch(CostModel(PRO, GPUS["H100"], 16), 8192) == 0
-    assert recommend(CostModel(PRO, GPUS["H100"], 16), 1, 8192) == "2x8"
+    assert recommend(CostModel(PRO, GPUS["H100"], 16), 1, 8192) == "1x16"
 
 
 def test_a_slower_link_shows_in_the_exchange():

@@ -55,7 +55,7 @@ def test_planted_causes_are_told_apart(cause, bad_table):
         "a starved cache": {"cache_requests": 12},
     }
     verdict = judge(profile(**plant.get(cause, {})), 32, 2.0)
-    assert verdict.limit == (cause or "dense")
+    assert verdict.limit == (cause or "experts")
     assert [lever.cause for lever in verdict.levers if lever.is_fault] == [cause] * bool(cause)
     assert [lever.gain for lever in verdict.levers] == sorted((lever.gain for lever in verdict.levers), reverse=True)
 

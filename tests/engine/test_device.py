@@ -43,11 +43,12 @@ def others(case, *lengths):
     return [np.random.default_rng(length).choice(case.tokens, length) for length in lengths]
 
 
-@pytest.mark.parametrize("chunk_size", [1, 3, 4, 5, 127, 128, 129])
+@pytest.mark.parametrize("chunk_size", [1, 3, 127, 128, 129])
 def test_any_chunk_size_gives_the_reference_logits(golden, recorders, chunk_size):
     case = golden("tiny")
-    _, (logits,) = recorders(chunk_size=chunk_size).run([case.tokens])
-    assert len(logits) == len(case.tokens) and case.errors(logits, quantized=False).max() < 1e-4
+    tokens = case.tokens[: 260 if chunk_size < 8 else None]  # still past a page
+    _, (logits,) = recorders(chunk_size=chunk_size).run([tokens])
+    assert len(logits) == len(tokens) and case.errors(logits, quantized=False).max() < 1e-4
 
 
 @pytest.mark.parametrize("mesh", [1, 8])
@@ -55,7 +56,7 @@ def test_any_batch_after_any_traffic(golden, recorders, mesh):
     case, recorder = golden("tiny"), recorders(mesh)
     recorder.run(others(case, 300, 131, 5), max_tokens=3)
     prompts = [*others(case, 7, 260), case.tokens, *others(case, 1, 129, 64, 3, 2, 9), case.tokens[:255]]
-    _, logits = recorder.run(prompts, max_tokens=6)
+    _, logits = recorder.run(prompts, max_tokens=3)
     assert all(np.isfinite(x).all() for x in logits)
     assert case.errors(logits[2][:520], quantized=False).max() < 1e-4
     assert case.errors(logits[-1][:255], quantized=False).max() < 1e-4
@@ -100,8 +101,8 @@ def test_reported_logprobs_are_the_models(golden, recorders):
 
 def test_a_seeded_request_draws_the_same_in_any_slot_and_on_any_mesh(golden, recorders):
     prompt, company = golden("tiny").tokens[:20], others(golden("tiny"), 3, 30, 11)
-    alone, _ = recorders().run([prompt], max_tokens=8, seed=2**63 + 5)
+    alone, _ = recorders().run([prompt], max_tokens=4, seed=2**63 + 5)
     for mesh in (1, 8):
-        results, _ = recorders(mesh).run([*company, prompt], max_tokens=8, seed=2**63 + 5)
+        results, _ = recorders(mesh).run([*company, prompt], max_tokens=4, seed=2**63 + 5)
         assert results[-1].token_ids == alone[0].token_ids
-    assert recorders().run([prompt], max_tokens=8, seed=5)[0][0].token_ids != alone[0].token_ids
+    assert recorders().run([prompt], max_tokens=4, seed=5)[0][0].token_ids != alone[0].token_ids

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bench.speculation import CONFIGS
+from bench.step_cases import CONFIGS
 from dsv4jax.cache.cache import Capacity
 from dsv4jax.checkpoint.assemble import assemble
 from dsv4jax.checkpoint.layout import stacks

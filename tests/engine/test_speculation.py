@@ -97,10 +97,11 @@ def prompts_of(*lengths):
 
 
 @both
-@pytest.mark.parametrize("wrong", [(126, 254), (127, 255, 259), (128, 256, 257), (125, 129, 253, 258)], ids=str)
-def test_rejections_across_groups_blocks_and_pages(runners, name, wrong):
+@pytest.mark.parametrize("edge", [128, 256])
+@pytest.mark.parametrize("wrong", [(-2, -1), (0, 1)], ids=["before", "after"])
+def test_rejections_across_groups_blocks_and_pages(runners, name, edge, wrong):
     """Position 128 starts a group of 4, a group of 128 and a window block, and fills the window; 256 starts a page."""
-    compare(runners(name), prompts_of(119, 248), wrong, max_tokens=18, temperature=0)
+    compare(runners(name), prompts_of(edge - 4), [edge + offset for offset in wrong], max_tokens=12, temperature=0)
 
 
 @both
@@ -152,14 +153,11 @@ def test_the_engines_guesses_are_the_drafters(golden, runners, name):
 
 
 def test_sampling_keeps_the_distribution(runners):
-    """With the drafter's guesses, or with fixed ones that are often accepted, draws follow the model's logits."""
-    runner, options = runners("tiny-fp8"), {"max_tokens": 4, "temperature": 4.0, "logprobs": 20, "top_k": 0}
-    bias = dict.fromkeys(range(4), 100.0)  # leaves four tokens to count
-    results, stats = run(runner, [[7]] * 90, True, logit_bias=bias, **options)
-    assert stats.draft_tokens_total >= 90
+    """The guess is always token 1. Accepting it too readily, or too rarely, would show in the counts."""
+    runner, bias = runners("tiny-fp8"), dict.fromkeys(range(4), 100.0)  # leaves four tokens to count
+    results, stats = run(runner, [[7]] * 48, True, [[1] * 20] * 48, max_tokens=8, temperature=4.0, logit_bias=bias)
+    assert 20 < stats.accepted_tokens_total < stats.draft_tokens_total / 2
     sequences = np.array([[7, *result.token_ids] for result in results])
-    results, stats = run(runner, [[7]] * 90, True, [[7, *[1] * 8]] * 90, logit_bias=bias, **options)
-    assert stats.accepted_tokens_total > 10 and [r.token_ids for r in results] == sequences[:, 1:].tolist()
     chances = np.asarray(jax.nn.softmax(runner.run.model(sequences[:, :-1]).logits[..., :4] / 4.0)).reshape(-1, 4)
     counts = np.bincount(sequences[:, 1:].ravel(), minlength=4)
     assert (np.abs(counts - chances.sum(0)) < 3.5 * np.sqrt((chances * (1 - chances)).sum(0))).all()

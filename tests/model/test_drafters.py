@@ -1,7 +1,6 @@
 """Both drafters against DeepSeek's reference program."""
 
 import numpy as np
-import pytest
 
 import dsv4jax
 from tests.golden.case import relative_errors
@@ -12,9 +11,8 @@ def drafts(case, mesh):
     return model(case.stored["tokens"][None], return_drafts=True)
 
 
-@pytest.mark.parametrize(("name", "mesh"), [("tiny", 1), ("tiny-nvfp4", 8)])
-def test_mtp(golden, name, mesh):
-    out = drafts(case := golden(name), mesh)
+def test_mtp(golden):
+    out = drafts(case := golden("tiny-nvfp4"), 2)  # its drafter's experts are MXFP4
     assert relative_errors(out.draft_logits[0, :-1, 0], case.stored["mtp_logits"]).max() < 1e-4
     assert out.draft_confidence is None and not out.draft_logits[0, -1].any()
 

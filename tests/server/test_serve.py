@@ -105,7 +105,7 @@ def test_drafts_stop_at_a_stop_string_and_respect_a_grammar(nano):
 
 
 def test_it_drafts_rebalances_compiles_nothing_and_drains(nano):
-    nano.chat(messages=user("Hello " * 600), max_tokens=1)
+    """The tests above have sent enough tokens to plan a placement from."""
     chunks = nano.chat(messages=user("Who are you?"), stream=True)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == IDENTITY
     wait_until((nano.folder / "placement.json").exists)
