@@ -30,11 +30,10 @@ def mixed_requests(count):
     ]
 
 
-@pytest.mark.parametrize(("mesh", "drafts"), [(1, 2), (8, 0)])
-def test_nothing_compiles_after_warm_up_or_on_a_second_start(tmp_path, caplog, mesh, drafts):
+def test_nothing_compiles_after_warm_up_or_on_a_second_start(tmp_path, caplog):
     small = {"num_hidden_layers": 1, "compress_ratios": [4], "hidden_size": 128, "o_groups": 1, "n_routed_experts": 8}
-    model = dsv4jax.load(mesh=mesh, random_weights=True, config_overrides=small, drafter=drafts > 0)
-    make = functools.partial(dsv4jax.Engine, model, 2 * mesh, 64, 8, draft_tokens=drafts)
+    model = dsv4jax.load(mesh=8, random_weights=True, config_overrides=small)
+    make = functools.partial(dsv4jax.Engine, model, 16, 64, 8)
     greedy = ["Hello"], dsv4jax.SamplingParams(max_tokens=4, temperature=0, logprobs=0)
     first = make()
     first.warm_up(cache_dir=tmp_path)

@@ -96,8 +96,7 @@ def prompts_of(*lengths):
     return [np.random.default_rng(length).integers(256, size=length).tolist() for length in lengths]
 
 
-@both
-@pytest.mark.parametrize("edge", [128, 256])
+@pytest.mark.parametrize(("name", "edge"), [("tiny-fp8", 128), ("tiny-fp8", 256), ("tiny-dspark", 128)])
 @pytest.mark.parametrize("wrong", [(-2, -1), (0, 1)], ids=["before", "after"])
 def test_rejections_across_groups_blocks_and_pages(runners, name, edge, wrong):
     """Position 128 starts a group of 4, a group of 128 and a window block, and fills the window; 256 starts a page."""

@@ -6,7 +6,7 @@ import pytest
 import dsv4jax
 
 CASES = [(name, mesh) for name in ("tiny", "tiny-nvfp4", "tiny-fp8", "tiny-dspark") for mesh in (1, 8)]
-# The loose bounds take each case on one mesh: sharding is what the sharp test shows.
+# The loose bounds take a sample: formats and sharding are what the sharp test shows.
 
 
 def errors(case, mesh, dtype, quantized):
@@ -21,11 +21,11 @@ def test_float32(golden, name, mesh):
     assert errors(golden(name), mesh, "float32", quantized=False).max() < 1e-4
 
 
-@pytest.mark.parametrize(("name", "mesh"), [("tiny", 1), ("tiny-nvfp4", 1), ("tiny-fp8", 8), ("tiny-dspark", 1)])
+@pytest.mark.parametrize(("name", "mesh"), [("tiny", 1), ("tiny-fp8", 8)])
 def test_float32_with_the_quantised_cache(golden, name, mesh):
     assert np.median(errors(golden(name), mesh, "float32", quantized=True)) < golden(name).drift / 2
 
 
-@pytest.mark.parametrize(("name", "mesh"), [("tiny", 1), ("tiny-nvfp4", "2x4"), ("tiny-fp8", 1), ("tiny-dspark", 8)])
+@pytest.mark.parametrize(("name", "mesh"), [("tiny", 1), ("tiny-nvfp4", "2x4"), ("tiny-fp8", 1)])
 def test_bfloat16(golden, name, mesh):
     assert np.median(errors(golden(name), mesh, "bfloat16", quantized=True)) <= 1.5 * golden(name).drift
