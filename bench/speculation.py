@@ -4,7 +4,10 @@ It runs the plain step beside each. Random weights say nothing about acceptance,
 """
 
 import dataclasses
+import gc
+import itertools
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -56,18 +59,20 @@ def measure(case: str, runner: DraftingRunner, plain_seconds: float) -> Row:
     }
 
 
-def run(case: str) -> Row:
-    drafter, drafts, requests = parse(case)
+def run(drafter: str, cases: list[str]) -> Iterator[Row]:
     model = one_rank(CONFIGS[drafter], RANKS, step.BACKEND.value)
-    limits = plan_limits(model.setup, 128, None, 128, 2**20, max(drafts, 1))
+    limits = plan_limits(model.setup, 128, None, 128, 2**18, max(1, *(parse(case)[1] for case in cases)))
     fill_cache(plain := DeviceRunner(model, dataclasses.replace(limits, draft_tokens=0)))
     fill_cache(drafting := DraftingRunner(model, limits))
-    return measure(case, drafting, Workload(plain, requests, CONTEXT).seconds())
+    for case in cases:
+        yield measure(case, drafting, Workload(plain, parse(case)[2], CONTEXT).seconds())
 
 
 def main(_: list[str]) -> None:
-    for case in ROUNDS.value:
-        write_results("speculation", [run(case)], folder=Path(step.FOLDER.value), merge=True)
+    for drafter, cases in itertools.groupby(ROUNDS.value, lambda case: parse(case)[0]):
+        gc.collect()  # a GPU may not hold the last model beside the next
+        for row in run(drafter, list(cases)):
+            write_results("speculation", [row], folder=Path(step.FOLDER.value), merge=True)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from dsv4jax.engine.sizing import plan_limits
 
 CASES = flags.DEFINE_list("cases", ALL, "C counts the requests on a node of eight GPUs.")
 BACKEND = flags.DEFINE_enum("backend", "pallas", ["pallas", "triton", "xla"], "Cases on others get it as a suffix.")
+TENSOR = flags.DEFINE_enum("tensor", "1", list("1248"), "The tensor axis. With 8, the cases get the suffix /1x8.")
 OVERRIDES = flags.DEFINE_string("config_overrides", "{}", "JSON: fields of Flash's config to replace.")
 FOLDER = flags.DEFINE_string("results", str(RESULTS), "The folder for the results.")
 
@@ -26,11 +27,13 @@ def costs_of(runner: DeviceRunner) -> cost.CostModel:
     """Floors are an H100's on a device that the cost model does not know."""
     setup = runner.run.model.setup
     hardware = cost.find_hardware(setup.mesh.devices.flat[0].device_kind) or cost.GPUS["H100"]
-    return cost.CostModel(setup.config, hardware, RANKS, exchanges=False)
+    return cost.CostModel(setup.config, hardware, RANKS, exchanges=False, tensor=setup.exchange.tensor)
 
 
 def measure(case: str, runner: DeviceRunner) -> Row:
-    (requests, context, tokens), costs, backend = parse(case), costs_of(runner), runner.run.model.setup.backend.name
+    costs, backend = costs_of(runner), runner.run.model.setup.backend.name
+    requests, context, tokens = parse(case, costs.tensor)
+    case += f"/{costs.groups}x{costs.tensor}" * (costs.tensor > 1) + f"/{backend}" * (backend != "pallas")
     work = Workload(runner, requests, context, tokens)
     seconds, touched, kernels = work.seconds(), work.experts_touched(), trace.trace(lambda: work.run(2))
     floor = costs.floor(*costs.step(requests, context, tokens, touched=touched).values())
@@ -39,7 +42,7 @@ def measure(case: str, runner: DeviceRunner) -> Row:
         f" {requests * tokens / seconds:6.0f} tokens/s, {touched:4.1f} experts a layer, {len(kernels) // 2} kernels"
     )
     return {
-        "case": case if backend == "pallas" else f"{case}/{backend}",
+        "case": case,
         "us": round(seconds * 1e6, 1),
         "floor_us": round(floor * 1e6, 1),
         "held_out": case not in FITTED,
@@ -52,8 +55,8 @@ def measure(case: str, runner: DeviceRunner) -> Row:
 
 def main(_: list[str]) -> None:
     logging.getLogger("jax").setLevel(logging.WARNING)
-    shapes = [parse(case) for case in CASES.value]
-    model = one_rank(FLASH.override(json.loads(OVERRIDES.value)), RANKS, BACKEND.value)
+    shapes = [parse(case, int(TENSOR.value)) for case in CASES.value]
+    model = one_rank(FLASH.override(json.loads(OVERRIDES.value)), RANKS, BACKEND.value, int(TENSOR.value))
     cached = max(requests * (context + tokens + HEADROOM + 256) for requests, context, tokens in shapes)
     slots, chunk = max(128, *(shape[0] for shape in shapes)), max(shape[0] * shape[2] for shape in shapes)
     runner = DeviceRunner(model, plan_limits(model.setup, slots, None, max(chunk, slots), cached))

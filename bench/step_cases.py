@@ -24,10 +24,10 @@ CONFIGS = {
 }
 
 
-def parse(case: str) -> tuple[int, int, int]:
+def parse(case: str, tensor: int = 1) -> tuple[int, int, int]:
     """Requests on this rank, their context, and the tokens of each in a step."""
     if match := re.fullmatch(r"decode/C=(\d+)(/context=1M)?", case):
-        return -(-int(match[1]) // RANKS), LONG_CONTEXT if match[2] else CONTEXT, 1
+        return -(-int(match[1]) // (RANKS // tensor)), LONG_CONTEXT if match[2] else CONTEXT, 1
     if match := re.fullmatch(r"prefill/T=(\d+)", case):
         return 1, max(CONTEXT - int(match[1]), 0), int(match[1])
     raise app.UsageError(f"{case} is not a case; they look like {', '.join(ALL)}")

@@ -4,12 +4,10 @@ python -m checkpoints.train --output /tmp/nano
 """
 
 import dataclasses
-import itertools
 import multiprocessing
 import os
 import re
 import sys
-import time
 from pathlib import Path
 
 import jax
@@ -29,8 +27,7 @@ from dsv4jax.checkpoint.folder import refuse_taken
 from dsv4jax.model.model import Model
 
 _OUTPUT = flags.DEFINE_string("output", None, "A folder that is new or empty, for `nano` and `bf16`.", required=True)
-_MINUTES = flags.DEFINE_float("minutes", 3, "How long to train, compilation aside.", lower_bound=0.01)
-_STEPS = flags.DEFINE_integer("steps", None, "Train this many steps instead.", lower_bound=1)
+_STEPS = flags.DEFINE_integer("steps", 3000, "How many steps to train for.", lower_bound=1)
 _BATCH_SIZE = flags.DEFINE_integer("batch_size", 16, "Rows in a step.", lower_bound=1)
 _ROWS = flags.DEFINE_integer("rows", 65536, "Rows of data to generate.", lower_bound=1)
 _LEARNING_RATE = flags.DEFINE_float("learning_rate", 4e-3, "At its peak.", lower_bound=0)
@@ -108,12 +105,13 @@ def _generate(tokenizer: Tokenizer, count: int) -> text.Rows:
 
 def _train(nano: Model, rows: text.Rows) -> Model:
     rng = np.random.default_rng(_SEED.value)
-    params, done, started = nnx.state(nano, nnx.Param), 0.0, 0.0
+    params, steps = nnx.state(nano, nnx.Param), _STEPS.value
     moments = jax.jit(_optimizer(params).init)(jax.tree.leaves(params))
     recent: list[dict[str, jax.Array]] = []
-    for step in itertools.count(1):
+    for step in range(1, steps + 1):
+        done = (step - 1) / steps
         # Warm up, hold, and fall to zero over the last 30%.
-        rate = _LEARNING_RATE.value * min(step / min(100, _STEPS.value or 100), 1, (1 - done) / 0.3)
+        rate = _LEARNING_RATE.value * min(step / min(100, steps), 1, (1 - done) / 0.3)
         picked = rng.integers(len(rows.tokens), size=_BATCH_SIZE.value)
         batch = text.Rows(*(array[picked] for array in rows))
         nano, moments, losses = _step(nano, moments, batch, rate, done >= _SELECT_FROM.value)
@@ -121,14 +119,10 @@ def _train(nano: Model, rows: text.Rows) -> Model:
         # Reading an older step's loss leaves the device a step to work on.
         if not np.isfinite(float(recent[-2:][0]["next"])):
             raise ValueError(f"the loss is not finite at step {step}; lower --learning_rate")
-        started = started or time.monotonic()
-        done = step / _STEPS.value if _STEPS.value else (time.monotonic() - started) / (60 * _MINUTES.value)
-        if step <= 3 or step % 50 == 0 or done >= 1:
+        if step in (1, steps) or step % 50 == 0:
             means = jax.tree.map(lambda *values: np.mean(values), *jax.device_get(recent))
-            print(f"step {step}, {done:.0%}:", *(f"{name} {loss:.4f}" for name, loss in means.items()), flush=True)
+            print(f"step {step} of {steps}:", *(f"{name} {loss:.4f}" for name, loss in means.items()), flush=True)
             recent.clear()
-        if done >= 1:
-            break
     return nano
 
 
@@ -145,10 +139,10 @@ def _check_export(folder: Path, rows: text.Rows) -> None:
     """Runs the longest conversation that starts a row through the library and through the recipe's own pass."""
     size = sum(file.stat().st_size for file in folder.iterdir())
     length = int((rows.positions == np.arange(LENGTH)).sum(1).max())
-    ids = rows.tokens[rows.positions[:, length - 1].argmax(), None, :length]
+    ids = rows.tokens[rows.positions[:, length - 1].argmax(), None]
     model = dsv4jax.load(folder, dtype="float32", quantize_cache=False, backend="xla", weight_format="dense")
     with jax.default_matmul_precision("highest"):
-        expected, got = model(ids).logits[0], jax.jit(logits_of)(model, ids)
+        expected, got = model(ids[:, :length]).logits[0], jax.jit(logits_of)(model, ids)[:length]
     error = float(jnp.median(jnp.linalg.norm(got - expected, axis=1) / jnp.linalg.norm(expected, axis=1)))
     print(f"{folder}: {size / 1e6:.2f} MB. On {length} tokens, the two passes differ by a median of {error:.1e}")
     if size > MAX_BYTES or not error < 1e-4:

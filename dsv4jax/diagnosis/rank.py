@@ -1,6 +1,7 @@
 """One rank of a node, alone on one device: it holds its share of the experts, with random weights."""
 
 import dataclasses
+import functools
 
 import jax
 
@@ -11,7 +12,7 @@ from dsv4jax.checkpoint.seeded import SeededWeights
 from dsv4jax.config import Config
 from dsv4jax.model.model import Model
 from dsv4jax.parallel.exchange import Exchange
-from dsv4jax.parallel.mesh import check_divides
+from dsv4jax.parallel.mesh import TENSOR, check_divides, weight_spec
 from pallas_kernels.backend import Backend
 
 
@@ -22,10 +23,27 @@ class NoNetwork(Exchange):
     def swap(self, parcels: jax.Array) -> jax.Array:
         return jax.lax.optimization_barrier(parcels)
 
+    def add_up(self, part: jax.Array) -> jax.Array:
+        return jax.lax.optimization_barrier(part) if self.tensor > 1 else part
 
-def one_rank(config: Config, ranks: int, backend: str | Backend = "auto") -> Model:
-    check_divides(config, ranks)
+    def join(self, columns: jax.Array) -> jax.Array:
+        return jax.numpy.tile(columns, self.tensor)
+
+
+def one_rank(config: Config, ranks: int, backend: str | Backend = "auto", tensor: int = 1) -> Model:
+    check_divides(config, ranks // tensor, tensor)
     held = config.n_routed_experts // ranks
-    setup = dataclasses.replace(make_setup(config, 1, "bfloat16", True, backend), exchange=NoNetwork(ranks, held))
+    setup = make_setup(config, 1, "bfloat16", True, backend)
+    setup = dataclasses.replace(setup, exchange=NoNetwork(ranks, held, tensor))
     local = [dataclasses.replace(stack, experts=held) if stack.experts else stack for stack in stacks(config)]
-    return Model(setup, assemble(local, SeededWeights(config.n_routed_experts, setup.dtype), setup.mesh, setup.dtype))
+    weights = assemble(local, SeededWeights(config.n_routed_experts, setup.dtype), setup.mesh, setup.dtype)
+    if tensor > 1:
+        weights = {path: jax.tree.map(functools.partial(_first_part, path, tensor), w) for path, w in weights.items()}
+    return Model(setup, weights)
+
+
+def _first_part(path: str, tensor: int, array: jax.Array) -> jax.Array:
+    if TENSOR not in (spec := tuple(weight_spec(path, array.ndim))):
+        return array
+    axis = spec.index(TENSOR)
+    return jax.lax.slice_in_dim(array, 0, array.shape[axis] // tensor, axis=axis)

@@ -117,5 +117,5 @@ class Workload:
         rows = np.diff(counts, axis=0)[..., : setup.config.n_routed_experts]
         rows = rows.reshape(*rows.shape[:2], setup.exchange.devices, -1)
         if setup.exchange.devices > setup.mesh.size:  # a rank that runs alone computes its peers' parcels
-            rows = rows.sum(2, keepdims=True)
+            rows = rows[:, :, :: setup.exchange.tensor].sum(2, keepdims=True)
         return float((rows > 0).sum(3).mean())

@@ -47,7 +47,7 @@ def sparse_attention(
     kernel = backend.pick(
         "sparse_attention",
         pallas=obstacle or _pallas_obstacle(q.shape[2], rotary),
-        triton=obstacle or _triton_obstacle(q.shape[2], rotary),
+        triton=obstacle or _triton_obstacle(q.shape[2], rotary, window.pool.packed),
     )
     if kernel == "xla":
         return reference.attend(q, key_sets, sinks, rotation, eps=eps)
@@ -63,16 +63,16 @@ def sparse_attention(
         schedule = _deal(compressed.counts if compressed else jnp.zeros(tokens, jnp.int32), shape, config, workers)
     elif schedule.made_for != (made_for := (tokens, shape.window, config.key_block, workers)):
         raise ValueError(f"the schedule's (tokens, window, key block, workers) are {schedule.made_for}, not {made_for}")
-    shares, sinks = schedule and schedule.shares, sinks.astype(jnp.float32)
+    sinks = sinks.astype(jnp.float32)
     if kernel == "triton":
-        out, *parts = triton.attend(q, window, compressed, sinks, rotation, shares, config=config, gpu=gpu, eps=eps)
+        out, *parts = triton.attend(q, window, compressed, sinks, rotation, schedule, config=config, gpu=gpu, eps=eps)
     else:
         from pallas_kernels.attention import hopper
 
         padding = (0, -heads % hopper.HEADS)
         q, sinks = jnp.pad(q, ((0, 0), padding, (0, 0))), jnp.pad(sinks, ((0, 0), padding))
         workers = workers if schedule else min(workers, tokens)
-        out, *parts = hopper.attend(q, window, compressed, sinks, rotation, shares, workers=workers, eps=eps)
+        out, *parts = hopper.attend(q, window, compressed, sinks, rotation, schedule, workers=workers, eps=eps)
     if schedule is not None:
         out = triton.merge(out, *parts, schedule.merges, gpu=gpu)
     return out[:, :heads]
@@ -115,7 +115,8 @@ def _kernel(backend: Backend, width: int, rotary: int) -> Kernel:
 
 
 def _deal(counts: Array, shape: Shape, config: AttentionConfig, workers: int) -> Schedule:
-    return deal(counts, window=shape.window, key_block=config.key_block, workers=workers, splits=config.splits)
+    sizes = {"window": shape.window, "key_block": config.key_block, "workers": workers, "splits": config.splits}
+    return deal(counts, **sizes, whole=shape.in_full_waves(workers))
 
 
 def _plan(
@@ -152,8 +153,9 @@ def _gpu_obstacle(q: jax.Array, key_sets: tuple[Keys, ...], rotation: Rotation |
     rotary = key_sets[0].pool.rotary
     if q.dtype != jnp.bfloat16:
         return f"q is {q.dtype}, not bfloat16"
-    if not all(keys.pool.packed and keys.pool.rotary == rotary for keys in key_sets):
-        return f"the pools are not all packed, with {rotary} rotary channels"
+    kinds = {(keys.pool.data.dtype.name, keys.pool.rotary) for keys in key_sets}
+    if kinds not in ({("uint8", rotary)}, {("bfloat16", rotary)}):
+        return f"the pools' types and rotary channels are {sorted(kinds)}, not one kind that is packed or bfloat16"
     if not len(q) or not key_sets[0].indices.shape[1]:
         return f"the window's indices are {key_sets[0].indices.shape}"
     if rotation is not None and (2 * rotation.shape[2], rotation.dtype) != (rotary, jnp.float32):
@@ -165,7 +167,9 @@ def _pallas_obstacle(width: int, rotary: int) -> str | None:
     return None if (width, rotary) == (512, 64) else f"rows have {width} channels, {rotary} rotary, not 512 and 64"
 
 
-def _triton_obstacle(width: int, rotary: int) -> str | None:
+def _triton_obstacle(width: int, rotary: int, packed: bool) -> str | None:
+    if not packed:
+        return "the pools are not packed"
     if rotary == 64 and width in (128, 256, 512):
         return None
     return f"rows have {width} channels, {rotary} rotary, not 128, 256 or 512 and 64"

@@ -17,13 +17,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, BFloat16, Float32, Int32
+from jaxtyping import Array, BFloat16, Float32
 
 from pallas_kernels.attention import hopper_gather as gather
 from pallas_kernels.attention import hopper_ptx as ptx
 from pallas_kernels.attention.hopper_ptx import BY_HEAD, BY_KEY, SWIZZLED, Ref
 from pallas_kernels.attention.keys import Keys
-from pallas_kernels.attention.schedule import count_tiles
+from pallas_kernels.attention.schedule import Schedule, count_tiles
 from pallas_kernels.rotary import Rotation
 
 HEADS, WIDTH, TILE, SLOTS = 64, 512, 64, 2
@@ -83,10 +83,11 @@ class _Cursor(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Share:
-    """This block's work: a row of `Schedule.shares`, or every `stride`-th token whole."""
+    """This block's work: every `workers`-th token up to `whole`, then its row of `Schedule.shares` if it has one."""
 
     inputs: _Inputs
-    stride: int
+    workers: int
+    whole: int
     first_token: Array
     first_tile: Array
     last_token: Array
@@ -94,11 +95,23 @@ class _Share:
     owner: Array
 
     @classmethod
-    def load(cls, inputs: _Inputs, workers: int) -> "_Share":
-        worker = lax.axis_index("worker")
+    def load(cls, inputs: _Inputs, workers: int, whole: int) -> "_Share":
+        worker, last = lax.axis_index("worker"), jnp.int32(inputs.q.shape[0] - 1)
         if inputs.shares is not None:
-            return cls(inputs, 1, *(inputs.shares[worker, i] for i in range(5)))
-        return cls(inputs, workers, worker, jnp.int32(0), jnp.int32(inputs.q.shape[0] - 1), jnp.int32(2**30), worker)
+            return cls(inputs, workers, whole, *(inputs.shares[worker, i] for i in range(5)))
+        return cls(inputs, workers, 0, worker, jnp.int32(0), last, jnp.int32(2**30), worker)
+
+    def start(self) -> tuple[Array, Array]:
+        """The first token, and its first tile."""
+        return (lax.axis_index("worker"), jnp.int32(0)) if self.whole else (self.first_token, self.first_tile)
+
+    def after(self, token: Array) -> tuple[Array, Array]:
+        """The next token, and its first tile."""
+        if not self.whole:
+            return token + (self.workers if self.inputs.shares is None else 1), jnp.int32(0)
+        in_waves = jnp.where(token + self.workers < self.whole, token + self.workers, self.first_token)
+        token = jnp.where(token < self.whole, in_waves, token + 1)
+        return token, jnp.where(token == self.first_token, self.first_tile, 0)
 
     def tiles(self, token: Array) -> Array:
         counts, (tokens, window) = self.inputs.counts, self.inputs.window.indices.shape
@@ -117,9 +130,9 @@ class _Share:
             size = jnp.where(token == self.last_token, jnp.minimum(tiles, self.stop_tile), tiles) - start
             part = worker + jnp.where(start == 0, worker, self.owner)
             body(_Segment(token, step, size, start == 0, size == tiles, part))
-            return token + self.stride, jnp.int32(0), step + size
+            return *self.after(token), step + size
 
-        lax.while_loop(lambda c: c[0] <= self.last_token, visit, (self.first_token, self.first_tile, jnp.int32(0)))
+        lax.while_loop(lambda c: c[0] <= self.last_token, visit, (*self.start(), jnp.int32(0)))
 
 
 def _heads() -> Any:
@@ -137,7 +150,7 @@ def _by_head(x: Array, columns: int) -> Array:
 def _gather(inputs: _Inputs, shared: _Shared, share: _Share) -> None:
     """While it expands one tile, the next one's rows and the indices of the one after that are on their way."""
     key_sets = inputs.window, inputs.compressed or inputs.window
-    pools = [ref.at[keys.layer[0]] for keys in key_sets for ref in (keys.data, keys.scales)]
+    pools = [ref.at[keys.layer[0]] for keys in key_sets for ref in (keys.data, keys.scales) if ref is not None]
     (tokens, window_keys), compressed_keys = inputs.window.indices.shape, key_sets[1].indices.shape[1]
     window_tiles = pl.cdiv(window_keys, TILE)
 
@@ -153,7 +166,17 @@ def _gather(inputs: _Inputs, shared: _Shared, share: _Share) -> None:
     def advance(at: _Cursor) -> tuple[Array, Array]:
         count = jnp.int32(0) if at.keys is None else ptx.finish_load(at.keys)
         done = at.tile + 1 >= count_tiles(count, window_keys, TILE)
-        return jnp.where(done, at.token + share.stride, at.token), jnp.where(done, 0, at.tile + 1)
+        token, tile = share.after(at.token)
+        return jnp.where(done, token, at.token), jnp.where(done, tile, at.tile + 1)
+
+    def copy(carry: tuple[Array, _Cursor]) -> tuple[Array, _Cursor]:
+        step, current = carry
+        slot, following = _slot(step), look_up(*advance(current))
+        pl.when(step >= SLOTS)(lambda: plgpu.barrier_wait(shared.slot_free.at[slot]))
+        gather.copy_expanded(pools, current.source, shared.tiles.at[slot], shared.rows.at[slot])
+        gather.wait_for_rotary()
+        plgpu.barrier_arrive(shared.tile_ready.at[slot])
+        return step + 1, following
 
     def fetch(carry: tuple[Array, _Cursor, _Cursor, Array]) -> tuple[Array, _Cursor, _Cursor, Array]:
         step, current, following, low = carry
@@ -171,9 +194,12 @@ def _gather(inputs: _Inputs, shared: _Shared, share: _Share) -> None:
         pl.when(more)(lambda: gather.stage_high(pools, following.source, shared.staged))
         return step + 1, following, after_that, low
 
-    @pl.when(share.first_token <= share.last_token)
+    @pl.when(share.start()[0] <= share.last_token)
     def _() -> None:
-        first = look_up(share.first_token, share.first_tile)
+        first = look_up(*share.start())
+        if inputs.window.scales is None:
+            lax.while_loop(lambda carry: share.holds(carry[1].token, carry[1].tile), copy, (jnp.int32(0), first))
+            return
         position = advance(first)
         gather.stage_high(pools, first.source, shared.staged)  # after `load_low`, it would wait for those loads
         low = gather.load_low(pools, first.source)
@@ -185,12 +211,12 @@ def _score(inputs: _Inputs, shared: _Shared, share: _Share, log_totals: Ref | No
     def load_q(token: Array) -> None:
         plgpu.copy_gmem_to_smem(inputs.q.at[token, _heads()], shared.q, shared.q_ready)
 
-    pl.when(share.first_token <= share.last_token)(lambda: load_q(share.first_token))
+    pl.when(share.start()[0] <= share.last_token)(lambda: load_q(share.start()[0]))
     sink = plgpu.load(inputs.sinks.at[inputs.window.layer[0], _heads()], layout=BY_HEAD, optimized=False) * _LOG2E
 
     @share.for_each_segment
     def _(segment: _Segment) -> None:
-        next_token = segment.token + share.stride
+        next_token, _ = share.after(segment.token)
         more = next_token <= share.last_token
         scale = plgpu.layout_cast(jnp.full((HEADS,), WIDTH**-0.5 * _LOG2E, jnp.float32), BY_HEAD)
         angles = None if inputs.rotation is None else ptx.load_angles(inputs.rotation.at[segment.token])
@@ -308,13 +334,13 @@ def attend(
     compressed: Keys | None,
     sinks: Float32[Array, "layers heads"],
     rotation: Rotation | None,
-    shares: Int32[Array, "workers 5"] | None,
+    schedule: Schedule | None,
     *,
     workers: int,
     eps: float,
 ) -> tuple[Array, ...]:
-    """The output and, given `shares`, the parts of the tokens that they cut and the log2 of those parts' totals."""
-    heads = q.shape[1]
+    """The output and, given a schedule, the parts of the tokens that it cuts and the log2 of those parts' totals."""
+    heads, (shares, whole) = q.shape[1], (schedule.shares, schedule.whole) if schedule else (None, 0)
 
     def key_arrays(keys: Keys) -> _KeyRefs:
         return _KeyRefs(keys.pool.data, keys.pool.scales, jnp.asarray(keys.layer, jnp.int32).reshape(1), keys.indices)
@@ -334,17 +360,17 @@ def attend(
         @pl.when(role == 0)
         def _() -> None:
             plgpu.set_max_registers(_GATHER_REGISTERS, action="decrease")
-            _gather(inputs, shared, _Share.load(inputs, workers))
+            _gather(inputs, shared, _Share.load(inputs, workers, whole))
 
         @pl.when(role == 1)
         def _() -> None:
             plgpu.set_max_registers(_SCORE_REGISTERS, action="decrease")
-            _score(inputs, shared, _Share.load(inputs, workers), log_totals, eps)
+            _score(inputs, shared, _Share.load(inputs, workers, whole), log_totals, eps)
 
         @pl.when(role >= 2)
         def _() -> None:
             plgpu.set_max_registers(_ACCUMULATE_REGISTERS, action="increase")
-            _accumulate(inputs, shared, _Share.load(inputs, workers), role - 2, out, parts)
+            _accumulate(inputs, shared, _Share.load(inputs, workers, whole), role - 2, out, parts)
 
     return plgpu.kernel(
         sparse_attention,

@@ -111,6 +111,24 @@ def copy_rotary(pools: Sequence[Ref], source: Source, tile: Ref, tile_rows: Ref)
     _run_on_pool(code, None, pools, source, tile=[tile], tile_rows=tile_rows)
 
 
+def copy_expanded(pools: Sequence[Ref], source: Source, tile: Ref, tile_rows: Ref) -> None:
+    """As `copy_rotary`, for all channels of rows that are in bf16 already. `pools` is the window's and the others'."""
+    code = [
+        _tile_chunks(1, 4),
+        ".reg .b64 data, at; .reg .b32 size, row; .reg .pred p; setp.ne.b32 p, $in_window, 0;",
+        "selp.b64 data, $data0, $data1, p; and.b32 r, t, 3; mad.wide.u32 data, r, 16, data;",
+    ]
+    for half in range(2):
+        code.append(f"setp.ge.s32 p, $rows.{half}, 0; max.s32 row, $rows.{half}, 0; selp.b32 size, 16, 0, p;")
+        code.append("mad.wide.s32 at, row, 1024, data;")
+        for c in range(16):
+            place = f"[to{c % 2}+{_tile_place(half, c // 2)}]"
+            code.append(f"cp.async.cg.shared.global.L2::128B {place}, [at+{64 * c}], 16, size;")
+    code.append("cp.async.commit_group; and.b32 r, t, 124; add.u32 r, r, $tile_rows;")
+    code.append("st.shared.b32 [r], $rows.0; st.shared.b32 [r+128], $rows.1;")
+    run(code, data0=pools[0], data1=pools[1], **source._asdict(), tile=[tile], tile_rows=tile_rows)
+
+
 def wait_for_rotary() -> None:
     run(["cp.async.wait_group 0;"])
 

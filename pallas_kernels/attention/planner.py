@@ -12,7 +12,7 @@ type Kernel = Literal["pallas", "triton"]
 MAX_SPLITS = 64  # past this, reading the parts back costs more than the shorter stretches save
 # What cutting tokens costs on an H100, in keys that a block could have attended to instead: when each block keeps to
 # one token, and when blocks straddle tokens, so that nearly every result is written, read and written again.
-_ALIGNED_CUT_KEYS, _STRADDLING_CUT_KEYS = 128, 384
+_CUT_KEYS = {"pallas": (128, 384), "triton": (128, 192)}
 _REGISTERS_PER_SM = 65536
 
 
@@ -45,6 +45,15 @@ class Shape:
     window: int = 128
     compressed: int = 512
 
+    @property
+    def unequal(self) -> bool:
+        """A list many times the window is sized for the longest context, so real counts differ."""
+        return self.compressed > 8 * self.window
+
+    def in_full_waves(self, workers: int) -> int:
+        """How many tokens a schedule leaves whole: all but the last wave, unless their lengths differ."""
+        return 0 if self.unequal else (self.tokens - 1) // workers * workers
+
 
 @dataclasses.dataclass(frozen=True)
 class Occupancy:
@@ -73,7 +82,9 @@ def occupancy(kernel: Kernel, config: AttentionConfig, shape: Shape, gpu: Gpu) -
     cost = tiles + TOKEN_COST
     busiest = math.ceil(shape.tokens / workers) * cost
     if config.splits > 1:
-        busiest = min(busiest, max(math.ceil(shape.tokens * cost / workers), math.ceil(tiles / config.splits)))
+        whole = shape.in_full_waves(workers)
+        stretch = max(math.ceil((shape.tokens - whole) * cost / workers), math.ceil(tiles / config.splits))
+        busiest = min(busiest, whole // workers * cost + stretch)
     fill = shape.tokens * cost / (busiest * workers)
     return Occupancy(blocks, blocks * config.warps, workers, busiest * config.key_block, min(fill, 1.0))
 
@@ -96,16 +107,11 @@ def candidates(kernel: Kernel, shape: Shape, gpu: Gpu) -> list[AttentionConfig]:
 def cost(kernel: Kernel, config: AttentionConfig, shape: Shape, gpu: Gpu) -> int:
     """The modelled time, in keys that the busiest block could have attended to."""
     fit = occupancy(kernel, config, shape, gpu)
-    merge = _ALIGNED_CUT_KEYS if 2 * shape.tokens <= fit.workers else _STRADDLING_CUT_KEYS
-    return fit.keys_per_worker + merge * (config.splits > 1)
+    straddling = 2 * (shape.tokens - shape.in_full_waves(fit.workers)) > fit.workers
+    return fit.keys_per_worker + _CUT_KEYS[kernel][straddling] * (config.splits > 1)
 
 
 def choose(kernel: Kernel, shape: Shape, gpu: Gpu) -> AttentionConfig:
     """Keeps tokens whole unless the idle part of the last wave, or unequal lengths, can cost more than a merge."""
     whole, cut = candidates(kernel, shape, gpu)[:2]
-    before, after = (occupancy(kernel, config, shape, gpu).keys_per_worker for config in (whole, cut))
-    # A list many times the window is sized for the longest context: real counts then differ, and whole tokens would
-    # leave the GPU waiting for the longest.
-    unequal = shape.compressed > 8 * shape.window
-    saves = cost(kernel, cut, shape, gpu) < before and before - after > before // 25
-    return cut if unequal or saves else whole
+    return cut if shape.unequal or cost(kernel, cut, shape, gpu) < cost(kernel, whole, shape, gpu) else whole

@@ -1,7 +1,7 @@
 """Deals the tokens' key tiles out evenly to a fixed number of workers, on the device.
 
 Lay every token's tiles end to end, and give each worker an equal stretch. A token that a boundary cuts leaves one
-partial result per worker, and a merge joins them.
+partial result per worker, and a merge joins them. Tokens of equal length first go out whole, in full waves.
 """
 
 import dataclasses
@@ -20,6 +20,7 @@ _ALIGNED_SLACK = 2  # tiles that a worker may take on top, if that keeps it to a
 class Schedule:
     """Who attends to which tiles.
 
+    Worker w begins with every `workers`-th token from w, up to `whole`, and then takes its row of `shares`.
     A row of `shares` is a worker's first token, its first tile there, its last token, the tile before which it stops
     there, and the worker at which its first token begins. A last token before the first means no work.
     Worker w leaves its part of a token that begins at worker v in slot v + w.
@@ -29,6 +30,7 @@ class Schedule:
     shares: Int32[Array, "workers 5"]
     merges: Int32[Array, "cuts 3"]
     made_for: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # tokens, window, key block, workers
+    whole: int = dataclasses.field(default=0, metadata={"static": True})
 
 
 def count_tiles(counts: Int32[Array, "*tokens"], window: int, key_block: int) -> Int32[Array, "*tokens"]:
@@ -40,10 +42,12 @@ def _ceil_div(a: Array, b: Array | int) -> Array:
     return (a + b - 1) // b
 
 
-@functools.partial(jax.jit, static_argnames=("window", "key_block", "workers", "splits"))
-def deal(counts: Int32[Array, "tokens"], *, window: int, key_block: int, workers: int, splits: int) -> Schedule:
-    """Cuts no token into more than `splits` + 1 parts."""
-    tokens, tiles = len(counts), count_tiles(counts, window, key_block)
+@functools.partial(jax.jit, static_argnames=("window", "key_block", "workers", "splits", "whole"))
+def deal(
+    counts: Int32[Array, "tokens"], *, window: int, key_block: int, workers: int, splits: int, whole: int = 0
+) -> Schedule:
+    """Cuts no token into more than `splits` + 1 parts. `whole` is a multiple of `workers`, and leaves some tokens."""
+    tokens, tiles = len(counts) - whole, count_tiles(counts[whole:], window, key_block)
     shortest = _ceil_div(tiles.max(), splits)
     stretch = jnp.maximum(_ceil_div((tiles + TOKEN_COST).sum(), workers), shortest)
     costs, lead = tiles + TOKEN_COST, jnp.int32(TOKEN_COST)
@@ -61,7 +65,10 @@ def deal(counts: Int32[Array, "tokens"], *, window: int, key_block: int, workers
     first = (end <= low[:, None]).sum(1)
     last = (begin < low[:, None] + stretch).sum(1) - 1
     first_begin, last_begin = begin[jnp.minimum(first, tokens - 1)], begin[jnp.maximum(last, 0)]
-    shares = [first, jnp.maximum(low - first_begin, 0), last, low + stretch - last_begin, first_begin // stretch]
+    # An idle worker's empty range lies at the end, so that its last token is never one of those that go out whole.
+    first_token, last_token = (whole + jnp.where(last < first, tokens - i, t) for i, t in enumerate((first, last)))
+    first_tile, stop_tile = jnp.maximum(low - first_begin, 0), low + stretch - last_begin
+    shares = jnp.stack([first_token, first_tile, last_token, stop_tile, first_begin // stretch], 1)
 
     # Each boundary cuts at most one token, so only the tokens at which workers stop can need a merge.
     cut = jnp.arange(tokens) if tokens <= workers else jnp.maximum(last, 0)
@@ -70,4 +77,6 @@ def deal(counts: Int32[Array, "tokens"], *, window: int, key_block: int, workers
     parts = jnp.where(parts > 1, parts, 0)
     if tokens > workers:
         parts = jnp.where(owner == jnp.arange(workers), parts, 0)
-    return Schedule(jnp.stack(shares, 1), jnp.stack([cut, 2 * owner, parts], 1), (tokens, window, key_block, workers))
+    return Schedule(
+        shares, jnp.stack([whole + cut, 2 * owner, parts], 1), (len(counts), window, key_block, workers), whole
+    )

@@ -12,6 +12,7 @@ from jaxtyping import Array, BFloat16, Float32, Int32
 
 from pallas_kernels.attention.keys import Keys
 from pallas_kernels.attention.planner import AttentionConfig
+from pallas_kernels.attention.schedule import Schedule
 from pallas_kernels.backend import Gpu
 from pallas_kernels.rotary import Rotation
 from pallas_kernels.triton_launch import InPlace, launch, scalar
@@ -60,7 +61,7 @@ def sparse_attention(
     out, parts, log_totals,
     HEADS: tl.constexpr, WIDTH: tl.constexpr, EPS: tl.constexpr,
     WINDOW: tl.constexpr, OTHERS: tl.constexpr, WINDOW_ROWS: tl.constexpr, OTHER_ROWS: tl.constexpr,
-    ROTATE: tl.constexpr, SCHEDULED: tl.constexpr, HAS_FP8: tl.constexpr,
+    ROTATE: tl.constexpr, SCHEDULED: tl.constexpr, WAVES: tl.constexpr, WORKERS: tl.constexpr, HAS_FP8: tl.constexpr,
     HEAD_BLOCK: tl.constexpr, KEY_BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     WINDOW_TILES: tl.constexpr = (WINDOW + KEY_BLOCK - 1) // KEY_BLOCK
@@ -77,8 +78,8 @@ def sparse_attention(
     other_base = tl.load(other_layer).to(tl.int64) * OTHER_ROWS
     sink = tl.load(sinks + tl.load(window_layer) * HEADS + head, head < HEADS, 0.0) * _LOG2E
 
-    for visited in range(last_token + 1 - first_token):
-        token = (first_token + visited).to(tl.int64)
+    for visited in range(WAVES + last_token + 1 - first_token):
+        token = tl.where(visited < WAVES, visited * WORKERS + worker, first_token + visited - WAVES).to(tl.int64)
         tiles = WINDOW_TILES + (tl.load(counts + token, OTHERS > 0, 0) + KEY_BLOCK - 1) // KEY_BLOCK
         start = tl.where(token == first_token, first_tile, 0)
         stop = tl.where(token == last_token, tl.minimum(tiles, stop_tile), tiles)
@@ -130,15 +131,15 @@ def attend(
     compressed: Keys | None,
     sinks: Float32[Array, "layers heads"],
     rotation: Rotation | None,
-    shares: Int32[Array, "workers 5"] | None,
+    schedule: Schedule | None,
     *,
     config: AttentionConfig,
     gpu: Gpu,
     eps: float,
 ) -> tuple[Array, ...]:
-    """The output, the parts of the tokens that `shares` cuts, and the log2 of those parts' totals."""
+    """The output, the parts of the tokens that `schedule` cuts, and the log2 of those parts' totals."""
     tokens, heads, width = q.shape
-    others = compressed or window
+    others, shares = compressed or window, schedule and schedule.shares
     workers, slots = (tokens, 1) if shares is None else (len(shares), 2 * len(shares))
     key_arrays = [a for k in (window, others) for a in (k.pool.data, k.pool.scales, scalar(k.layer), k.indices)]
     return launch(
@@ -167,6 +168,8 @@ def attend(
         OTHER_ROWS=others.pool.data.shape[1],
         ROTATE=rotation is not None,
         SCHEDULED=shares is not None,
+        WAVES=schedule.whole // workers if schedule else 0,
+        WORKERS=workers if schedule else 0,
         HAS_FP8=gpu.compute_capability >= 89,
         HEAD_BLOCK=config.head_block,
         KEY_BLOCK=config.key_block,

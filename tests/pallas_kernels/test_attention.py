@@ -71,7 +71,10 @@ def test_maximum_that_leaps_from_tile_to_tile(name):
 
 
 @pytest.mark.parametrize("name", ON_GPU)
-@pytest.mark.parametrize(("tokens", "keys", "heads"), [(1, 8192, 64), (10, 1024, 128), (140, 8192, 64), (300, 512, 64)])
+@pytest.mark.parametrize(
+    ("tokens", "keys", "heads"),
+    [(1, 8192, 64), (10, 1024, 128), (140, 8192, 64), (300, 512, 64), (20, 512, 8), (3, 512, 32)],
+)
 def test_production_shapes(name, tokens, keys, heads):
     counts = np.minimum(np.resize([keys, 64, 0, 513, 1, 64, 200, 64, 64, 0, 7, 64, 64], tokens), keys)
     arguments, expected = make_problem(np.resize([128] * 6 + [0, 65], tokens), counts, keys=keys, heads=heads)
@@ -128,14 +131,15 @@ def attend(q, window, compressed, sinks, rotation, **options):
     return sparse_attention(q, window, compressed, sinks, rotation=rotation, **options)
 
 
-@pytest.mark.parametrize(("tokens", "keys", "heads"), [(10, 8192, 128), (4096, 0, 64)])
+@pytest.mark.parametrize(("tokens", "keys", "heads"), [(70, 512, 128), (4096, 0, 64)])
 def test_pallas_lowers_for_cuda(tokens, keys, heads):
     pytest.importorskip("jax_triton")
     from pallas_kernels.attention import hopper
 
     q, window, compressed, sinks, rotation = shapes(tokens, keys, heads)
-    shares = jax.ShapeDtypeStruct((66, 5), jnp.int32) if keys else None
-    traced = hopper.attend.trace(q, window, compressed if keys else None, sinks, rotation, shares, workers=66, eps=1e-6)
+    sizes = {"heads": heads, "width": 512, "window": 128, "compressed": keys, "backend": Backend("pallas", H100)}
+    schedule = make_schedule(jnp.zeros(tokens, jnp.int32), **sizes)
+    traced = hopper.attend.trace(q, window, compressed if keys else None, sinks, rotation, schedule, workers=66, eps=1)
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
