@@ -36,6 +36,7 @@ class Case:
     heads: int = 64
     fused: bool = False  # with the query's norm and both rotations, which FlashMLA leaves to its caller
     triton: bool = False
+    rows: int = ROWS  # of each pool; `model(tokens)` has only its own, and the engine has those of every request
 
     @property
     def shape(self) -> Shape:
@@ -59,6 +60,7 @@ CASES = (
     Case("attention_unequal/T=32", 32, compressed=8192, counts=(8192, 0, 64, 256, 16, 1024, 64, 8)),
     Case("attention_pro/T=64", 64, compressed=1024, heads=128),
     Case("attention_prefill/T=4096", 4096, "prefill"),
+    Case("attention_prefill_own_rows/T=4096", 4096, "prefill", rows=4096 + WINDOW),
     Case("attention_prefill_fused/T=4096", 4096, "prefill", fused=True),
     *(Case(f"triton/attention/T={tokens}", tokens, triton=True) for tokens in (1, 10, 32, 80, 128)),
     Case("triton/attention_prefill/T=4096", 4096, "prefill", triton=True),
@@ -109,11 +111,12 @@ def input_sets(case: Case) -> list[Inputs]:
     rotation = jax.device_put(np.stack([np.cos(angles), np.sin(angles)], 1)) if case.fused else None
     counts = jax.device_put((np.full(case.tokens, WINDOW, np.int32), case.all_counts()))
     queries = [_queries(case, rng) for _ in range(min(calls, LAYERS))]
+    own = pools() if case.rows == ROWS else jax.tree.map(lambda x: x[:, : case.rows], pools())
     sets = []
     for call in range(calls):
         if (layer := call % LAYERS) == 0:
             indices = jax.device_put(_indices(case, rng))
-        window, compressed = (Keys(*k) for k in zip(pools(), (layer, layer), indices, counts, strict=True))
+        window, compressed = (Keys(*k) for k in zip(own, (layer, layer), indices, counts, strict=True))
         sets.append((queries[layer], window, compressed if case.compressed else None, sinks, rotation))
     return sets
 

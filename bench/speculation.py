@@ -16,6 +16,7 @@ from absl import app, flags
 from bench import step
 from bench.step_cases import CONFIGS, CONTEXT, RANKS
 from bench.timing import Row, write_results
+from dsv4jax.cost import CostModel
 from dsv4jax.diagnosis import trace
 from dsv4jax.diagnosis.rank import one_rank
 from dsv4jax.diagnosis.workload import Workload, fill_cache
@@ -40,7 +41,7 @@ def break_even(drafts: int, slowdown: float) -> float | None:
 
 
 def measure(case: str, runner: DraftingRunner, plain_seconds: float) -> Row:
-    (_, drafts, requests), costs = parse(case), step.costs_of(runner)
+    (_, drafts, requests), costs = parse(case), CostModel.of(runner.run.model)
     work = Workload(runner, requests, CONTEXT, drafts=drafts)
     work.run(1)
     seconds, touched, kernels = work.seconds(), work.experts_touched(), trace.trace(lambda: work.run(2))

@@ -23,15 +23,8 @@ OVERRIDES = flags.DEFINE_string("config_overrides", "{}", "JSON: fields of Flash
 FOLDER = flags.DEFINE_string("results", str(RESULTS), "The folder for the results.")
 
 
-def costs_of(runner: DeviceRunner) -> cost.CostModel:
-    """Floors are an H100's on a device that the cost model does not know."""
-    setup = runner.run.model.setup
-    hardware = cost.find_hardware(setup.mesh.devices.flat[0].device_kind) or cost.GPUS["H100"]
-    return cost.CostModel(setup.config, hardware, RANKS, exchanges=False, tensor=setup.exchange.tensor)
-
-
 def measure(case: str, runner: DeviceRunner) -> Row:
-    costs, backend = costs_of(runner), runner.run.model.setup.backend.name
+    costs, backend = cost.CostModel.of(runner.run.model), runner.run.model.setup.backend.name
     requests, context, tokens = parse(case, costs.tensor)
     case += f"/{costs.groups}x{costs.tensor}" * (costs.tensor > 1) + f"/{backend}" * (backend != "pallas")
     work = Workload(runner, requests, context, tokens)

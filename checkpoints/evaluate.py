@@ -5,13 +5,13 @@ python -m checkpoints.evaluate --url http://127.0.0.1:8000
 
 import asyncio
 import json
-import sys
 from random import Random
 
 import aiohttp
 from absl import app, flags
 
 from checkpoints import data
+from dsv4jax.command import command
 
 _URL = flags.DEFINE_string("url", "http://127.0.0.1:8000", "Of `python -m dsv4jax.serve`.")
 _CASES = flags.DEFINE_integer("cases", 200, "Of each task.", lower_bound=1)
@@ -61,15 +61,12 @@ async def _evaluate() -> None:
             print(f"| {task} | {right} of {len(cases)} |", flush=True)
 
 
-def main(argv: list[str]) -> int:
-    if len(argv) > 1:
-        raise app.UsageError(f"Unexpected argument {argv[1]!r}")
+@command
+def main() -> None:
     try:
         asyncio.run(_evaluate())
-    except (ValueError, aiohttp.ClientError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 1
-    return 0
+    except aiohttp.ClientError as error:
+        raise ConnectionError(error) from None
 
 
 if __name__ == "__main__":

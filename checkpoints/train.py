@@ -7,7 +7,6 @@ import dataclasses
 import multiprocessing
 import os
 import re
-import sys
 from pathlib import Path
 
 import jax
@@ -24,6 +23,7 @@ from checkpoints import text
 from checkpoints.forward import Tokens, both_passes, logits_of
 from checkpoints.nano import CONFIG, new_model
 from dsv4jax.checkpoint.folder import refuse_taken
+from dsv4jax.command import command
 from dsv4jax.model.model import Model
 
 _OUTPUT = flags.DEFINE_string("output", None, "A folder that is new or empty, for `nano` and `bf16`.", required=True)
@@ -149,24 +149,18 @@ def _check_export(folder: Path, rows: text.Rows) -> None:
         raise ValueError(f"the export must be under {MAX_BYTES / 1e6:g} MB, and the passes within 1e-4")
 
 
-def main(argv: list[str]) -> int:
-    if len(argv) > 1:
-        raise app.UsageError(f"Unexpected argument {argv[1]!r}")
+@command
+def main() -> None:
     folder = Path(_OUTPUT.value)
-    try:
-        refuse_taken(folder)
-        if _START_FROM.value:
-            nano = dsv4jax.load(_START_FROM.value, dtype="float32", backend="xla", weight_format="dense", drafter=True)
-        else:
-            nano = new_model(_SEED.value)
-        nano.tokenizer = nano.tokenizer or text.train_tokenizer(CONFIG.vocab_size)
-        rows = _generate(nano.tokenizer, _ROWS.value)
-        _export(_train(nano, rows), folder)
-        _check_export(folder / "nano", rows)
-    except (ValueError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 1
-    return 0
+    refuse_taken(folder)
+    if _START_FROM.value:
+        nano = dsv4jax.load(_START_FROM.value, dtype="float32", backend="xla", weight_format="dense", drafter=True)
+    else:
+        nano = new_model(_SEED.value)
+    nano.tokenizer = nano.tokenizer or text.train_tokenizer(CONFIG.vocab_size)
+    rows = _generate(nano.tokenizer, _ROWS.value)
+    _export(_train(nano, rows), folder)
+    _check_export(folder / "nano", rows)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 from dsv4jax.cache.units import MAX_DRAFT_TOKENS, PAGE_TOKENS
 
 SPARSE_RATIO = 4  # layers of this ratio overlap their groups and have an indexer
+DRAFTER = "drafter."  # begins the paths of a drafter's weights
 
 # A config may state these, but the architecture has only one value for each.
 _FIXED = {

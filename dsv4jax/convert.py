@@ -4,12 +4,12 @@ python -m dsv4jax.convert --model deepseek-ai/DeepSeek-V4-Flash --output flash-o
 """
 
 import logging
-import sys
 
 from absl import app, flags
 
 from dsv4jax.checkpoint.quantize import FORMATS
 from dsv4jax.checkpoint.save import convert
+from dsv4jax.command import command
 
 _MODEL = flags.DEFINE_string("model", None, "A checkpoint folder, a Hugging Face id, or `nano`.", required=True)
 _OUTPUT = flags.DEFINE_string("output", None, "A folder that is new or empty.", required=True)
@@ -18,23 +18,17 @@ _WEIGHT_FORMAT = flags.DEFINE_enum("weight_format", None, FORMATS, "Of the route
 _DTYPE = flags.DEFINE_enum("dtype", "bfloat16", ["bfloat16", "float32"], "Of the matrices that are not quantised.")
 
 
-def main(argv: list[str]) -> int:
-    if len(argv) > 1:
-        raise app.UsageError(f"Unexpected argument {argv[1]!r}; name the checkpoints with --model and --output")
+@command
+def main() -> None:
     logging.getLogger("absl").setLevel(logging.WARNING)  # Orbax narrates every array
-    try:
-        convert(
-            _MODEL.value,
-            _OUTPUT.value,
-            _FORMAT.value,  # type: ignore[arg-type]
-            weight_format=_WEIGHT_FORMAT.value,  # type: ignore[arg-type]
-            dtype=_DTYPE.value,
-            progress=True,
-        )
-    except (ValueError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 1
-    return 0
+    convert(
+        _MODEL.value,
+        _OUTPUT.value,
+        _FORMAT.value,  # type: ignore[arg-type]
+        weight_format=_WEIGHT_FORMAT.value,  # type: ignore[arg-type]
+        dtype=_DTYPE.value,
+        progress=True,
+    )
 
 
 if __name__ == "__main__":

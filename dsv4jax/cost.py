@@ -4,10 +4,11 @@ import dataclasses
 import functools
 import math
 import statistics
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from dsv4jax.checkpoint.layout import Stack, stacks
 from dsv4jax.config import SPARSE_RATIO, Config
+from dsv4jax.model.model import Model
 from dsv4jax.parallel.mesh import TENSOR, weight_spec
 from pallas_kernels.gemm import Format
 
@@ -64,6 +65,13 @@ class CostModel:
     weight_format: Format = "mxfp4"  # as `load` takes it
     exchanges: bool = True  # False for one rank, run alone
     tensor: int = 1
+
+    @classmethod
+    def of(cls, model: Model) -> Self:
+        """A GPU that is not among `GPUS`, or a CPU, is costed as an H100."""
+        mesh, exchange = model.setup.mesh, model.setup.exchange
+        hardware, whole = find_hardware(mesh.devices.flat[0].device_kind) or GPUS["H100"], exchange.devices == mesh.size
+        return cls(model.config, hardware, exchange.devices, model.ffn.w13.stack.format, whole, exchange.tensor)
 
     @property
     def groups(self) -> int:

@@ -6,13 +6,13 @@ python -m dsv4jax.diagnose --model deepseek-ai/DeepSeek-V4-Flash --mesh 8 --outp
 import dataclasses
 import importlib.util
 import json
-import sys
 from pathlib import Path
 
 from absl import app, flags
 
 from dsv4jax import flags as engine_flags
 from dsv4jax.checkpoint.safetensors import read_json
+from dsv4jax.command import command
 from dsv4jax.diagnosis import report
 from dsv4jax.diagnosis.profile import Profile, measure
 from dsv4jax.diagnosis.verdict import judge
@@ -44,25 +44,20 @@ def _profile() -> Profile:
     return measure(DeviceRunner(model, limits), engine_flags.MODEL.value, batches, context, traffic)
 
 
-def main(argv: list[str]) -> int:
-    if len(argv) > 1:
-        raise app.UsageError(f"Unexpected argument {argv[1]!r}")
-    try:
-        if _OUTPUT.value and not (folder := Path(_OUTPUT.value).parent).is_dir():
-            raise ValueError(f"--output: {folder} is not a folder")
-        if _OUTPUT.value and importlib.util.find_spec("matplotlib") is None:
-            raise ValueError("--output needs matplotlib: install the plot extra")
-        profile = _profile()
-        verdict = judge(profile, _BATCH.value or profile.points[-1].batch, _GPU_PRICE.value)
-        report.show(profile, verdict, _GPU_PRICE.value)
-        if _OUTPUT.value:
-            both = {"verdict": dataclasses.asdict(verdict), "profile": dataclasses.asdict(profile)}
-            Path(f"{_OUTPUT.value}.json").write_text(json.dumps(both) + "\n")
-            Path(f"{_OUTPUT.value}.html").write_text(report.to_html(profile, verdict, _GPU_PRICE.value), "utf-8")
-    except (ValueError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 1
-    return 0
+@command
+def main() -> None:
+    engine_flags.refuse_several_hosts()
+    if _OUTPUT.value and not (folder := Path(_OUTPUT.value).parent).is_dir():
+        raise ValueError(f"--output: {folder} is not a folder")
+    if _OUTPUT.value and importlib.util.find_spec("matplotlib") is None:
+        raise ValueError("--output needs matplotlib: install the plot extra")
+    profile = _profile()
+    verdict = judge(profile, _BATCH.value or profile.points[-1].batch, _GPU_PRICE.value)
+    report.show(profile, verdict, _GPU_PRICE.value)
+    if _OUTPUT.value:
+        both = {"verdict": dataclasses.asdict(verdict), "profile": dataclasses.asdict(profile)}
+        Path(f"{_OUTPUT.value}.json").write_text(json.dumps(both) + "\n")
+        Path(f"{_OUTPUT.value}.html").write_text(report.to_html(profile, verdict, _GPU_PRICE.value), "utf-8")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The flags that choose a model and size its engine, shared by the commands."""
 
 import dataclasses
+import functools
 import json
 import logging
 import math
@@ -16,16 +17,23 @@ from dsv4jax.checkpoint.load import PRESETS, read_config
 from dsv4jax.diagnosis.rank import one_rank
 from dsv4jax.engine.plan import Limits
 from dsv4jax.engine.sizing import MEMORY_SHARE, plan_limits
+from dsv4jax.parallel import hosts
 from dsv4jax.parallel.mesh import parse_mesh
 from pallas_kernels import tuning
-from pallas_kernels.backend import resolve
+from pallas_kernels.backend import Backend, resolve
 
 _log = logging.getLogger(__name__)
 
 _CACHE_HOME = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
 
 MODEL = flags.DEFINE_string("model", "nano", "A checkpoint folder, a Hugging Face id, or `nano`, the bundled model.")
-_MESH = flags.DEFINE_string("mesh", "1", "Devices: 8, or expert x tensor as in 2x4. With no GPU they are simulated.")
+MESH = flags.DEFINE_string("mesh", "1", "Devices: 8, or expert x tensor as in 2x4. With no GPU they are simulated.")
+HOSTS = flags.DEFINE_integer("hosts", 1, "Processes that share the mesh, for serve and check.", lower_bound=1)
+HOST_INDEX = flags.DEFINE_integer("host_index", None, "Of this one among --hosts. Host 0 takes the requests.")
+_COORDINATOR = flags.DEFINE_string(
+    "coordinator", None, "With --hosts: host 0's address, and a free port, as host:port."
+)
+HOST_TIMEOUT_S = flags.DEFINE_integer("host_timeout_s", 20, "A host that is silent this long is lost.", lower_bound=2)
 _DTYPE = flags.DEFINE_enum("dtype", "bfloat16", ["bfloat16", "float32"], "Type of the activations.")
 _QUANTIZE_CACHE = flags.DEFINE_bool("quantize_cache", True, "Keep FP8 cache rows and FP4 indexer keys, as released.")
 _BACKEND = flags.DEFINE_enum("backend", "auto", ["auto", "pallas", "triton", "xla"], "Which kernels to run.")
@@ -53,28 +61,42 @@ PLACEMENT = flags.DEFINE_string("placement", None, "A file that says which devic
 _MTP_DRAFT_TOKENS = 3
 
 
-def model_from_flags(one_rank_of: int | None = None) -> "dsv4jax.Model":
-    """Call before anything else starts JAX. Bad input raises `ValueError` or `OSError`."""
-    overrides = _read_overrides()
-    tokenizer = _read_tokenizer()
-    jax.config.update("jax_num_cpu_devices", devices := math.prod(parse_mesh(_MESH.value)))  # has no bearing on GPUs
-    if _COMPILATION_CACHE_DIR.value:
+@functools.cache
+def start_from_flags() -> Backend:
+    """Starts JAX, so call it before anything else does. Bad input raises `ValueError` or `OSError`."""
+    devices, count = math.prod(parse_mesh(MESH.value)), HOSTS.value
+    if devices % count:
+        raise ValueError(f"--mesh {MESH.value} cannot be divided among {count} hosts")
+    if (count > 1) != (_COORDINATOR.value is not None) or (count > 1) != (HOST_INDEX.value is not None):
+        raise ValueError("--hosts above 1, --host_index and --coordinator go together")
+    jax.config.update("jax_num_cpu_devices", devices // count)  # has no bearing on GPUs
+    # XLA tunes some programs on all hosts together, and would wait for one that found them in its cache.
+    if _COMPILATION_CACHE_DIR.value and count == 1:
         jax.config.update("jax_compilation_cache_dir", str(Path(_COMPILATION_CACHE_DIR.value) / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     # The cache pool takes what JAX's allocator has left, which by default is three quarters of the GPU.
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(MEMORY_SHARE))
-    if jax.default_backend() == "cpu":
-        _log.warning("No GPU found: running on %d simulated CPU device(s)", devices)
     if _TUNING_TABLE.value:
         tuning.load(Path(_TUNING_TABLE.value))  # so that a bad one is refused before the weights are read
-    backend = dataclasses.replace(resolve(_BACKEND.value), tuning_table=_TUNING_TABLE.value)
+    if _COORDINATOR.value is not None:
+        # JAX aborts without a word to clients, so it waits longer than the server's own watch.
+        hosts.connect(_COORDINATOR.value, count, HOST_INDEX.value or 0, 2 * HOST_TIMEOUT_S.value + 5)
+        if jax.device_count() != devices:
+            raise ValueError(f"--mesh {MESH.value} must use all {jax.device_count()} devices of the {count} hosts")
+    if jax.default_backend() == "cpu":
+        _log.warning("No GPU found: running on %d simulated CPU device(s)", devices)
+    return dataclasses.replace(resolve(_BACKEND.value), tuning_table=_TUNING_TABLE.value)
+
+
+def model_from_flags(one_rank_of: int | None = None) -> "dsv4jax.Model":
+    overrides, tokenizer, backend = _read_overrides(), _read_tokenizer(), start_from_flags()
     if one_rank_of:
         config = PRESETS.get(MODEL.value) or read_config(MODEL.value)
         return one_rank(config.override({**(overrides or {}), "num_nextn_predict_layers": 0}), one_rank_of, backend)
     model = dsv4jax.load(
         MODEL.value,
-        mesh=_MESH.value,
+        mesh=MESH.value,
         dtype=_DTYPE.value,
         quantize_cache=_QUANTIZE_CACHE.value,
         backend=backend,
@@ -112,6 +134,11 @@ def engine_from_flags(model: "dsv4jax.Model | None" = None) -> "dsv4jax.Engine":
         draft_tokens=drafts,
         admission=_ADMISSION.value,  # type: ignore[arg-type]
     )
+
+
+def refuse_several_hosts() -> None:
+    if HOSTS.value > 1:
+        raise ValueError("this command runs on one host; --hosts is for serve and check")
 
 
 def limits_from_flags(model: "dsv4jax.Model") -> Limits:

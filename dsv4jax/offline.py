@@ -16,7 +16,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from dsv4jax import batch
 from dsv4jax import flags as engine_flags
-from dsv4jax.engine.request import EngineFailed
+from dsv4jax.command import command
 from dsv4jax.server.service import Service
 
 flags.adopt_module_key_flags(engine_flags)
@@ -53,18 +53,15 @@ def _run(lines: list[batch.Line], total: int, output: BinaryIO, console: Console
     return failed
 
 
-def main(argv: list[str]) -> int:
-    if len(argv) > 1:
-        raise app.UsageError(f"Unexpected argument {argv[1]!r}; name the files with --input and --output")
+@command
+def main() -> int:
+    engine_flags.refuse_several_hosts()
     flags.FLAGS.set_default("max_queue", sys.maxsize)  # the run keeps only a few lines open, but each may have any `n`
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     try:
         lines = batch.read_lines(Path(_INPUT.value))
         with batch.resume(Path(_OUTPUT.value), lines) as (output, todo):
             failed = _run(todo, len(lines), output, console) if todo else 0
-    except (ValueError, OSError, EngineFailed) as error:
-        console.print(f"Error: {error}")
-        return 1
     except KeyboardInterrupt:
         console.print("Interrupted; run the same command to resume")
         return 130

@@ -4,12 +4,12 @@ python -m dsv4jax.plan --model flash --gpu H100 --mesh 8 --context 8192 --reques
 """
 
 import math
-import sys
 
 from absl import app, flags
 
 from dsv4jax.checkpoint.load import PRESETS, read_config
 from dsv4jax.checkpoint.quantize import FORMATS
+from dsv4jax.command import command
 from dsv4jax.cost import GPUS, CostModel
 from dsv4jax.diagnosis.capacity import forecast, largest_batch, recommend
 from dsv4jax.parallel.mesh import parse_mesh
@@ -25,7 +25,8 @@ _GPU_PRICE = flags.DEFINE_float("gpu_price", 2.0, "Of one GPU for one hour.", lo
 _REQUESTS_PER_S = flags.DEFINE_float("requests_per_s", None, "The rate to count instances for.", 0, 1e9)
 
 
-def _plan() -> int:
+@command
+def main() -> int:
     config, (groups, tensor) = PRESETS.get(_MODEL.value) or read_config(_MODEL.value), parse_mesh(_MESH.value)
     devices, context = groups * tensor, _CONTEXT.value
     if (output := _OUTPUT_TOKENS.value or -(-context // 8)) >= context:
@@ -56,16 +57,6 @@ def _plan() -> int:
     print(f"\nPrices are for a million tokens at {_GPU_PRICE.value:.2f} a GPU-hour, with every step full.")
     print(f"Compute is fitted to one H100. The exchange and any tensor axis are modelled{scaled}.")
     return 0
-
-
-def main(argv: list[str]) -> int:
-    if len(argv) > 1:
-        raise app.UsageError(f"Unexpected argument {argv[1]!r}")
-    try:
-        return _plan()
-    except (ValueError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 1
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from absl import app, flags
 
 from dsv4jax import comparison
 from dsv4jax.checkpoint.load import load
+from dsv4jax.command import command
 from dsv4jax.model.model import Model
 
 _MODEL = flags.DEFINE_string("model", "nano", "The `source` of each setting that names none.")
@@ -55,15 +56,10 @@ def _run() -> list[str]:
     return breaches
 
 
-def main(argv: list[str]) -> int:
-    if len(argv) > 1:
-        raise app.UsageError(f"Unexpected argument {argv[1]!r}; name the input with --text or --prompts")
+@command
+def main() -> int:
     logging.getLogger("absl").setLevel(logging.WARNING)  # Orbax narrates every array
-    try:
-        breaches = _run()
-    except (ValueError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 1
+    breaches = _run()
     for breach in breaches:
         print(f"Failed: {breach}", file=sys.stderr)
     return 2 if breaches else 0

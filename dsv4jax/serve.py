@@ -8,7 +8,6 @@ import gc
 import logging
 import os
 import signal
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,8 @@ from absl import app, flags
 
 import dsv4jax
 from dsv4jax import flags as engine_flags
+from dsv4jax.command import command
+from dsv4jax.parallel import hosts
 from dsv4jax.server.http import Server
 from dsv4jax.server.limits import MAX_BODY_BYTES
 from dsv4jax.server.metrics import Metrics
@@ -70,6 +71,21 @@ async def _rebalance(engine: "dsv4jax.Engine") -> None:
             _log.exception("Rebalancing failed")
 
 
+async def _lost_host() -> str:
+    """Returns, with the reason, once another host has been silent for too long."""
+    if (count := engine_flags.HOSTS.value) == 1:
+        await asyncio.Event().wait()
+    beats, silent_s = [0] * count, [0] * count
+    while max(silent_s) < engine_flags.HOST_TIMEOUT_S.value:
+        await asyncio.sleep(1)
+        try:
+            before, beats = beats, await asyncio.to_thread(hosts.beat)
+        except RuntimeError as error:
+            return f"host 0 does not answer: {error}"
+        silent_s = [(seconds + 1) * (old == new) for seconds, old, new in zip(silent_s, before, beats, strict=True)]
+    return f"host {silent_s.index(max(silent_s))} has been silent for {max(silent_s)} s"
+
+
 async def _serve() -> None:
     api_key = os.environ.get("DSV4JAX_API_KEY") if _API_KEY.value is None else _API_KEY.value
     if api_key == "":
@@ -78,37 +94,49 @@ async def _serve() -> None:
         raise ValueError("--save_placement needs --rebalance_every_s")
     if _SAVE_PLACEMENT.value and not (folder := Path(_SAVE_PLACEMENT.value).parent).is_dir():
         raise ValueError(f"--save_placement: {folder} is not a folder")
+    if _REBALANCE_EVERY_S.value and engine_flags.HOSTS.value > 1:
+        raise ValueError("--rebalance_every_s needs a single host; with several, load a --placement")
     metrics = Metrics()
     server = Server(metrics, api_key=api_key, max_body_bytes=_MAX_BODY_BYTES.value)
     url = f"http://{_HOST.value}:{await server.start(_HOST.value, _PORT.value)}"
     _log.info("Listening on %s; /health is 503 until warm-up is over", url)
     service, engine = await asyncio.to_thread(_load, metrics)
-    server.service, rebalancing = service, asyncio.create_task(_rebalance(engine))
-
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
     for number in _STOP_SIGNALS:
         loop.add_signal_handler(number, stop.set)
-    _log.info("Ready: serving %r on %s", service.model, url)
+    if engine_flags.HOST_INDEX.value:
+        # A signal does not end this: host 0 needs every device while it drains.
+        server.follows, work = True, asyncio.create_task(asyncio.to_thread(engine.follow))
+        _log.info("Ready: following host 0")
+    else:
+        server.service, work = service, asyncio.create_task(_lead(server, engine, stop))
+        _log.info("Ready: serving %r on %s", service.model, url)
+    lost = asyncio.create_task(_lost_host())
+    await asyncio.wait((work, lost), return_when=asyncio.FIRST_COMPLETED)
+    if not work.done() or work.exception():
+        _log.error("Stopping: %s", work.exception() if work.done() else lost.result())
+        await server.drain(0)
+        os._exit(1)  # an orderly exit would wait for the lost host
+    service.close()
+
+
+async def _lead(server: Server, engine: "dsv4jax.Engine", stop: asyncio.Event) -> None:
+    rebalancing = asyncio.create_task(_rebalance(engine))
     await stop.wait()
     rebalancing.cancel()
     for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
     _log.info("Draining for up to %g s; a second signal stops at once", _DRAIN_TIMEOUT_S.value)
     await server.drain(_DRAIN_TIMEOUT_S.value)
-    service.close()
-    engine.close()
+    await asyncio.to_thread(engine.close)
 
 
-def main(argv: list[str]) -> None:
-    if len(argv) > 1:
-        raise app.UsageError(f"Unexpected argument {argv[1]!r}; name the model with --model")
+@command
+def main() -> None:
     # Loading cannot be interrupted and leaves nothing to drain, so until it is over a signal just ends the process.
     for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
-    try:
-        asyncio.run(_serve())
-    except (ValueError, OSError) as error:
-        sys.exit(f"Error: {error}")
+    asyncio.run(_serve())
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ def resolve(backend: "str | Backend" = "auto", device: jax.Device | None = None)
         return backend
     if backend not in ("auto", "pallas", "triton", "xla"):
         raise ValueError(f"backend must be auto, pallas, triton or xla, not {backend!r}")
-    device = device or jax.devices()[0]
+    device = device or jax.local_devices()[0]
     if backend == "xla" or (backend == "auto" and device.platform != "gpu"):
         return Backend()
     if device.platform != "gpu":

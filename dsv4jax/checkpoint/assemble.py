@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dsv4jax.checkpoint.layout import Stack
-from dsv4jax.parallel.mesh import BY_EXPERT, weight_spec
+from dsv4jax.parallel.mesh import BY_EXPERT, put, weight_spec
 from dsv4jax.progress import progress_bar
 from pallas_kernels import gemm
 
@@ -31,7 +31,7 @@ class Source(Protocol):
 def assemble(
     stacks: Iterable[Stack], source: Source, mesh: Mesh, dtype: np.dtype, *, progress: bool = False
 ) -> dict[str, Any]:
-    stacks, weights = list(stacks), {}
+    stacks, weights = list(stacks), dict[str, Any]()
 
     def size(stack: Stack) -> int:
         return int(np.prod(stack.layer_shape)) * (stack.experts or 1)
@@ -40,16 +40,16 @@ def assemble(
         for stack in stacks:
             sharding = NamedSharding(mesh, weight_spec(stack.path))
             if stack.kind != "matrix":
-                weights[stack.path] = jax.device_put(_stack_arrays(stack, source, dtype), sharding)
+                weights[stack.path] = put(_stack_arrays(stack, source, dtype), sharding)
                 advance(size(stack) * len(stack.layers))
                 continue
-            weight = None
+            weight, by_layer = None, layer_sharding(stack, mesh)
             for index, layer in enumerate(stack.layers):
-                arrays = source.matrix(stack, layer, layer_sharding(stack, mesh))
+                arrays = source.matrix(stack, layer, by_layer)
                 static = (source.format(stack), stack.groups, stack.path, mesh)
                 weight = _allocate(arrays, len(stack.layers), *static) if weight is None else weight
                 # Waiting keeps the host from reading ahead of the transfers.
-                weight = jax.block_until_ready(_fill(weight, arrays, index, *static))
+                weight = jax.block_until_ready(_fill(weight, arrays, index, *static, by_layer.spec))
                 advance(size(stack))
             weights[stack.path] = weight
     return weights
@@ -86,7 +86,7 @@ def _allocate(
     return _split(zeros, path, mesh)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6), donate_argnums=0)
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6, 7), donate_argnums=0)
 def _fill(
     weight: gemm.Weight,
     arrays: tuple[jax.Array, ...],
@@ -95,8 +95,8 @@ def _fill(
     groups: int,
     path: str,
     mesh: Mesh,
+    spec: PartitionSpec,
 ) -> gemm.Weight:
-    spec = BY_EXPERT if weight_spec(path)[1:] == BY_EXPERT[:] else PartitionSpec()
     pack = functools.partial(_pack, format=format, groups=groups)
     layer = jax.shard_map(pack, mesh=mesh, in_specs=(spec,), out_specs=spec, check_vma=False)(arrays)
     filled = jax.tree.map(lambda stack, new: lax.dynamic_update_index_in_dim(stack, new, index, 0), weight, layer)

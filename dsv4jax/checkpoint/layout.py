@@ -4,11 +4,10 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from dsv4jax.config import SPARSE_RATIO, Config
+from dsv4jax.config import DRAFTER, SPARSE_RATIO, Config
 from pallas_kernels.gemm import Format
 
 ROW_MULTIPLE = 128  # a compressor's projection is padded with zero rows to whole kernel tiles
-DRAFTER = "drafter."  # begins the paths of a drafter's weights
 
 
 @dataclasses.dataclass(frozen=True)

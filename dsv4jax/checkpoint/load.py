@@ -150,7 +150,7 @@ def make_setup(
         raise ValueError(f"quantize_cache needs index_head_dim to be a power of two from {FP4_BLOCK}, not {key}")
     mesh = make_mesh(mesh, config)
     exchange = Exchange(mesh.size, config.n_routed_experts // mesh.size, mesh.shape[TENSOR])
-    return Setup(config, mesh, exchange, jnp.dtype(dtype), quantize_cache, resolve(backend, mesh.devices.flat[0]))
+    return Setup(config, mesh, exchange, jnp.dtype(dtype), quantize_cache, resolve(backend, mesh.local_devices[0]))
 
 
 def check_tensors(setup: Setup, tensors: Mapping[str, safetensors.Tensor], fewer_layers: bool = False) -> StoredWeights:

@@ -7,7 +7,8 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from dsv4jax.checkpoint.assemble import Source
-from dsv4jax.checkpoint.layout import DRAFTER, Stack
+from dsv4jax.checkpoint.layout import Stack
+from dsv4jax.config import DRAFTER
 from dsv4jax.parallel import relocate
 from dsv4jax.parallel.placement import Placement
 from pallas_kernels.gemm import Format

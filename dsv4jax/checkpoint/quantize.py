@@ -12,7 +12,8 @@ from jax.sharding import NamedSharding
 from jaxtyping import Array, Float
 
 from dsv4jax.checkpoint.assemble import Source
-from dsv4jax.checkpoint.layout import DRAFTER, Stack
+from dsv4jax.checkpoint.layout import Stack
+from dsv4jax.config import DRAFTER
 from pallas_kernels import gemm, quantizers
 from pallas_kernels.gemm import BLOCK
 
@@ -52,7 +53,7 @@ class Requantized:
         if old == new:
             return arrays
         finite, arrays = _convert(arrays, old, new, self._dtype, sharding)
-        if not np.all(finite):  # FP4 has no NaN, so rounding would hide it
+        if not finite.all():  # FP4 has no NaN, so rounding would hide it
             raise ValueError(f"{stack.path} of layer {layer} holds a value that is not finite")
         return arrays
 

@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding
 
 from dsv4jax.checkpoint.layout import Stack
 from dsv4jax.checkpoint.safetensors import Tensor
+from dsv4jax.parallel.mesh import put
 from pallas_kernels import gemm
 
 logger = logging.getLogger(__name__)
@@ -83,7 +84,7 @@ class StoredWeights:
 
     def matrix(self, stack: Stack, layer: int, sharding: NamedSharding) -> tuple[jax.Array, ...]:
         if not stack.experts:
-            return jax.device_put(self._joined(stack, layer, 0), sharding)
+            return tuple(put(array, sharding) for array in self._joined(stack, layer, 0))
         shards = []
         for device, index in sharding.addressable_devices_indices_map((stack.experts,)).items():
             assert index is not None

@@ -16,7 +16,7 @@ from jaxtyping import Int
 from dsv4jax.engine.program_store import ProgramStore, program_name
 from dsv4jax.engine.programs import State
 from dsv4jax.model.model import Model
-from dsv4jax.parallel.mesh import BY_REQUEST, weight_specs
+from dsv4jax.parallel.mesh import BY_REQUEST, put, weight_specs
 from dsv4jax.progress import progress_bar
 
 GPU_OPTIONS = {
@@ -29,6 +29,10 @@ GPU_OPTIONS = {
     "xla_gpu_experimental_enable_fusion_autotuner": False,
     # This pass counts a pool that a kernel updates in place twice, and would recompute values to make room.
     "xla_disable_hlo_passes": "rematerialization",
+    # A kernel that reads its input through such a fusion cuts the graph in two.
+    "xla_gpu_enable_dynamic_slice_fusion": False,
+    # Hosts would have to compile at the same time, and one may find its programs stored.
+    "xla_gpu_shard_autotuning": False,
 }
 
 
@@ -40,6 +44,7 @@ class Program(NamedTuple):
     input_spec: PartitionSpec = BY_REQUEST
     outputs: int = 1
     needs_model: bool = False
+    read: tuple[int, ...] = (0,)  # the outputs that the host reads
 
 
 class Compiled:
@@ -61,6 +66,21 @@ class Compiled:
             weights = self._weights if self._programs[key].needs_model else []
             self.state, *outputs = self._executables[key](weights, self.state, *inputs)
         return outputs
+
+    @property
+    def follows(self) -> bool:
+        """Whether another host decides what runs."""
+        return False
+
+    def follow(self) -> None:
+        raise ValueError("follow is for the other hosts of a mesh that has several")
+
+    def release(self) -> None:
+        """Ends the other hosts' `follow`."""
+
+    def constant(self, array: np.ndarray) -> jax.Array:
+        """An input that stays on the devices."""
+        return put(array, NamedSharding(self._mesh, BY_REQUEST))
 
     @property
     def model(self) -> Model:
@@ -128,15 +148,22 @@ class Compiled:
 
         def function(weights: list[jax.Array], state: State, *inputs: Any) -> tuple[Any, ...]:
             model = [jax.tree.unflatten(self._structure, weights)] if program.needs_model else []
-            return program.function(*model, state, *inputs)
+            state, *outputs = program.function(*model, state, *inputs)
+            return state, *self._publish(program, outputs)
 
         function.__name__ = program_name(key)
         weights, weight_specs = (self._weights, self._weight_specs) if program.needs_model else ([], [])
         in_specs = (weight_specs, self._state_specs, *[program.input_spec] * len(program.inputs))
-        sharded = self._on_each_device(function, in_specs, (self._state_specs, *[BY_REQUEST] * program.outputs))
+        sharded = self._on_each_device(function, in_specs, (self._state_specs, *self._output_specs(program)))
         abstract = functools.partial(jax.ShapeDtypeStruct, sharding=NamedSharding(self._mesh, program.input_spec))
         inputs = jax.tree.map(lambda x: abstract(x.shape, x.dtype), program.inputs)
         return jax.jit(sharded, donate_argnums=1, keep_unused=True).lower(weights, self.state, *inputs)
+
+    def _output_specs(self, program: Program) -> list[PartitionSpec]:
+        return [BY_REQUEST] * program.outputs
+
+    def _publish(self, program: Program, outputs: list[jax.Array]) -> list[jax.Array]:
+        return outputs
 
     def _compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         return lowered.compile(GPU_OPTIONS if self._setup.on_gpu else None)

@@ -45,7 +45,7 @@ class DraftingRunner(DeviceRunner):
 
     def _draft(self, spans: Sequence[Span]) -> None:
         """Runs the drafter until each request has as many guesses as its spans check."""
-        wanted = {(span.device, span.slot): LAST_SAMPLED - span.tokens[0] for span in spans}
+        wanted = {(s.device, s.slot): LAST_SAMPLED - s.tokens[0] for s in spans if s.tokens[0] < LAST_SAMPLED}
         for made in range(0, max(wanted.values(), default=0), self._guesses):
             slots: list[list[int]] = [[] for _ in range(self.limits.devices)]
             for (device, slot), count in wanted.items():
@@ -79,7 +79,7 @@ class DraftingRunner(DeviceRunner):
         verify = functools.partial(speculation.verify, tokens=bucket)
         commit_inputs = shape(devices * rows), row_words, shape(devices * bucket, 3), features
         return {
-            ("verify", bucket): Program(verify, (words,), outputs=7, needs_model=True),
+            ("verify", bucket): Program(verify, (words,), outputs=7, needs_model=True, read=(0, 1)),
             ("reverify", rows): Program(speculation.reverify, (logits, row_words, self._full_masks(rows)), outputs=2),
             ("commit", bucket): Program(speculation.commit, commit_inputs, needs_model=True),
         }

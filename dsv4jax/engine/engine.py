@@ -107,6 +107,14 @@ class Engine(EngineCore):
         """
         self._runner.warm_up(progress, Path(cache_dir) if cache_dir else None)
 
+    def follow(self) -> None:
+        """With several hosts, all but host 0 call this. It runs host 0's steps until that engine closes."""
+        self._runner.run.follow()
+
+    def close(self) -> None:
+        super().close()
+        self._runner.run.release()
+
     def expert_counts(self) -> Int64[np.ndarray, "layers experts"]:
         """How often each expert has been chosen."""
         return self._runner.tally.read()[:, : self._config.n_routed_experts]
@@ -164,8 +172,5 @@ class Engine(EngineCore):
 
 
 def _draft_length(model: Model, most: int) -> DraftLength:
-    """A GPU that the cost model does not know, or a CPU, is costed as an H100."""
-    hardware = cost.find_hardware(model.setup.mesh.devices.flat[0].device_kind) or cost.GPUS["H100"]
-    exchange = model.setup.exchange
-    costs = cost.CostModel(model.config, hardware, exchange.devices, model.ffn.w13.stack.format, tensor=exchange.tensor)
+    costs = cost.CostModel.of(model)
     return DraftLength(most, lambda n, drafts: sum(costs.seconds(costs.round(n, _TYPICAL_CONTEXT, drafts)).values()))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from dsv4jax.cache.batch import Batch
 from dsv4jax.cache.cache import Capacity
@@ -18,10 +18,10 @@ from dsv4jax.engine.compiled import Compiled, Program
 from dsv4jax.engine.expert_log import ExpertLog
 from dsv4jax.engine.plan import Admission, Experts, Limits, Scores, Span, StepOutput
 from dsv4jax.engine.programs import ROW_WORDS, SCORE_TOKENS, TOKEN_WORDS, State
+from dsv4jax.engine.relay import Relayed
 from dsv4jax.engine.sampling import History, Settings
 from dsv4jax.engine.tally import Tally
 from dsv4jax.model.model import Model
-from dsv4jax.parallel.mesh import BY_REQUEST
 
 
 def token_buckets(chunk_size: int, on_gpu: bool) -> list[int]:
@@ -75,20 +75,18 @@ class DeviceRunner:
         capacity = Capacity(limits.slots, limits.pages, limits.window_blocks, limits.max_context)
         self._programs = self._describe_programs()
         zeros = functools.partial(State.zeros, model.setup, capacity, limits.chunk_size, limits.draft_tokens > 0)
-        self.run = Compiled(model, zeros, self._programs)
+        self.run = (Relayed if mesh.is_multi_process else Compiled)(model, zeros, self._programs)
         self.tally = Tally(self.run.state.counts.shape, limits.devices)
         self._settings = np.zeros((limits.devices, limits.slots, len(Settings._fields)), np.int32)
         self._plain = np.ones((limits.devices, limits.slots), bool)
-        self._allow_all = {
-            rows: jax.device_put(self._full_masks(rows), NamedSharding(mesh, BY_REQUEST))
-            for rows in map(self._rows, self.buckets)
-        }
+        self._allow_all = {rows: self.run.constant(self._full_masks(rows)) for rows in map(self._rows, self.buckets)}
 
     def warm_up(self, progress: bool, cache_dir: Path | None) -> None:
         """Compiles every program, and runs each step once on padding, which loads its kernels and builds its graph."""
         self.run.compile_all(self._programs, progress, cache_dir)
-        self._warm_up_steps()
-        if self.run.model.setup.mesh.size > 1:
+        if not self.run.follows:
+            self._warm_up_steps()
+        if (mesh := self.run.model.setup.mesh).size > 1 and not mesh.is_multi_process:
             self.run.model.ffn.compile_place()
 
     def bucket(self, tokens: int) -> int:
@@ -168,7 +166,9 @@ class DeviceRunner:
         step = functools.partial(programs.step, tokens=bucket, return_experts=records)
         inputs = shape(devices * rows, self.limits.vocab_size, dtype=np.float32), shape(devices * rows, ROW_WORDS)
         return {
-            (self._step, bucket): Program(step, (words,), outputs=4 + records, needs_model=True),
+            (self._step, bucket): Program(
+                step, (words,), outputs=4 + records, needs_model=True, read=(0, 1, 4)[: 2 + records]
+            ),
             ("resample", rows): Program(programs.resample, (*inputs, self._full_masks(rows))),
         }
 

@@ -11,6 +11,7 @@ from dsv4jax.engine.pages import min_window_blocks, pages_for
 from dsv4jax.engine.plan import Limits
 from dsv4jax.engine.programs import State
 from dsv4jax.model.parts import Setup
+from dsv4jax.parallel import hosts
 from dsv4jax.parallel.mesh import EXPERT
 
 PAGES_PER_SPARE_BLOCK = 16  # the prefix cache can resume only where it has kept a window block
@@ -100,4 +101,5 @@ def scratch_bytes(setup: Setup, slots: int, chunk: int, context: int) -> int:
 def _free_gpu_bytes(mesh: Mesh) -> int | None:
     if mesh.devices.flat[0].platform != "gpu":
         return None
-    return min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in (d.memory_stats() for d in mesh.local_devices))
+    free = min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in (d.memory_stats() for d in mesh.local_devices))
+    return min(map(int, hosts.gather(str(free)))) if mesh.is_multi_process else free

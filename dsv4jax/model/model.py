@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 from dsv4jax.cache.batch import Addresses, Batch, address
 from dsv4jax.cache.cache import Cache
-from dsv4jax.config import SPARSE_RATIO, Config
+from dsv4jax.config import DRAFTER, SPARSE_RATIO, Config
 from dsv4jax.model.attention import Attention
 from dsv4jax.model.drafter import Drafter, DSpark, Mtp
 from dsv4jax.model.inputs import Rows, check_inputs
@@ -53,7 +53,7 @@ class Model(nnx.Module):
         self.ffn = MoE(setup, weights, placement)
         self.hc_head = HyperConnection(setup, weights, "hc_head")
         self.head = Linear(setup, weights["head"])
-        own = {path.removeprefix("drafter."): weight for path, weight in weights.items() if path.startswith("drafter.")}
+        own = {path.removeprefix(DRAFTER): weight for path, weight in weights.items() if path.startswith(DRAFTER)}
         kinds: dict[str, type[Drafter]] = {"mtp": Mtp, "dspark": DSpark}
         self.drafter = kinds[setup.config.drafter](setup, own) if setup.config.drafter else None
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int, Int32
 
 from dsv4jax.model.parts import Fixed, Linear, Setup, Weights
 from dsv4jax.parallel import relocate
-from dsv4jax.parallel.mesh import EXPERT
+from dsv4jax.parallel.mesh import EXPERT, put
 from dsv4jax.parallel.placement import ROUTES, Placement
 from pallas_kernels.experts import routed_experts
 from pallas_kernels.pools import Layer
@@ -56,7 +56,7 @@ class MoE(nnx.Module):
         return jnp.where(experts >= 0, self.routes[...][layer, experts, turn], -1)
 
     def _everywhere(self, array: np.ndarray) -> Array:
-        return jax.device_put(array, jax.NamedSharding(self.setup.mesh, jax.P()))
+        return put(array, jax.NamedSharding(self.setup.mesh, jax.P()))
 
     def __call__(
         self,

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dsv4jax.config import Config
 
@@ -47,6 +47,13 @@ def weight_specs(model: Any) -> Any:
     )
 
 
+def put(array: np.ndarray | jax.Array, sharding: NamedSharding) -> jax.Array:
+    """Every host passes the same array. `device_put` would check that with a collective."""
+    if sharding.is_fully_addressable:
+        return jax.device_put(array, sharding)
+    return jax.make_array_from_callback(array.shape, sharding, np.asarray(array).__getitem__)
+
+
 def parse_mesh(mesh: int | str) -> tuple[int, int]:
     """The lengths of `expert` and `tensor`, from 8 or "2x4"."""
     if type(mesh) not in (int, str) or not (match := re.fullmatch(r"([1-9]\d{0,5})(?:x([1-9]\d{0,5}))?", str(mesh))):
@@ -84,5 +91,9 @@ def make_mesh(mesh: int | str | Mesh, config: Config) -> Mesh:
             platform = devices[0].platform
             hint = f"; set JAX_NUM_CPU_DEVICES={count} to simulate them" if platform == "cpu" else ""
             raise ValueError(f"the mesh needs {count} devices, and JAX has {len(devices)} ({platform}){hint}")
+    if len(owners := {device.process_index for device in devices}) not in (1, jax.process_count()) or (
+        jax.process_index() not in owners
+    ):
+        raise ValueError(f"the mesh must span every host or this one alone, and its devices are on {sorted(owners)}")
     check_divides(config, len(devices) // tensor, tensor)
     return Mesh(np.array(devices).reshape(-1, tensor), DEVICES)

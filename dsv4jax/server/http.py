@@ -29,6 +29,7 @@ class Server:
 
     def __init__(self, metrics: Metrics, *, api_key: str | None = None, max_body_bytes: int = MAX_BODY_BYTES) -> None:
         self.service: Service | None = None
+        self.follows = False  # another host takes the requests, so this one answers only /health
         self._metrics = metrics
         self._key_digest = _digest(api_key) if api_key else None
         self._max_body_bytes = max_body_bytes
@@ -65,6 +66,8 @@ class Server:
     def _ready(self) -> Service:
         if self._draining:
             raise ApiError(503, "The server is shutting down")
+        if self.follows:
+            raise ApiError(503, "Send requests to host 0")
         if self.service is None:
             raise ApiError(503, "The server is still loading and warming up")
         if self.service.engine.failure:
@@ -96,7 +99,8 @@ class Server:
                 self._metrics.requests.labels(request.path, status).inc()
 
     async def _health(self, request: web.Request) -> web.Response:
-        self._ready()
+        if self._draining or not self.follows:
+            self._ready()
         return _json({"status": "ok"})
 
     async def _render_metrics(self, request: web.Request) -> web.Response:

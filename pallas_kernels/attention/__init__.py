@@ -69,6 +69,9 @@ def sparse_attention(
     else:
         from pallas_kernels.attention import hopper
 
+        if window.pool.packed and planner.rows_are_shared(shape, sum(keys.pool.data.shape[1] for keys in key_sets)):
+            sinks = sinks[window.layer][None]
+            window, compressed = window.expanded(), compressed and compressed.expanded()
         padding = (0, -heads % hopper.HEADS)
         q, sinks = jnp.pad(q, ((0, 0), padding, (0, 0))), jnp.pad(sinks, ((0, 0), padding))
         workers = workers if schedule else min(workers, tokens)

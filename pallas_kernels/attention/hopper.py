@@ -148,7 +148,10 @@ def _by_head(x: Array, columns: int) -> Array:
 
 
 def _gather(inputs: _Inputs, shared: _Shared, share: _Share) -> None:
-    """While it expands one tile, the next one's rows and the indices of the one after that are on their way."""
+    """While it expands one tile, the next one's rows and the indices of the one after that are on their way.
+
+    Rows that are in bf16 already need only a copy.
+    """
     key_sets = inputs.window, inputs.compressed or inputs.window
     pools = [ref.at[keys.layer[0]] for keys in key_sets for ref in (keys.data, keys.scales) if ref is not None]
     (tokens, window_keys), compressed_keys = inputs.window.indices.shape, key_sets[1].indices.shape[1]
@@ -174,7 +177,7 @@ def _gather(inputs: _Inputs, shared: _Shared, share: _Share) -> None:
         slot, following = _slot(step), look_up(*advance(current))
         pl.when(step >= SLOTS)(lambda: plgpu.barrier_wait(shared.slot_free.at[slot]))
         gather.copy_expanded(pools, current.source, shared.tiles.at[slot], shared.rows.at[slot])
-        gather.wait_for_rotary()
+        gather.wait_for_copies()
         plgpu.barrier_arrive(shared.tile_ready.at[slot])
         return step + 1, following
 
@@ -188,7 +191,7 @@ def _gather(inputs: _Inputs, shared: _Shared, share: _Share) -> None:
         gather.expand(tile, low, 0)
         after_that, low = look_up(*position), gather.load_low(pools, following.source)
         gather.expand(tile, gather.take_high(shared.staged), 1)
-        gather.wait_for_rotary()
+        gather.wait_for_copies()
         plgpu.barrier_arrive(shared.tile_ready.at[slot])
         more = share.holds(following.token, following.tile)
         pl.when(more)(lambda: gather.stage_high(pools, following.source, shared.staged))

@@ -129,7 +129,7 @@ def copy_expanded(pools: Sequence[Ref], source: Source, tile: Ref, tile_rows: Re
     run(code, data0=pools[0], data1=pools[1], **source._asdict(), tile=[tile], tile_rows=tile_rows)
 
 
-def wait_for_rotary() -> None:
+def wait_for_copies() -> None:
     run(["cp.async.wait_group 0;"])
 
 

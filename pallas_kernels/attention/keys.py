@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
 from pallas_kernels.pools import LatentPool, Layer
@@ -21,3 +22,9 @@ class Keys:
     layer: Layer
     indices: Int32[Array, "tokens keys"]
     counts: Int32[Array, "tokens"]
+
+    def expanded(self) -> "Keys":
+        """The same keys, in a bf16 copy of their layer of a packed pool."""
+        assert self.pool.scales is not None
+        rows = self.pool.decode(self.pool.data[self.layer], self.pool.scales[self.layer]).astype(jnp.bfloat16)
+        return Keys(LatentPool(rows[None], rotary=self.pool.rotary), 0, self.indices, self.counts)

@@ -10,9 +10,10 @@ from pallas_kernels.backend import Gpu
 type Kernel = Literal["pallas", "triton"]
 
 MAX_SPLITS = 64  # past this, reading the parts back costs more than the shorter stretches save
-# What cutting tokens costs on an H100, in keys that a block could have attended to instead: when each block keeps to
-# one token, and when blocks straddle tokens, so that nearly every result is written, read and written again.
+# What cutting tokens costs each kernel on an H100, in keys that a block could have attended to instead: when each block
+# keeps to one token, and when blocks straddle tokens, so that nearly every result is written, read and written again.
 _CUT_KEYS = {"pallas": (128, 384), "triton": (128, 192)}
+_READS_TO_EXPAND, _READS_TO_LAUNCH = 64, 2**19  # that pay for expanding one row, and for the launches that do it
 _REGISTERS_PER_SM = 65536
 
 
@@ -109,6 +110,11 @@ def cost(kernel: Kernel, config: AttentionConfig, shape: Shape, gpu: Gpu) -> int
     fit = occupancy(kernel, config, shape, gpu)
     straddling = 2 * (shape.tokens - shape.in_full_waves(fit.workers)) > fit.workers
     return fit.keys_per_worker + _CUT_KEYS[kernel][straddling] * (config.splits > 1)
+
+
+def rows_are_shared(shape: Shape, rows: int) -> bool:
+    """Whether tokens read a layer's `rows` so often that expanding each to bf16 once beats doing so at every read."""
+    return shape.tokens * (shape.window + shape.compressed) >= _READS_TO_EXPAND * rows + _READS_TO_LAUNCH
 
 
 def choose(kernel: Kernel, shape: Shape, gpu: Gpu) -> AttentionConfig:

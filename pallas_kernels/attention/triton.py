@@ -139,7 +139,7 @@ def attend(
 ) -> tuple[Array, ...]:
     """The output, the parts of the tokens that `schedule` cuts, and the log2 of those parts' totals."""
     tokens, heads, width = q.shape
-    others, shares = compressed or window, schedule and schedule.shares
+    others, shares = compressed or window, schedule.shares if schedule else None
     workers, slots = (tokens, 1) if shares is None else (len(shares), 2 * len(shares))
     key_arrays = [a for k in (window, others) for a in (k.pool.data, k.pool.scales, scalar(k.layer), k.indices)]
     return launch(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.attention import AttentionConfig, Keys, make_schedule, sparse_attention
+from pallas_kernels.attention import AttentionConfig, Keys, Shape, make_schedule, planner, sparse_attention
 from pallas_kernels.backend import H100, RTX_PRO_6000, Backend, Gpu, resolve
 from pallas_kernels.pools import LatentPool
 from tests.pallas_kernels.attention_inputs import ROWS, assert_close, make_problem
@@ -81,6 +81,15 @@ def test_production_shapes(name, tokens, keys, heads):
     assert_close(run(name, arguments), expected)
 
 
+@gpu
+def test_rows_that_many_tokens_share_are_expanded_once():
+    arguments, expected = make_problem(
+        np.resize([128, 0, 65], 1000), np.resize([512, 0, 70, 9], 1000), keys=512, heads=8
+    )
+    assert planner.rows_are_shared(Shape(1000, 8), 2 * ROWS)
+    assert_close(run("pallas", arguments), expected)
+
+
 @pytest.mark.parametrize("name", ON_GPU)
 def test_pool_past_four_gigabytes(name):
     arguments, expected = make_problem(**RAGGED)
@@ -137,6 +146,7 @@ def test_pallas_lowers_for_cuda(tokens, keys, heads):
     from pallas_kernels.attention import hopper
 
     q, window, compressed, sinks, rotation = shapes(tokens, keys, heads)
+    window = window if keys else jax.eval_shape(Keys.expanded, window)
     sizes = {"heads": heads, "width": 512, "window": 128, "compressed": keys, "backend": Backend("pallas", H100)}
     schedule = make_schedule(jnp.zeros(tokens, jnp.int32), **sizes)
     traced = hopper.attend.trace(q, window, compressed if keys else None, sinks, rotation, schedule, workers=66, eps=1)

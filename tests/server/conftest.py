@@ -3,6 +3,7 @@ import contextlib
 import pytest
 
 from tests.server.harness import Served
+from tests.server.process import Process
 
 
 @pytest.fixture(scope="session")
@@ -27,3 +28,16 @@ def serve():
 @pytest.fixture(params=[False, True], ids=["whole", "streamed"])
 def stream(request):
     return request.param
+
+
+@pytest.fixture(scope="package")
+def nano(tmp_path_factory):
+    """The command itself. It drafts with its MTP layer, and moves its experts every second."""
+    folder = tmp_path_factory.mktemp("serve")
+    flags = ["--mesh=8", "--max_context=1024", "--chunk_size=16", "--max_batch_size=8", "--api_key=sesame"]
+    flags += ["--spare_experts=1", "--rebalance_every_s=1", f"--save_placement={folder / 'placement.json'}"]
+    with Process(folder, *flags) as server:
+        assert server.get("/health")[0] == 503
+        server.await_log("Ready")
+        assert server.get("/health")[0] == 200 and server.await_log("8 simulated CPU")
+        yield server

@@ -1,15 +1,8 @@
 """The command itself, with the real model."""
 
-import contextlib
-import functools
-import http.client
 import json
-import os
 import re
 import signal
-import subprocess
-import sys
-import types
 from pathlib import Path
 
 import openai
@@ -18,48 +11,9 @@ import pytest
 from checkpoints.data import IDENTITY
 from dsv4jax import Placement
 from tests.server.harness import HI, tool, wait_until
+from tests.server.process import Process
 
 pytestmark = pytest.mark.xdist_group("serve")
-
-SERVE = [sys.executable, "-m", "dsv4jax.serve", "--port=0", "--compilation_cache_dir="]
-
-
-@pytest.fixture(scope="module")
-def environment():
-    """The command must arrange its own devices."""
-    return {key: value for key, value in os.environ.items() if key != "JAX_NUM_CPU_DEVICES"} | {"JAX_PLATFORMS": "cpu"}
-
-
-def get(port, path):
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
-        connection.request("GET", path, headers={"Authorization": "Bearer sesame"})
-        response = connection.getresponse()
-        return response.status, response.read().decode()
-
-
-@pytest.fixture(scope="module")
-def nano(environment, tmp_path_factory):
-    """Drafts with its MTP layer, and moves its experts every second."""
-    folder = tmp_path_factory.mktemp("serve")
-    flags = ["--mesh=8", "--max_context=1024", "--chunk_size=16", "--max_batch_size=8", "--api_key=sesame"]
-    flags += ["--spare_experts=1", "--rebalance_every_s=1", f"--save_placement={folder / 'placement.json'}"]
-    with contextlib.ExitStack() as stack:
-        log = stack.enter_context((folder / "log").open("w"))
-        process = stack.enter_context(subprocess.Popen([*SERVE, *flags], env=environment, stderr=log))
-        stack.callback(process.kill)
-
-        def logged(pattern):
-            assert process.poll() is None, (folder / "log").read_text()
-            return re.search(pattern, (folder / "log").read_text())
-
-        wait_until(lambda: logged("Listening"))
-        port = int(logged(r"Listening on http://127.0.0.1:(\d+)")[1])
-        assert get(port, "/health")[0] == 503
-        wait_until(lambda: logged("Ready"), give_up_s=600)
-        assert get(port, "/health")[0] == 200 and logged("8 simulated CPU")
-        client = stack.enter_context(openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="sesame"))
-        chat = functools.partial(client.chat.completions.create, model="nano", temperature=0, reasoning_effort="none")
-        yield types.SimpleNamespace(process=process, port=port, folder=folder, chat=chat)
 
 
 def user(text):
@@ -110,9 +64,7 @@ def test_it_drafts_rebalances_compiles_nothing_and_drains(nano):
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == IDENTITY
     wait_until((nano.folder / "placement.json").exists)
     assert Placement.load(nano.folder / "placement.json").experts.shape == (4, 8, 3)
-    metrics = {
-        name: float(value) for name, value in re.findall(r"(?m)^dsv4jax_(\S+) (\S+)$", get(nano.port, "/metrics")[1])
-    }
+    metrics = {name: float(value) for name, value in re.findall(r"(?m)^dsv4jax_(\S+) (\S+)$", nano.get("/metrics")[1])}
     assert metrics["compilations_after_warm_up_total"] == 0 < metrics['expert_rows_total{device="7",layer="3"}']
     assert 0 < metrics["accepted_draft_tokens_total"] <= metrics["draft_tokens_total"]
 
@@ -122,6 +74,6 @@ def test_it_drafts_rebalances_compiles_nothing_and_drains(nano):
     assert nano.process.wait(60) == 0
 
 
-def test_a_bad_model_is_refused_without_a_stack_trace(environment, tmp_path):
-    result = subprocess.run([*SERVE, f"--model={tmp_path}"], env=environment, capture_output=True, text=True)
-    assert result.returncode == 1 and "config.json" in result.stderr and "Traceback" not in result.stderr
+def test_a_bad_model_is_refused_without_a_stack_trace(tmp_path):
+    with Process(tmp_path, f"--model={tmp_path}") as server:
+        assert server.process.wait(60) == 1 and "config.json" in server.log and "Traceback" not in server.log
