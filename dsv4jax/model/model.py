@@ -29,8 +29,6 @@ from pallas_kernels.mhc import Residual
 type _Carry = tuple[Residual, Cache, list[tuple[Array, Array]], _Taps]
 type _Taps = dict[int, Array]  # by layer, the mean of the streams that enter it
 
-_UNROLL = 4  # each turn of the loop over layers launches a CUDA graph, and the GPU idles in between
-
 
 class StepResult(NamedTuple):
     hidden: Float[Array, "tokens hidden"]  # collapsed and normalised, ready for `Model.logits`
@@ -109,8 +107,7 @@ class Model(nnx.Module):
             layers: Callable[..., Any] = functools.partial(self._layers, at, pattern, tapped, probe)
             if probe.for_gradients and self.setup.backend.name == "xla":
                 layers = jax.checkpoint(layers)  # or a gradient would keep every layer's weights, expanded
-            unroll = 1 if self.setup.backend.name == "xla" else _UNROLL
-            (residual, cache, _, taps), record = lax.scan(layers, carry, length=repeats, unroll=unroll)
+            (residual, cache, _, taps), record = lax.scan(layers, carry, length=repeats)
             records.append(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), record))
         with jax.named_scope("mhc"):
             residual = self.hc_head(residual, 0)
