@@ -53,11 +53,11 @@ def main() -> None:
         raise ValueError("--output needs matplotlib: install the plot extra")
     profile = _profile()
     verdict = judge(profile, _BATCH.value or profile.points[-1].batch, _GPU_PRICE.value)
-    report.show(profile, verdict, _GPU_PRICE.value)
     if _OUTPUT.value:
         both = {"verdict": dataclasses.asdict(verdict), "profile": dataclasses.asdict(profile)}
         Path(f"{_OUTPUT.value}.json").write_text(json.dumps(both) + "\n")
         Path(f"{_OUTPUT.value}.html").write_text(report.to_html(profile, verdict, _GPU_PRICE.value), "utf-8")
+    report.show(profile, verdict, _GPU_PRICE.value)
 
 
 if __name__ == "__main__":

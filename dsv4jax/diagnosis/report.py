@@ -11,10 +11,11 @@ from rich.table import Table
 from rich.text import Text
 
 from dsv4jax.diagnosis.profile import Profile
-from dsv4jax.diagnosis.verdict import Verdict
+from dsv4jax.diagnosis.verdict import PART_NAMES, Verdict
 
 _STYLE = """body { font: 15px/1.5 system-ui, sans-serif; max-width: 60em; margin: 2em auto; padding: 0 1em }
 table { border-collapse: collapse } th, td { padding: .25em .8em; border-bottom: 1px solid #ddd; text-align: left }
+th, td:not(:last-child) { white-space: nowrap }
 .number { text-align: right; font-variant-numeric: tabular-nums } img { max-width: 100% }"""
 
 
@@ -26,9 +27,8 @@ class _Section(NamedTuple):
 
 
 def _summary(profile: Profile, verdict: Verdict) -> list[str]:
-    limit = (
-        f"`{verdict.limit}`, its largest part; no fault was found" if verdict.limit in verdict.parts else verdict.limit
-    )
+    part = PART_NAMES.get(verdict.limit)
+    limit = f"{part}, its largest part; no fault was found" if part else verdict.limit
     ceiling = {
         True: "Kernel tuning has hit its ceiling.",
         False: "Kernel tuning has not hit its ceiling.",
@@ -51,7 +51,7 @@ def _sections(profile: Profile, verdict: Verdict, gpu_price: float) -> list[_Sec
         for name, p in verdict.parts.items()
     ]
     points = [[str(p.batch), *(f"{ms:.2f}" for ms in (p.step_ms, *p.parts_ms.values()))] for p in profile.points]
-    occupancy = "{blocks_per_sm} blocks and {warps_per_sm} warps an SM, waves {wave_fill:.0%} full"
+    occupancy = "blocks an SM: {blocks_per_sm}; warps an SM: {warps_per_sm}; waves {wave_fill:.0%} full"
     source = "recorded traffic" if profile.counts_from_traffic else "synthetic requests"
     figures = [
         ["Step", f"{verdict.step_ms:.2f} ms"],

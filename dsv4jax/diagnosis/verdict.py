@@ -12,6 +12,15 @@ from dsv4jax.engine.pages import pages_for
 from dsv4jax.parallel.balance import imbalance, plan_placement
 from dsv4jax.parallel.placement import Placement
 
+PART_NAMES = {
+    "attention": "attention",
+    "indexer": "the indexer",
+    "experts": "the experts",
+    "dense": "the dense projections",
+    "exchange": "the exchange",
+    "rest": "the small kernels",
+    "idle": "idle time",
+}
 _FAULT_GAIN = 0.03  # a fault that costs less is not called the limit
 _REACHABLE = 0.9  # of a floor's speed: the best that our large kernels do
 _CEILING_GAIN = 0.1  # kernel tuning is spent when it all together would gain less
@@ -90,7 +99,7 @@ def judge(profile: Profile, wanted: int, gpu_price: float) -> Verdict:
     slack = {name: max(p.ms - p.floor_ms / _REACHABLE, 0) for name, p in parts.items() if p.floor_ms is not None}
     slack.pop("exchange", None)  # it has no measured floor, and it includes the wait for the slowest device
     for name, ms in slack.items():
-        action = "Close the gaps between kernels" if name == "idle" else f"Bring `{name}` to its floor, at best"
+        action = "Close the gaps between kernels" if name == "idle" else f"Bring {PART_NAMES[name]} to the floor"
         levers.append(Lever(name, "kernel-level", saving(ms), action))
 
     levers = sorted((lever for lever in levers if lever.gain >= _LEAST_GAIN), key=lambda lever: -lever.gain)
