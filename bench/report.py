@@ -27,30 +27,68 @@ def table(header: list[str], rows: Iterable[Iterable[object]]) -> str:
 
 
 def predicted_us(case: str) -> float:
-    costs = CostModel(FLASH, GPUS["H100"], RANKS, exchanges=False)
-    return 1e6 * sum(costs.seconds(costs.step(*parse(case))).values())
+    tensor = RANKS if case.endswith("/1x8") else 1
+    costs = CostModel(FLASH, GPUS["H100"], RANKS, exchanges=False, tensor=tensor)
+    return 1e6 * sum(costs.seconds(costs.step(*parse(case.removesuffix("/1x8"), tensor))).values())
+
+
+def _against_floor(row: dict[str, Any]) -> list[str]:
+    return [f"{row['us'] / 1e3:.2f}", f"{row['floor_us'] / 1e3:.2f}", f"{row['us'] / row['floor_us']:.2f}x"]
 
 
 def step() -> str:
-    def cells(case: str, row: dict[str, Any]) -> list[str]:
-        times = (f"{row[key] / 1e3:.2f}" for key in ("us", "floor_us"))
-        error = f"{predicted_us(case) / row['us'] - 1:+.0%}{' *' * row['held_out']}"
-        return [f"`{case}`", *times, f"{row['us'] / row['floor_us']:.2f}x", error]
+    rows = read("step")
 
-    rows = (cells(case, row) for case, row in read("step").items() if not case.endswith(("/xla", "/triton")))
-    return table(["Case", "Step, ms", "Floor, ms", "Over floor", "Prediction's error"], rows)
+    def cells(case: str, row: dict[str, Any]) -> list[str]:
+        error = f"{predicted_us(case) / row['us'] - 1:+.0%}{' *' * row['held_out']}"
+        xla = f"{rows[f'{case}/xla']['us'] / 1e3:.0f}" if f"{case}/xla" in rows else ""
+        return [f"`{case}`", *_against_floor(row), row["experts_touched"], f"{row['kernels']:,}", xla, error]
+
+    header = ["Case", "Step, ms", "Floor, ms", "Over floor", "Experts", "Kernels", "XLA backend, ms", "Prediction"]
+    return table(header, (cells(case, row) for case, row in rows.items() if not case.endswith(("/xla", "/triton"))))
+
+
+def served() -> str:
+    def cells(case: str, row: dict[str, Any]) -> list[object]:
+        if row["peer_us"] is None:
+            return [f"`{case}`", f"{row['us'] / 1e6:.1f} s", "", "", ""]
+        times = (f"{row[key] / 1e3:.2f} ms" for key in ("us", "peer_us"))
+        return [f"`{case}`", *times, row["completed"], row["compilations_after_warm_up"]]
+
+    header = ["Case", "Time", "The bare step", "Completed", "Compilations after warm-up"]
+    return table(header, (cells(case, row) for case, row in read("served").items()))
+
+
+def speculation() -> str:
+    def cells(case: str, row: dict[str, Any]) -> list[str]:
+        rate = row["break_even_acceptance"]
+        return [f"`{case}`", *_against_floor(row), f"{row['peer_us'] / 1e3:.2f}", f"{rate:.0%}" if rate else ""]
+
+    header = ["Case", "Round, ms", "Floor, ms", "Over floor", "Plain step, ms", "Break-even acceptance"]
+    return table(header, (cells(case, row) for case, row in read("speculation").items()))
+
+
+def experts() -> str:
+    def cells(case: str, row: dict[str, Any]) -> list[object]:
+        times = (f"{row[key]:.1f}" if row[key] else "" for key in ("floor_us", "us", "peer_us"))
+        return [f"`{case}`", row["experts_touched"], *times, f"{row['floor_us'] / row['us']:.0%}"]
+
+    rows = (cells(case, row) for case, row in read("kernels").items() if re.match(r"(triton/)?(\w+fp4|fp8)/", case))
+    return table(["Case", "Experts touched", "Floor, us", "Time, us", "Humming, us", "Share of the limit"], rows)
 
 
 def attention() -> str:
     rows = read("kernels")
 
     def cells(case: str) -> list[str]:
-        row, triton = rows[case], rows[f"triton/{case}"]
-        times = (f"{us:.1f}" for us in (row["floor_us"], row["us"], row["peer_us"], triton["us"]))
+        row, triton = rows[case], rows.get(f"triton/{case}", {})
+        times = (f"{us:.1f}" if us else "" for us in (row["floor_us"], row["us"], row["peer_us"], triton.get("us")))
         return [f"`{case}`", *times, f"{row['peer_us'] / row['us']:.2f}x"]
 
+    # The batches that only the plot shows have no Triton case.
+    shown = (case for case in rows if case.startswith("attention_") or f"triton/{case}" in rows)
     header = ["Case", "Floor, us", "Pallas, us", "FlashMLA, us", "Triton, us", "Pallas's speed over FlashMLA"]
-    return table(header, (cells(case) for case in rows if "attention" in case and f"triton/{case}" in rows))
+    return table(header, (cells(case) for case in shown if rows[case]["peer"] == "FlashMLA"))
 
 
 def balance(*keys: str) -> str:
@@ -62,7 +100,10 @@ def balance(*keys: str) -> str:
 
 TABLES: dict[str, Callable[[], str]] = {
     "step": step,
+    "served": served,
+    "speculation": speculation,
     "attention": attention,
+    "experts": experts,
     "placement": lambda: balance("rows", "variations"),
     "admission": lambda: balance("admission"),
 }

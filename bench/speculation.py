@@ -37,7 +37,7 @@ def break_even(drafts: int, slowdown: float) -> float | None:
     """The chance of each guess at which a round makes tokens as fast as plain steps do."""
     rates = np.linspace(0, 1, 1001)
     enough = rates[(rates[:, None] ** np.arange(1 + drafts)).sum(1) >= slowdown]
-    return float(enough[0]) if len(enough) else None
+    return round(float(enough[0]), 3) if len(enough) else None
 
 
 def measure(case: str, runner: DraftingRunner, plain_seconds: float) -> Row:

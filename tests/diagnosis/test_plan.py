@@ -19,8 +19,8 @@ def test_flashs_bytes_a_step(batch, touched, gigabytes):
 
 
 def test_it_predicts_recorded_steps_at_batch_sizes_that_it_was_not_fitted_on():
-    rows = {case: row for case, row in report.read("step").items() if row["held_out"] and case.count("/") == 1}
-    assert len(rows) >= 2
+    rows = {case: row for case, row in report.read("step").items() if row["held_out"] and not case.endswith("/xla")}
+    assert len(rows) >= 5
     for case, row in rows.items():
         assert report.predicted_us(case) == pytest.approx(row["us"], rel=0.15)
 

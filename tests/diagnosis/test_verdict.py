@@ -4,6 +4,7 @@ import dataclasses
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -66,6 +67,17 @@ def test_the_figures_and_the_ceiling():
     assert verdict.price_per_million_tokens == pytest.approx(step / 32)
     assert all(p.ms == pytest.approx(p.fixed_ms + 256 * p.per_request_ms) for p in verdict.parts.values())
     assert verdict.kernels_at_ceiling is False and judge(profile(at_floor=True), 256, 3.6).kernels_at_ceiling is True
+
+
+def test_the_recorded_h100_profile_has_no_fault_until_one_is_planted():
+    recorded = Profile.from_json(json.loads((Path(__file__).parents[2] / "docs/diagnosis.json").read_text())["profile"])
+    few = dataclasses.replace(recorded, counts=recorded.counts[:2], placement=recorded.placement[:2])  # to plan quickly
+    plants = {
+        "experts": {},
+        "skewed routing": {"counts": profile(skewed=True).counts},
+        "a starved cache": {"cache_tokens": 12 * 8192},
+    }
+    assert [judge(dataclasses.replace(few, **plant), 32, 2.0).limit for plant in plants.values()] == list(plants)
 
 
 def test_the_page_keeps_names_as_text_and_needs_no_other_file():

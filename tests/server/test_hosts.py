@@ -8,11 +8,13 @@ import socket
 import time
 from pathlib import Path
 
+import openai
 import pytest
 
 import dsv4jax
 from checkpoints.data import IDENTITY
 from dsv4jax.checkpoint.safetensors import read_headers
+from tests.server.harness import HI
 from tests.server.process import Process
 
 pytestmark = pytest.mark.xdist_group("serve")
@@ -86,9 +88,16 @@ def test_they_answer_as_one_process_also_after_a_pause_and_stop_together(hosts, 
     assert [host.process.wait(60) for host in hosts] == [0, 0]
 
 
-@pytest.mark.parametrize("killed", [0, 1])
-def test_when_one_is_killed_the_other_fails_and_exits(hosts, killed):
-    hosts[killed].process.kill()
-    other = hosts[1 - killed]
-    assert other.process.wait(60) != 0 and not healthy(other)
-    assert killed == 0 or "host 1 has been silent" in other.log
+def test_when_host_1_is_killed_streams_end_and_host_0_fails_and_exits(hosts):
+    chunks = hosts[0].chat(messages=HI, stream=True, max_tokens=200, extra_body={"ignore_eos": True})
+    next(chunks)
+    hosts[1].process.kill()
+    with pytest.raises(openai.APIError):
+        list(chunks)
+    assert not healthy(hosts[0])
+    assert hosts[0].process.wait(60) == 1 and "host 1 has been silent" in hosts[0].log
+
+
+def test_when_host_0_is_killed_while_idle_host_1_exits(hosts):
+    hosts[0].process.kill()
+    assert hosts[1].process.wait(60) != 0
