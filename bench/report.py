@@ -8,9 +8,13 @@ from typing import Any
 
 from absl import app
 
-from bench.step_cases import RANKS, parse
-from dsv4jax.config import FLASH
+from bench.step_cases import CONTEXT, RANKS, parse
+from dsv4jax.config import FLASH, PRO
 from dsv4jax.cost import GPUS, CostModel
+from dsv4jax.diagnosis.capacity import largest_batch
+from dsv4jax.diagnosis.profile import Profile
+from dsv4jax.diagnosis.report import plot as plot_profile
+from dsv4jax.parallel.mesh import parse_mesh
 
 ROOT = Path(__file__).parents[1]
 
@@ -91,6 +95,16 @@ def attention() -> str:
     return table(header, (cells(case) for case in shown if rows[case]["peer"] == "FlashMLA"))
 
 
+def pro() -> str:
+    def cells(mesh: str) -> list[str]:
+        groups, tensor = parse_mesh(mesh)
+        costs = CostModel(PRO, GPUS["H100"], groups * tensor, tensor=tensor)
+        return [f"`{mesh}`", f"{costs.weight_bytes() / 1e9:.1f}", f"{largest_batch(costs, CONTEXT):,}"]
+
+    header = ["Mesh of H100s", "Weights on each, GB", "Requests of 8K tokens that fit"]
+    return table(header, map(cells, ("8x1", "1x8", "16x1", "2x8", "32x1", "4x8")))
+
+
 def balance(*keys: str) -> str:
     rows = (row for key in keys for row in read("balance", key).values())
     columns = ("before", "after", "decode_cost_before", "decode_cost_after")
@@ -104,6 +118,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "speculation": speculation,
     "attention": attention,
     "experts": experts,
+    "pro": pro,
     "placement": lambda: balance("rows", "variations"),
     "admission": lambda: balance("admission"),
 }
@@ -137,6 +152,8 @@ def plot(name: str, script: str, pattern: str, lines: dict[str, str], unit_us: f
 def main(_: list[str]) -> None:
     for page in (ROOT / "docs").glob("*.md"):
         page.write_text(render(page.read_text("utf-8")), "utf-8")
+    profile = Profile.from_json(json.loads((ROOT / "docs/diagnosis.json").read_text())["profile"])
+    (ROOT / "docs/images/diagnosis.png").write_bytes(plot_profile(profile))
     plot(
         "step", "step", r"decode/C=(\d+)", {"us": "dsv4jax", "floor_us": "floor: each needed byte read once"}, 1e3,
         title="V4-Flash on one H100 of eight, without the exchange", xscale="log",

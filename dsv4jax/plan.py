@@ -55,7 +55,7 @@ def main() -> int:
         print(f"| {batch} | {times} | {batch / f.step_s / devices:,.0f} | {prices} | {instances} | {best} |")
     scaled = "" if _GPU.value == "H100" else f", and so is the {_GPU.value}: its rates come from its data sheet"
     print(f"\nPrices are for a million tokens at {_GPU_PRICE.value:.2f} a GPU-hour, with every step full.")
-    print(f"Compute is fitted to one H100. The exchange and any tensor axis are modelled{scaled}.")
+    print(f"Compute is fitted to one H100. The collectives are modelled{scaled}.")
     return 0
 
 
