@@ -75,7 +75,7 @@ def speculation() -> str:
 def experts() -> str:
     def cells(case: str, row: dict[str, Any]) -> list[object]:
         times = (f"{row[key]:.1f}" if row[key] else "" for key in ("floor_us", "us", "peer_us"))
-        return [f"`{case}`", row["experts_touched"], *times, f"{row['floor_us'] / row['us']:.0%}"]
+        return [f"`{case}`", row.get("experts_touched", "all"), *times, f"{row['floor_us'] / row['us']:.0%}"]
 
     rows = (cells(case, row) for case, row in read("kernels").items() if re.match(r"(triton/)?(\w+fp4|fp8)/", case))
     return table(["Case", "Experts touched", "Floor, us", "Time, us", "Humming, us", "Share of the limit"], rows)
