@@ -107,11 +107,6 @@ def _run_apart(timers: Sequence[Timer]) -> None:
         time.sleep(0.05)  # the longest pauses in the trace tell the timers apart
 
 
-def seconds_per_call(fn: Callable[..., Any], input_sets: Sequence[Sequence[Any]]) -> float:
-    """Median wall time of `fn` over the input sets inside one CUDA graph, gaps between launches included."""
-    return prepare(fn, input_sets)()
-
-
 @jax.jit
 def _relative_error(got: jax.Array, expected: jax.Array) -> jax.Array:
     got, expected = got.astype(jnp.float32), expected.astype(jnp.float32)

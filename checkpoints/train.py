@@ -1,6 +1,6 @@
 """Trains nano and exports it.
 
-python -m checkpoints.train --output /tmp/nano
+python -m checkpoints.train --output run
 """
 
 import dataclasses

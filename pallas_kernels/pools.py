@@ -61,8 +61,9 @@ class Pool:
         """A zeroed pool of this one's kind."""
         if not packed:
             return dataclasses.replace(self, data=jnp.zeros((layers, rows, width), dtype), scales=None)
-        shapes = jax.eval_shape(self.encode, jax.ShapeDtypeStruct((layers, rows, width), dtype))
-        data, scales = (jnp.zeros(s.shape, s.dtype) for s in shapes)
+        # Of one row, so that pools of every size share the trace.
+        shapes = jax.jit(type(self).encode).eval_shape(self, jax.ShapeDtypeStruct((width,), dtype))
+        data, scales = (jnp.zeros((layers, rows, *s.shape), s.dtype) for s in shapes)
         return dataclasses.replace(self, data=data, scales=scales)
 
     def write(self, layer: Layer, rows: Int32[Array, "n"], x: Float[Array, "n width"]) -> Self:

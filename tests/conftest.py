@@ -9,6 +9,7 @@ import pytest
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
     os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # most of the suite's time goes on compiling
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command that a test starts would compile JAX's source again
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 

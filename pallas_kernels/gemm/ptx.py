@@ -10,14 +10,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax._src.lib import mosaic_gpu as extension
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
 
 # Mosaic starts ptxas to ask its version at every branch that it lowers: 200 processes for each size of step.
-_compiler: Any = getattr(extension, "_mosaic_gpu_ext", None)
+_compiler: Any = getattr(getattr(mgpu.fragmented_array, "mgpu_lib", None), "_mosaic_gpu_ext", None)
 if hasattr(_compiler, "_get_ptxas_isa_version"):
     _compiler._get_ptxas_isa_version = functools.cache(_compiler._get_ptxas_isa_version)
 

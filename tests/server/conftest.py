@@ -34,7 +34,7 @@ def stream(request):
 def nano(tmp_path_factory):
     """The command itself. It drafts with its MTP layer, and moves its experts every second."""
     folder = tmp_path_factory.mktemp("serve")
-    flags = ["--mesh=8", "--max_context=1024", "--chunk_size=16", "--max_batch_size=8", "--api_key=sesame"]
+    flags = ["--mesh=8", "--max_context=1024", "--chunk_size=64", "--max_batch_size=8", "--api_key=sesame"]
     flags += ["--spare_experts=1", "--rebalance_every_s=1", f"--save_placement={folder / 'placement.json'}"]
     with Process(folder, *flags) as server:
         assert server.get("/health")[0] == 503
