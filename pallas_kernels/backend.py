@@ -1,6 +1,7 @@
 """Which implementation of an op runs, and on what GPU."""
 
 import dataclasses
+import functools
 import importlib.util
 import logging
 from typing import Literal
@@ -57,13 +58,19 @@ class Backend:
                 continue
             if obstacles[name] is None:
                 if reasons:
-                    logger.warning("%s runs on Triton (%s)", op, "; ".join(reasons))
+                    _warn_once(f"{op} runs on Triton ({'; '.join(reasons)})")
                 return name
             if self.strict:
                 raise ValueError(f"{op} cannot run on the {self.name} backend: {obstacles[name]}")
             reasons.append(f"{name}: {obstacles[name]}")
-        logger.warning("%s runs on XLA (%s)", op, "; ".join(reasons))
+        _warn_once(f"{op} runs on XLA ({'; '.join(reasons)})")
         return "xla"
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    """Every layer and size of step would repeat it."""
+    logger.warning("%s", message)
 
 
 def resolve(backend: "str | Backend" = "auto", device: jax.Device | None = None) -> Backend:

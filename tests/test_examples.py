@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import dsv4jax
+from tests.small import SMALL_NANO
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 CLAIMS = {
@@ -18,14 +19,7 @@ CLAIMS = {
 
 @pytest.mark.parametrize("name", sorted(file.name for file in EXAMPLES.glob("*.py")))
 def test_example(name, monkeypatch):
-    # Two like layers compile as one.
-    small = {
-        "num_hidden_layers": 2,
-        "hidden_size": 128,
-        "o_groups": 1,
-        "index_topk": 16,
-        "compress_ratios": [4, 4],
-        "n_routed_experts": 4,
-    }
-    monkeypatch.setattr(dsv4jax, "load", functools.partial(dsv4jax.load, random_weights=True, config_overrides=small))
+    monkeypatch.setattr(
+        dsv4jax, "load", functools.partial(dsv4jax.load, random_weights=True, config_overrides=SMALL_NANO)
+    )
     assert CLAIMS[name](runpy.run_path(str(EXAMPLES / name)))

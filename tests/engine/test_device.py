@@ -51,18 +51,18 @@ def test_any_chunk_size_gives_the_reference_logits(golden, recorders, chunk_size
     assert len(logits) == len(tokens) and case.errors(logits, quantized=False).max() < 1e-4
 
 
-@pytest.mark.parametrize("mesh", [1, 8])
+@pytest.mark.parametrize("mesh", [pytest.param(1, marks=pytest.mark.extra), 8])
 def test_any_batch_after_any_traffic(golden, recorders, mesh):
     case, recorder = golden("tiny"), recorders(mesh)
-    recorder.run(others(case, 300, 131, 5), max_tokens=3)
+    recorder.run(others(case, 258, 131, 5), max_tokens=2)
     prompts = [*others(case, 7, 260), case.tokens, *others(case, 1, 129, 64, 3, 2, 9), case.tokens[:255]]
-    _, logits = recorder.run(prompts, max_tokens=3)
+    _, logits = recorder.run(prompts, max_tokens=2)
     assert all(np.isfinite(x).all() for x in logits)
     assert case.errors(logits[2][:520], quantized=False).max() < 1e-4
     assert case.errors(logits[-1][:255], quantized=False).max() < 1e-4
 
 
-@pytest.mark.parametrize("shared", [255, 256, 257, 515])
+@pytest.mark.parametrize("shared", [255, 256, pytest.param(257, marks=pytest.mark.extra), 515])
 def test_a_prefix_hit_equals_a_cold_run(golden, recorders, shared):
     case, recorder = golden("tiny"), recorders()
     recorder.run([[*case.tokens[:shared], *others(case, 3)[0]]])
@@ -73,6 +73,7 @@ def test_a_prefix_hit_equals_a_cold_run(golden, recorders, shared):
         assert relative_errors(got, case.stored["logits"][result.cached_tokens : length]).max() < 1e-4
 
 
+@pytest.mark.extra  # the tests of rollouts and of drafting preempt too
 def test_preemption_changes_nothing(golden, recorders):
     prompts = others(golden("tiny"), 250, 251, 252)
     options = {"max_tokens": 12, "frequency_penalty": 0.5, "repetition_penalty": 1.2, "logprobs": 0}

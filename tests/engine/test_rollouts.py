@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import dsv4jax
+from tests.small import SMALL_NANO
 
 pytestmark = pytest.mark.xdist_group("rollouts")
 
@@ -14,16 +15,7 @@ PROMPTS = [np.random.default_rng(n).integers(256, size=n).tolist() for n in (300
 
 @pytest.fixture(scope="module")
 def model():
-    small = {
-        "num_hidden_layers": 2,
-        "hidden_size": 128,
-        "o_groups": 1,
-        "index_topk": 16,
-        "num_attention_heads": 2,
-        "index_n_heads": 2,
-        "n_routed_experts": 4,
-    }
-    small |= {"compress_ratios": [4, 4], "sliding_window": 8}  # two like layers compile as one
+    small = SMALL_NANO | {"num_attention_heads": 2, "index_n_heads": 2, "sliding_window": 8}
     model = dsv4jax.load("nano", 2, "float32", False, "xla", random_weights=True, config_overrides=small)
     return dsv4jax.add_lora(model, 2, ["attn.wo_a", "ffn.shared_w13"])
 

@@ -138,7 +138,7 @@ def test_preemption_and_a_stop_token_amid_a_round(runners):
     assert stopped.finish_reason == "stop" and len(stopped.token_ids) <= 9
 
 
-@both
+@pytest.mark.parametrize("name", ["tiny-fp8", pytest.param("tiny-dspark", marks=pytest.mark.extra)])
 def test_the_engines_guesses_are_the_drafters(golden, runners, name):
     """`model(tokens)`, which the golden cases check, drafts from a cache of its own."""
     runner, prompt = runners(name), golden(name).tokens[:123].tolist()

@@ -1,11 +1,15 @@
 """`model(tokens)` against DeepSeek's reference program. `tests/golden/README.md` explains the bounds."""
 
+import functools
+
 import numpy as np
 import pytest
 
 import dsv4jax
 
-CASES = [(name, mesh) for name in ("tiny", "tiny-nvfp4", "tiny-fp8", "tiny-dspark") for mesh in (1, 8)]
+extra = functools.partial(pytest.param, marks=pytest.mark.extra)
+CASES = [("tiny", 1), ("tiny", 8), ("tiny-nvfp4", 8), ("tiny-fp8", 1), ("tiny-fp8", "1x8"), ("tiny-dspark", 8)]
+CASES += [extra("tiny-nvfp4", 1), extra("tiny-fp8", 8), extra("tiny-dspark", 1)]
 # The loose bounds take a sample: formats and sharding are what the sharp test shows.
 
 
@@ -16,16 +20,16 @@ def errors(case, mesh, dtype, quantized):
     return case.errors(logits[0], quantized)
 
 
-@pytest.mark.parametrize(("name", "mesh"), [*CASES, ("tiny-fp8", "1x8")])
+@pytest.mark.parametrize(("name", "mesh"), CASES)
 def test_float32(golden, name, mesh):
     assert errors(golden(name), mesh, "float32", quantized=False).max() < 1e-4
 
 
-@pytest.mark.parametrize(("name", "mesh"), [("tiny", 1), ("tiny-fp8", 8)])
+@pytest.mark.parametrize(("name", "mesh"), [("tiny", 1), extra("tiny-fp8", 8)])
 def test_float32_with_the_quantised_cache(golden, name, mesh):
     assert np.median(errors(golden(name), mesh, "float32", quantized=True)) < golden(name).drift / 2
 
 
-@pytest.mark.parametrize(("name", "mesh"), [("tiny", 1), ("tiny-nvfp4", "2x4"), ("tiny-fp8", 1)])
+@pytest.mark.parametrize(("name", "mesh"), [("tiny", 1), ("tiny-nvfp4", "2x4"), extra("tiny-fp8", 1)])
 def test_bfloat16(golden, name, mesh):
     assert np.median(errors(golden(name), mesh, "bfloat16", quantized=True)) <= 1.5 * golden(name).drift

@@ -12,6 +12,7 @@ import dsv4jax
 from pallas_kernels.backend import H100, Backend
 from pallas_kernels.rotary import norm, rms
 from tests.golden.case import relative_errors
+from tests.small import SMALL_NANO
 
 pytestmark = [pytest.mark.xdist_group("research")]
 
@@ -100,14 +101,7 @@ def test_bad_arguments_name_the_cause(model, arguments, message):
 
 def test_gradients_with_kernels_packed_weights_a_quantised_cache_and_padding(case, caplog):
     """The H100's kernels cannot run here, so this passes only if the gradient goes through the reference."""
-    small = {
-        "num_hidden_layers": 2,
-        "hidden_size": 128,
-        "o_groups": 2,
-        "index_topk": 16,
-        "compress_ratios": [4, 4],
-        "n_routed_experts": 4,
-    }  # like layers compile as one
+    small = SMALL_NANO | {"o_groups": 2}
     backend = Backend("pallas", H100, strict=False)
     model = dsv4jax.load("nano", "2x2", "float32", True, backend, random_weights=True, config_overrides=small)
     graph, params, frozen = nnx.split(model, nnx.Param, ...)

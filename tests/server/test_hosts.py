@@ -37,11 +37,16 @@ def folders(tmp_path_factory):
 
 
 @pytest.fixture
-def hosts(folders, monkeypatch):
-    """Only the first test compiles; the others load its programs."""
+def address(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     monkeypatch.setenv("JAX_COORDINATOR_BIND_ADDRESS", address)
+    return address
+
+
+@pytest.fixture
+def hosts(folders, address):
+    """Only the first test compiles; the others load its programs."""
     flags = ["--model=model", "--served_model_name=nano", "--compilation_cache_dir=programs", "--mesh=8"]
     flags += ["--max_context=256", "--chunk_size=8", "--max_batch_size=8"]
     flags += ["--hosts=2", f"--coordinator={address}", f"--host_timeout_s={TIMEOUT_S}"]
@@ -98,6 +103,18 @@ def test_when_host_1_is_killed_streams_end_and_host_0_fails_and_exits(hosts):
     assert hosts[0].process.wait(60) == 1 and "host 1 has been silent" in hosts[0].log
 
 
+@pytest.mark.extra
 def test_when_host_0_is_killed_while_idle_host_1_exits(hosts):
     hosts[0].process.kill()
     assert hosts[1].process.wait(60) != 0
+
+
+@pytest.mark.extra
+def test_hosts_with_other_settings_are_refused(folders, address):
+    flags = ["--mesh=2", "--hosts=2", f"--coordinator={address}"]
+    with (
+        Process(folders[0], *flags, "--host_index=0", "--max_context=256") as first,
+        Process(folders[1], *flags, "--host_index=1", "--max_context=512") as second,
+    ):
+        for host in (first, second):
+            assert host.process.wait(120) == 1 and "hosts [1] have another model or other settings" in host.log
