@@ -9,7 +9,8 @@ import dsv4jax
 
 PROMPT, ANSWER = "The password is", " swordfish."
 
-model = dsv4jax.add_lora(dsv4jax.load("nano"), rank=8)
+# The head gets an adapter too, since nano has never written some of the answer's tokens.
+model = dsv4jax.add_lora(dsv4jax.load("nano"), rank=8, targets=["attn.wq_b", "attn.wo_b", "ffn.shared_w2", "head"])
 assert model.tokenizer is not None
 prompt, answer = (model.tokenizer.encode(text).ids for text in (PROMPT, ANSWER))
 engine = dsv4jax.Engine(model, max_batch_size=1, max_context=256, chunk_size=8)
@@ -36,9 +37,9 @@ def train_step(
 
 # On the mesh from the start, as the step's results are, so that the step compiles once.
 moments = jax.device_put(optimizer.init(adapters), jax.NamedSharding(model.setup.mesh, jax.P()))
-for step in range(21):
+for step in range(41):
     adapters, moments, value = train_step(adapters, frozen, moments)
-    if step % 10 == 0:
+    if step % 20 == 0:
         print(f"Step {step}: loss {value:.3f}")
 
 engine.update_weights(nnx.merge(graph, adapters, frozen))

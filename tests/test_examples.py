@@ -18,8 +18,9 @@ CLAIMS = {
 
 
 @pytest.mark.parametrize("name", sorted(file.name for file in EXAMPLES.glob("*.py")))
-def test_example(name, monkeypatch):
-    monkeypatch.setattr(
-        dsv4jax, "load", functools.partial(dsv4jax.load, random_weights=True, config_overrides=SMALL_NANO)
-    )
+@pytest.mark.parametrize("model", ["small", pytest.param("nano", marks=pytest.mark.extra)])
+def test_example(name, model, monkeypatch):
+    if model == "small":
+        load = functools.partial(dsv4jax.load, random_weights=True, config_overrides=SMALL_NANO)
+        monkeypatch.setattr(dsv4jax, "load", load)
     assert CLAIMS[name](runpy.run_path(str(EXAMPLES / name)))
