@@ -16,6 +16,7 @@ from pallas_kernels.attention import AttentionConfig, Keys, make_schedule, spars
 from pallas_kernels.attention.planner import Shape
 from pallas_kernels.backend import Backend, resolve
 from pallas_kernels.pools import LatentPool
+from pallas_kernels.tuning import MAX_RELATIVE_ERROR
 
 LAYERS, ROWS, WINDOW, WIDTH = 4, 2**18, 128, 512
 BYTES_PER_SECOND, FLOPS = 3.0e12, 800e12  # an H100's copy bandwidth and bf16 rate
@@ -171,7 +172,7 @@ def rows(selected: Callable[[str], Any] = bool) -> list[timing.Row]:
     results, timers = [], []
 
     def add(row: timing.Row, prefix: str, error: float, timer: timing.Timer) -> None:
-        if not error <= timing.MAX_RELATIVE_ERROR:
+        if not error <= MAX_RELATIVE_ERROR:
             raise ArithmeticError(f"{row['case']} is wrong: its {prefix}error is {error:.2e}")
         row[f"{prefix}error"] = round(error, 6)
         timers.append((row, f"{prefix}us", timer))

@@ -18,6 +18,7 @@ from pallas_kernels import gemm
 from pallas_kernels.backend import Backend, resolve
 from pallas_kernels.experts import routed_experts
 from pallas_kernels.gemm.problem import Problem
+from pallas_kernels.tuning import MAX_RELATIVE_ERROR
 
 BYTES_PER_SECOND, FLOPS = 3.0e12, 800e12  # an H100's copy bandwidth and bf16 rate
 BITS = {"dense": 16, "fp8": 8, "mxfp4": 4.25, "nvfp4": 4.5}
@@ -195,7 +196,7 @@ def rows(selected: Callable[[str], Any] = bool) -> list[timing.Row]:
         prepared = list(pool.map(lambda case: prepare(case, triton if case.triton else backend), cases))
 
     def microseconds(name: str, error: float, seconds: float) -> float:
-        if not error <= timing.MAX_RELATIVE_ERROR:
+        if not error <= MAX_RELATIVE_ERROR:
             raise ArithmeticError(f"{name} is wrong: its relative error is {error:.2e}")
         return round(1e6 * seconds, 2)
 

@@ -17,7 +17,6 @@ import jax.numpy as jnp
 import numpy as np
 
 RESULTS = Path(__file__).parent / "results"
-MAX_RELATIVE_ERROR = 6.7e-3
 _TRACED_LAUNCHES = 9
 
 type Row = dict[str, Any]

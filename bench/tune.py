@@ -15,6 +15,7 @@ from pallas_kernels import tuning
 from pallas_kernels.attention import planner
 from pallas_kernels.backend import Backend, Gpu, resolve
 from pallas_kernels.gemm import tuning as gemm_tuning
+from pallas_kernels.tuning import MAX_RELATIVE_ERROR
 
 _OUTPUT = flags.DEFINE_string("output", str(tuning.SHIPPED), "The table to add to.")
 _BACKEND = flags.DEFINE_enum("backend", "auto", ["auto", "pallas", "triton"], "Whose kernels to tune.")
@@ -64,7 +65,7 @@ def fastest(trials: Sequence[Trial], seconds: Sequence[float], kernel: str, gpu:
     for trial, time in zip(trials, seconds, strict=True):
         shape, config = dataclasses.asdict(trial.shape), dataclasses.asdict(trial.config)
         entry = tuning.Entry(tuning.gpu_name(gpu), trial.op, kernel, shape, config, round(1e6 * time, 2))
-        correct = trial.error <= timing.MAX_RELATIVE_ERROR
+        correct = trial.error <= MAX_RELATIVE_ERROR
         verdict = f"{entry.us:.2f} us, error {trial.error:.1e}" + ("" if correct else ": DISCARDED")
         print(f"{kernel} {trial.shape} {trial.config}: {trial.occupancy}; {verdict}")
         if correct and (entry.key not in best or entry.us < best[entry.key].us):

@@ -11,6 +11,7 @@ from pallas_kernels.backend import Backend, Gpu
 
 VERSION = 1  # raised whenever a kernel changes enough to make earlier measurements misleading
 SHIPPED = Path(__file__).with_name("tuning.json")
+MAX_RELATIVE_ERROR = 6.7e-3  # of a kernel against its float32 reference
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,8 +17,8 @@ from pallas_kernels import gemm
 from pallas_kernels.attention import Keys, sparse_attention
 from pallas_kernels.backend import Backend
 from pallas_kernels.pools import LatentPool
+from pallas_kernels.tuning import MAX_RELATIVE_ERROR
 
-MAX_ERROR = 6.7e-3  # of one kernel, relative to float32
 _MAX_MODEL_ERROR, _MIN_AGREEMENT = 0.05, 0.9  # of two runs in bf16 that round in different places
 
 
@@ -47,7 +47,7 @@ def _compare(name: str, op: Any, inputs: tuple[Any, ...], backend: Backend) -> O
     with jax.default_matmul_precision("highest"):
         expected = jax.jit(functools.partial(op, backend="xla"))(inputs[0].astype(jnp.float32), *inputs[1:])
     error = _errors(got, expected).max()
-    return Outcome(name, bool(error <= MAX_ERROR), f"error {error:.1e}, at most {MAX_ERROR:.1e}")
+    return Outcome(name, bool(error <= MAX_RELATIVE_ERROR), f"error {error:.1e}, at most {MAX_RELATIVE_ERROR:.1e}")
 
 
 @functools.partial(jax.jit, static_argnums=0)
