@@ -149,7 +149,7 @@ def _run(
 ) -> jax.Array:
     if case.routed:
         options: dict[str, Any] = {"swiglu_limit": LIMIT, "fill": case.problems[0].fill, "backend": backend}
-        return routed_experts(x, routes[0], routes[1], ws[0], ws[1], layer, **options)
+        return routed_experts(x, routes, ws[0], ws[1], layer, **options)
     for problem, w in zip(case.problems, ws, strict=True):
         options = {"swiglu_limit": LIMIT if problem.swiglu else None, "backend": backend, "config": config}
         if problem.ragged:
@@ -165,7 +165,7 @@ def _operands(case: Case) -> tuple[tuple[Any, ...], jax.Array]:
     x, ws = inputs(case), [weight(p.format, p.groups, p.n, p.k) for p in case.problems]
     routes: Any = case.sizes()
     if case.routed:
-        routes = routing(case.requests), np.full((case.requests, CHOICES), 0.25, np.float32)
+        routes = np.stack([routing(case.requests), np.full((case.requests, CHOICES), 0.25)], 1, dtype=np.float32)
     routes = jax.device_put(routes)
     valid = int(case.sizes().sum()) if case.requests and not case.routed else len(x)
     exact = jax.jit(lambda x, *rest: _run(case, Backend(), None, x.astype(jnp.float32), *rest)[:valid])

@@ -3,7 +3,7 @@
 import functools
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -27,8 +27,9 @@ GPU_OPTIONS = {
     "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
     # XLA's own fusions here are tiny, and timing their variants would only slow the start.
     "xla_gpu_experimental_enable_fusion_autotuner": False,
-    # This pass counts a pool that a kernel updates in place twice, and would recompute values to make room.
-    "xla_disable_hlo_passes": "rematerialization",
+    # The first counts a pool that a kernel updates in place twice, and would recompute values to make room. The second
+    # turns slices into copies that the host issues, between two graphs.
+    "xla_disable_hlo_passes": "rematerialization,dynamic-slice-annotator",
     # A kernel that reads its input through such a fusion cuts the graph in two.
     "xla_gpu_enable_dynamic_slice_fusion": False,
     # Hosts would have to compile at the same time, and one may find its programs stored.
@@ -45,6 +46,7 @@ class Program(NamedTuple):
     outputs: int = 1
     needs_model: bool = False
     read: tuple[int, ...] = (0,)  # the outputs that the host reads
+    reused: Mapping[int, jax.ShapeDtypeStruct] = {}  # outputs that the next program with the same one overwrites
 
 
 class Compiled:
@@ -56,15 +58,19 @@ class Compiled:
         self._weight_specs = jax.tree.leaves(weight_specs(model))
         self._state_specs = jax.eval_shape(make_state).specs()
         self._executables: dict[Hashable, jax.stages.Compiled] = {}
+        self._reused: dict[tuple[int, jax.ShapeDtypeStruct], jax.Array] = {}
         self.state: State = jax.jit(self._on_each_device(make_state, (), self._state_specs))()
 
     def __call__(self, key: Hashable, *inputs: Any) -> list[jax.Array]:
         """Queues a program, compiling it first if warm-up has not."""
         if key not in self._executables:
             self._executables[key] = self._compile(self.lower(key))
+        program = self._programs[key]
         with self._lock:
-            weights = self._weights if self._programs[key].needs_model else []
-            self.state, *outputs = self._executables[key](weights, self.state, *inputs)
+            weights = self._weights if program.needs_model else []
+            spent = [self._spent(*output) for output in program.reused.items()]
+            self.state, *outputs = self._executables[key](weights, self.state, spent, *inputs)
+            self._reused |= {(index, shape): outputs[index] for index, shape in program.reused.items()}
         return outputs
 
     @property
@@ -146,18 +152,24 @@ class Compiled:
     def lower(self, key: Hashable) -> jax.stages.Lowered:
         program = self._programs[key]
 
-        def function(weights: list[jax.Array], state: State, *inputs: Any) -> tuple[Any, ...]:
+        def function(weights: list[jax.Array], state: State, _spent: Any, *inputs: Any) -> tuple[Any, ...]:
             model = [jax.tree.unflatten(self._structure, weights)] if program.needs_model else []
             state, *outputs = program.function(*model, state, *inputs)
             return state, *self._publish(program, outputs)
 
         function.__name__ = program_name(key)
         weights, weight_specs = (self._weights, self._weight_specs) if program.needs_model else ([], [])
-        in_specs = (weight_specs, self._state_specs, *[program.input_spec] * len(program.inputs))
+        in_specs = (weight_specs, self._state_specs, BY_REQUEST, *[program.input_spec] * len(program.inputs))
         sharded = self._on_each_device(function, in_specs, (self._state_specs, *self._output_specs(program)))
         abstract = functools.partial(jax.ShapeDtypeStruct, sharding=NamedSharding(self._mesh, program.input_spec))
-        inputs = jax.tree.map(lambda x: abstract(x.shape, x.dtype), program.inputs)
-        return jax.jit(sharded, donate_argnums=1, keep_unused=True).lower(weights, self.state, *inputs)
+        inputs = jax.tree.map(lambda x: abstract(x.shape, x.dtype), (list(program.reused.values()), *program.inputs))
+        return jax.jit(sharded, donate_argnums=(1, 2), keep_unused=True).lower(weights, self.state, *inputs)
+
+    def _spent(self, index: int, shape: jax.ShapeDtypeStruct) -> jax.Array:
+        """A new large output would move the program's scratch, and XLA would record every kernel's address again."""
+        if (index, shape) in self._reused:
+            return self._reused[index, shape]
+        return put(np.zeros(shape.shape, shape.dtype), NamedSharding(self._mesh, BY_REQUEST))
 
     def _output_specs(self, program: Program) -> list[PartitionSpec]:
         return [BY_REQUEST] * program.outputs

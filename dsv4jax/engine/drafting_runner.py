@@ -78,8 +78,9 @@ class DraftingRunner(DeviceRunner):
         features = jax.ShapeDtypeStruct((devices * bucket, *config.feature_shape), self._setup.dtype)
         verify = functools.partial(speculation.verify, tokens=bucket)
         commit_inputs = shape(devices * rows), row_words, shape(devices * bucket, 3), features
+        reused = dict(enumerate((*commit_inputs[:2], logits, *commit_inputs[2:]), 2))
         return {
-            ("verify", bucket): Program(verify, (words,), outputs=7, needs_model=True, read=(0, 1)),
+            ("verify", bucket): Program(verify, (words,), outputs=7, needs_model=True, read=(0, 1), reused=reused),
             ("reverify", rows): Program(speculation.reverify, (logits, row_words, self._full_masks(rows)), outputs=2),
             ("commit", bucket): Program(speculation.commit, commit_inputs, needs_model=True),
         }

@@ -165,9 +165,10 @@ class DeviceRunner:
         words = shape(devices * (bucket * TOKEN_WORDS + rows * ROW_WORDS))
         step = functools.partial(programs.step, tokens=bucket, return_experts=records)
         inputs = shape(devices * rows, self.limits.vocab_size, dtype=np.float32), shape(devices * rows, ROW_WORDS)
+        read, reused = (0, 1, 4)[: 2 + records], dict(enumerate(inputs, 2))
         return {
             (self._step, bucket): Program(
-                step, (words,), outputs=4 + records, needs_model=True, read=(0, 1, 4)[: 2 + records]
+                step, (words,), outputs=4 + records, needs_model=True, read=read, reused=reused
             ),
             ("resample", rows): Program(programs.resample, (*inputs, self._full_masks(rows))),
         }

@@ -25,7 +25,7 @@ from dsv4jax.parallel.placement import Placement
 from pallas_kernels.mhc import Residual
 
 # The list holds each layer's index, and its place among the layers of its ratio. Carried rather than sliced from a
-# table, they are ready before an iteration's first kernel.
+# table, they are ready before an iteration's first kernel. A barrier keeps XLA from deriving them from its counter.
 type _Carry = tuple[Residual, Cache, list[tuple[Array, Array]], _Taps]
 type _Taps = dict[int, Array]  # by layer, the mean of the streams that enter it
 
@@ -158,7 +158,7 @@ class Model(nnx.Module):
             chosen.append(experts)
             following.append((layer + len(ratios), nth + ratios.count(ratio)))
         record = tuple(jnp.stack(kind) if kind else None for kind in (chosen, streams, selected))
-        return (residual, cache, following, taps), record
+        return (residual, cache, lax.optimization_barrier(following), taps), record
 
 
 def repeating_runs(ratios: tuple[int, ...]) -> Iterator[tuple[int, tuple[int, ...], int]]:

@@ -41,22 +41,23 @@ class Exchange:
         x: Float[Array, "tokens hidden"],
         places: Int32[Array, "tokens k"],
         weights: Float32[Array, "tokens k"],
-        run_local: Callable[[Array, Array, Array], Array],
+        run_local: Callable[[Array, Array], Array],
     ) -> Float32[Array, "tokens hidden"]:
-        """Sums over devices what `run_local(x, local places or -1, weights)` returns for each token.
+        """Sums over devices what `run_local(x, choices)` returns for each token.
 
+        `choices[:, 0]` holds that device's own places or -1, as floats, and `choices[:, 1]` the weights.
         A token has its own row in the parcel for every device, so no routing can overflow one, and a token travels
         to a device once however many of its experts live there.
         """
         local = places - self.places * (jnp.arange(self.groups)[:, None, None] * self.tensor + self.rank())
         local = jnp.where((local >= 0) & (local < self.places), local, -1)
         if self.groups == 1:
-            return self.add_up(run_local(x, local[0], weights).astype(jnp.float32))
+            return self.add_up(run_local(x, jnp.stack([local[0], weights], 1)).astype(jnp.float32))
         arrived = self.swap(jnp.broadcast_to(x, (self.groups, *x.shape)))
         # Ids travel as floats beside the weights, which saves a collective. The third row is never read: it makes this
         # collective wait for the one above, since two that raced could meet in a different order on each device.
         rows = (local, weights, lax.stop_gradient(arrived[0, 0, 0]))
         choices = jnp.stack([jnp.broadcast_to(row, local.shape).astype(jnp.float32) for row in rows], 2)
         choices = self.swap(choices).reshape(-1, *choices.shape[2:])
-        results = run_local(arrived.reshape(-1, x.shape[1]), choices[:, 0].astype(jnp.int32), choices[:, 1])
+        results = run_local(arrived.reshape(-1, x.shape[1]), choices)
         return self.add_up(self.swap(results.reshape(arrived.shape)).sum(0, dtype=jnp.float32))

@@ -16,6 +16,8 @@ WORDS = 30  # that a thread holds of a row: 28 of codes, 2 of scales
 _ROW_BYTES, _SCALE_BYTES = 576, 8
 _STAGED = ".reg .b32 codes, scale; mad.lo.u32 codes, t, 16, $staged; mad.lo.u32 scale, t, 8, $staged;"
 _PREFETCH_ROTARY = "mad.wide.u32 at, q, 16, at; prefetch.global.L2 [at+448];"
+_COMMIT_AND_NOTE_ROWS = """cp.async.commit_group; and.b32 r, t, 124; add.u32 r, r, $tile_rows;
+    st.shared.b32 [r], $rows.0; st.shared.b32 [r+128], $rows.1;"""
 
 
 class Source(NamedTuple):
@@ -106,8 +108,7 @@ def copy_rotary(pools: Sequence[Ref], source: Source, tile: Ref, tile_rows: Ref)
         code += [_point_at_row(half), "selp.b32 size, 16, 0, p;"]
         for v in range(2):
             code.append(f"cp.async.cg.shared.global [to{v}+{_tile_place(half, 7)}], [at+{448 + 64 * v}], 16, size;")
-    code.append("cp.async.commit_group; and.b32 r, t, 124; add.u32 r, r, $tile_rows;")
-    code.append("st.shared.b32 [r], $rows.0; st.shared.b32 [r+128], $rows.1;")
+    code.append(_COMMIT_AND_NOTE_ROWS)
     _run_on_pool(code, None, pools, source, tile=[tile], tile_rows=tile_rows)
 
 
@@ -124,8 +125,7 @@ def copy_expanded(pools: Sequence[Ref], source: Source, tile: Ref, tile_rows: Re
         for c in range(16):
             place = f"[to{c % 2}+{_tile_place(half, c // 2)}]"
             code.append(f"cp.async.cg.shared.global.L2::128B {place}, [at+{64 * c}], 16, size;")
-    code.append("cp.async.commit_group; and.b32 r, t, 124; add.u32 r, r, $tile_rows;")
-    code.append("st.shared.b32 [r], $rows.0; st.shared.b32 [r+128], $rows.1;")
+    code.append(_COMMIT_AND_NOTE_ROWS)
     run(code, data0=pools[0], data1=pools[1], **source._asdict(), tile=[tile], tile_rows=tile_rows)
 
 

@@ -114,7 +114,8 @@ def cost(kernel: Kernel, config: AttentionConfig, shape: Shape, gpu: Gpu) -> int
 
 def rows_are_shared(shape: Shape, rows: int) -> bool:
     """Whether tokens read a layer's `rows` so often that expanding each to bf16 once beats doing so at every read."""
-    return shape.tokens * (shape.window + shape.compressed) >= _READS_TO_EXPAND * rows + _READS_TO_LAUNCH
+    keys = shape.window + (0 if shape.unequal else shape.compressed)  # a list for the longest context is mostly empty
+    return shape.tokens * keys >= _READS_TO_EXPAND * rows + _READS_TO_LAUNCH
 
 
 def choose(kernel: Kernel, shape: Shape, gpu: Gpu) -> AttentionConfig:

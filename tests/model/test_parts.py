@@ -61,7 +61,8 @@ def test_the_exchange_drops_no_token(experts):
     chosen = rng.integers(-1, 16, (40, 2)) if experts == "spread" else np.tile([6, 7], (40, 1))
     x, weights = rng.standard_normal((40, 4), np.float32), rng.random((40, 2), np.float32)
 
-    def scale_by_expert_id(x, local, weights):
+    def scale_by_expert_id(x, choices):
+        local, weights = choices[:, 0], choices[:, 1]
         ids = local + 2 * jax.lax.axis_index("expert")
         return x * jnp.where(local >= 0, (ids + 1) * weights, 0).sum(1, keepdims=True)
 

@@ -68,6 +68,12 @@ def test_cuts_tokens_only_where_it_can_pay(kernel, gpu):
     assert [planner.choose(kernel, shape, gpu).splits > 1 for shape in cut + whole] == [True] * 4 + [False] * 4
 
 
+def test_pools_are_expanded_only_if_their_rows_are_surely_read_often():
+    assert planner.rows_are_shared(Shape(4096), rows=2 * 4096)
+    assert not planner.rows_are_shared(Shape(4096), rows=2**20)
+    assert not planner.rows_are_shared(Shape(4096, compressed=8192), rows=2**18)
+
+
 def test_bad_configs_are_refused():
     for field, value in [("splits", 0), ("key_block", 48), ("head_block", 8), ("warps", -4)]:
         with pytest.raises(ValueError, match=f"{field}={value}"):

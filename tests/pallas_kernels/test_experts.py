@@ -38,7 +38,8 @@ def test_routed_experts(backend, format, tokens, groups, width, fill):
     idle = (experts < 0).all(1)
     x[idle], weights[experts < 0] = np.nan, np.nan
 
-    got = run(routed_experts, x, experts, weights, w13, w2, 1, swiglu_limit=10.0, fill=fill, backend=backend)
+    choices = np.stack([experts, weights, np.ones_like(weights)], 1, dtype=np.float32)
+    got = run(routed_experts, x, choices, w13, w2, 1, swiglu_limit=10.0, fill=fill, backend=backend)
     assert error(got, expected) < 6.7e-3
     assert not got[idle].any()
 
@@ -46,28 +47,31 @@ def test_routed_experts(backend, format, tokens, groups, width, fill):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_no_valid_choice_gives_zeros(backend):
     (w13, _), (w2, _) = random_weight("mxfp4", 1, 2, 256, 128), random_weight("mxfp4", 1, 2, 128, 128)
-    x, experts = jnp.full((1, 128), np.nan, jnp.bfloat16), np.full((1, 6), -1)
-    assert not run(routed_experts, x, experts, np.ones((1, 6)), w13, w2, 0, swiglu_limit=10.0, backend=backend).any()
+    x, choices = jnp.full((1, 128), np.nan, jnp.bfloat16), np.float32([[[-1] * 6, [1] * 6]])
+    assert not run(routed_experts, x, choices, w13, w2, 0, swiglu_limit=10.0, backend=backend).any()
 
 
 @pytest.mark.parametrize("tokens", [9, 1100])
 def test_the_kernel_lays_rows_out_as_the_reference(tokens):
     triton = pytest.importorskip("pallas_kernels.experts.triton")
-    x, (experts, _) = normal(0, tokens, 24), routing(tokens, 5, 3, 0.5)
+    x, (experts, weights) = normal(0, tokens, 24), routing(tokens, 5, 3, 0.5)
     experts[3] = 2  # one expert chosen three times
     experts[20:-20][np.arange(max(tokens - 40, 0)) % 16 > 0] = -1  # keeps the interpreter quick
+    choices = np.stack([experts, weights], 1, dtype=np.float32)
 
-    def layout(x, experts, backend):
+    def layout(x, choices, backend):
         rows, *indices = (
-            triton.dispatch(x, experts, 5, gpu=backend.gpu) if backend.gpu else reference.dispatch(x, experts, 5)
+            triton.dispatch(x, choices, 5, gpu=backend.gpu) if backend.gpu else reference.dispatch(x, choices, 5)
         )
         used = jnp.arange(len(rows))[:, None] < indices[1].sum()
         return jnp.concatenate([a.ravel().astype(jnp.float32) for a in (jnp.where(used, rows, 0), *indices)])
 
-    np.testing.assert_array_equal(run(layout, x, experts, backend="triton"), run(layout, x, experts, backend="xla"))
+    np.testing.assert_array_equal(run(layout, x, choices, backend="triton"), run(layout, x, choices, backend="xla"))
 
 
-def test_mismatched_weights_are_refused_with_their_shapes():
+def test_mismatched_inputs_are_refused_with_their_shapes():
     w, _ = random_weight("dense", 1, 2, 16, 8)
     with pytest.raises(ValueError, match=r"D = 8, not \(1, 2, 16, 8\), \(1, 2, 16, 8\)"):
-        routed_experts(jnp.zeros((3, 8)), jnp.zeros((3, 2), int), jnp.zeros((3, 2)), w, w, 0, swiglu_limit=10.0)
+        routed_experts(jnp.zeros((3, 8)), jnp.zeros((3, 2, 2)), w, w, 0, swiglu_limit=10.0)
+    with pytest.raises(ValueError, match=r"not \(3, 8\), bfloat16\[3, 2, 2\]"):  # it would round ids past 256
+        routed_experts(jnp.zeros((3, 8)), jnp.zeros((3, 2, 2), jnp.bfloat16), w, w, 0, swiglu_limit=10.0)

@@ -21,7 +21,7 @@ OTHER_GPUS = {80: Gpu("A100", 80, 108), 89: Gpu("L40S", 89, 142), 100: Gpu("B200
 
 
 def experts_call(format, tokens, backend):
-    shapes = [Shape((tokens, 4096), jnp.bfloat16), Shape((tokens, 6), jnp.int32), Shape((tokens, 6), jnp.float32)]
+    shapes = [Shape((tokens, 4096), jnp.bfloat16), Shape((tokens, 3, 6), jnp.float32)]
     shapes += [abstract_weight(format, 43, 32, 4096, k) for k in (4096, 2048)]
     return functools.partial(routed_experts, swiglu_limit=10.0, fill=1 / 8, backend=backend), [*shapes, 7]
 
