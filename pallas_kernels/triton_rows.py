@@ -68,10 +68,11 @@ def encode_fp4(scaled: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def decode_fp4(codes: tl.tensor) -> tl.tensor:
-    """The low four bits of each code as float16: the value times 2**-14."""
-    codes = codes.to(tl.uint16)
-    return (((codes & 7) << 9) | ((codes & 8) << 12)).to(tl.uint16).to(tl.float16, bitcast=True)
+def round_fp4(scaled: tl.tensor) -> tl.tensor:
+    """What `encode_fp4` reads back as. Adding a number whose last bit is FP4's step at that size rounds to the step."""
+    binade = tl.maximum(scaled.to(tl.int32, bitcast=True) & 0x7F800000, 127 << 23)
+    large = (binade + (22 << 23 | 1 << 22)).to(tl.float32, bitcast=True)
+    return (scaled + large) - large
 
 
 @triton.jit

@@ -16,7 +16,7 @@ from jaxtyping import Int
 from dsv4jax.engine.program_store import ProgramStore, program_name
 from dsv4jax.engine.programs import State
 from dsv4jax.model.model import Model
-from dsv4jax.parallel.mesh import BY_REQUEST, put, weight_specs
+from dsv4jax.parallel.mesh import BY_EXPERT, BY_REQUEST, put, weight_specs
 from dsv4jax.progress import progress_bar
 
 GPU_OPTIONS = {
@@ -35,6 +35,7 @@ GPU_OPTIONS = {
     # Hosts would have to compile at the same time, and one may find its programs stored.
     "xla_gpu_shard_autotuning": False,
 }
+_HOLE_BYTES = 2**18
 
 
 class Program(NamedTuple):
@@ -60,6 +61,7 @@ class Compiled:
         self._executables: dict[Hashable, jax.stages.Compiled] = {}
         self._reused: dict[tuple[int, jax.ShapeDtypeStruct], jax.Array] = {}
         self.state: State = jax.jit(self._on_each_device(make_state, (), self._state_specs))()
+        self._fences = self._fence_off_holes() if self._setup.on_gpu else []
 
     def __call__(self, key: Hashable, *inputs: Any) -> list[jax.Array]:
         """Queues a program, compiling it first if warm-up has not."""
@@ -164,6 +166,14 @@ class Compiled:
         abstract = functools.partial(jax.ShapeDtypeStruct, sharding=NamedSharding(self._mesh, program.input_spec))
         inputs = jax.tree.map(lambda x: abstract(x.shape, x.dtype), (list(program.reused.values()), *program.inputs))
         return jax.jit(sharded, donate_argnums=(1, 2), keep_unused=True).lower(weights, self.state, *inputs)
+
+    def _fence_off_holes(self) -> list[jax.Array]:
+        """Leaves gaps in the heap for the small inputs and outputs, which are new in every step.
+
+        The allocator takes the smallest gap that fits, so they no longer land in front of the scratch and move it.
+        """
+        piece = np.zeros(self._mesh.size * _HOLE_BYTES, np.uint8)
+        return jax.block_until_ready([put(piece, NamedSharding(self._mesh, BY_EXPERT)) for _ in range(32)])[1::2]
 
     def _spent(self, index: int, shape: jax.ShapeDtypeStruct) -> jax.Array:
         """A new large output would move the program's scratch, and XLA would record every kernel's address again."""

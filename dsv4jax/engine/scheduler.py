@@ -28,7 +28,6 @@ class Step:
     admissions: list[Admission] = dataclasses.field(default_factory=list)
     spans: list[Span] = dataclasses.field(default_factory=list)
     jobs: list[Job] = dataclasses.field(default_factory=list)  # one for each span
-    depths: dict[int, int] = dataclasses.field(default_factory=dict)  # of the spans that check a guess, by their place
 
 
 class _Device:
@@ -317,8 +316,6 @@ class Scheduler:
         if (drafts := device.cache.grow_ahead(job, slack + 1 + drafts) - slack - 1) < 0:
             return
         for depth in range(1 + drafts):
-            if depth:
-                step.depths[len(step.spans)] = depth
             ids, tables = [LAST_SAMPLED - depth], (job.pages, job.window_blocks)
             step.spans.append(Span(device.index, job.slot, start + depth, ids, *tables, sample=True, slack=slack))
             step.jobs.append(job)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from dsv4jax.engine.completion import Completion
 from dsv4jax.engine.job import Job
-from dsv4jax.engine.plan import PendingStep, Runner
+from dsv4jax.engine.plan import LAST_SAMPLED, PendingStep, Runner
 from dsv4jax.engine.request import Result
 from dsv4jax.engine.scheduler import Scheduler, Step
 
@@ -56,7 +56,7 @@ class Stepper:
                 completion.record_experts(output.experts[row])
             if span.targets:
                 completion.score_prompt(span.start, output.targets[row])
-            if (depth := step.depths.get(row)) is not None:
+            if (depth := LAST_SAMPLED - span.tokens[0]) > 0:
                 self._scheduler.record_guess(job, depth, tokens[row], *output.kept[row - 1 : row + 1])
                 if not output.kept[row]:
                     continue

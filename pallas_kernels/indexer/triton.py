@@ -11,15 +11,7 @@ from pallas_kernels.indexer.reference import Candidates
 from pallas_kernels.pools import IndexPool, Layer
 from pallas_kernels.rotary import hadamard_signs
 from pallas_kernels.triton_launch import launch, scalar
-from pallas_kernels.triton_rows import (
-    decode_fp4,
-    encode_fp4,
-    load_rotation,
-    power_of_two,
-    rotate,
-    split_scale,
-    to_bf16,
-)
+from pallas_kernels.triton_rows import load_rotation, power_of_two, rotate, round_fp4, split_scale, to_bf16
 
 SCORE_BYTES = 2**29  # scores held at once; a long chunk at a long context goes through in parts
 KEYS = 128  # per tile of the score kernel
@@ -38,16 +30,17 @@ def indexer_queries(
     BLOCK: tl.constexpr,
     WIDTH: tl.constexpr,
     ROTARY: tl.constexpr,
+    CHANNELS: tl.constexpr,
 ) -> None:
-    """A block makes one quantisation block of channels for BLOCK heads."""
-    t, c, mine = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH), tl.program_id(2) * 32 + tl.arange(0, 32)[None, :]
+    """A block makes CHANNELS channels of BLOCK heads."""
+    t, c = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
+    mine = tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
     heads = (t * HEADS + tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]) * WIDTH
     x, transform = tl.load(q + heads + c[None, :]), tl.load(signs + c[:, None] * WIDTH + mine)
     cos, sin = load_rotation(rotation + t * ROTARY, WIDTH, ROTARY)
     x = to_bf16(tl.dot(rotate(x.to(tl.float32), cos, sin).to(tl.bfloat16), transform) * WIDTH**-0.5)
-    scaled, exponents = split_scale(x, 6.0, 0.0)
-    x = decode_fp4(encode_fp4(scaled)).to(tl.float32) * 16384.0 * power_of_two(exponents)[:, None]
-    tl.store(out + heads + mine, x)
+    scaled, exponents = split_scale(x.reshape(BLOCK * CHANNELS // 32, 32), 6.0, 0.0)
+    tl.store(out + heads + mine, (round_fp4(scaled) * power_of_two(exponents)[:, None]).reshape(BLOCK, CHANNELS))
 
 
 @triton.jit
@@ -244,11 +237,11 @@ def select_entries(
             grid=(len(q),), gpu=gpu, num_warps=8, num_stages=1, TILE=4096, **sizes,
         )[0]  # fmt: skip
 
-    block = min(heads, 64)
+    block, channels = min(heads, 64), min(width, 128) if tokens > SHARE_ABOVE else 32
     (q,) = launch(
         indexer_queries, q, rotation, jnp.asarray(hadamard_signs(width), q.dtype), out=[q],
-        grid=(tokens, heads // block, width // 32), gpu=gpu,
-        HEADS=heads, BLOCK=block, WIDTH=width, ROTARY=2 * rotation.shape[2],
+        grid=(tokens, heads // block, width // channels), gpu=gpu,
+        HEADS=heads, BLOCK=block, WIDTH=width, ROTARY=2 * rotation.shape[2], CHANNELS=channels,
     )  # fmt: skip
     inputs = (q, head_weights, candidates.owners, candidates.counts)
     parts = triton.cdiv(4 * tokens * capacity, SCORE_BYTES)

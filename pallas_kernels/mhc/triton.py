@@ -11,6 +11,8 @@ from pallas_kernels.pools import Layer
 from pallas_kernels.triton_launch import launch, scalar
 from pallas_kernels.triton_rows import norm, to_bf16
 
+TOGETHER_ABOVE = 512  # tokens that fill the GPU even if a block makes all four streams, and so reads its inputs once
+
 
 @triton.jit
 def mhc_write(
@@ -26,36 +28,41 @@ def mhc_write(
     OUTPUTS: tl.constexpr,
     TOKENS: tl.constexpr,
     CHANNELS: tl.constexpr,
+    STREAMS: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    """Makes one split of one new stream. `partials[token, split]` gets its share of fn's products and, in column 31,
-    of the sum of squares."""
+    """Makes one split of 1 or 4 new streams. `partials[token, split]` gets its share of fn's products and, in column
+    31, of the sum of squares."""
+    TEAM: tl.constexpr = 4 // STREAMS  # blocks that read the same channels
     split = tl.program_id(0)
-    stream, t = split % 4, (tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
-    weights, real = mixing + t * 20 + stream, t < tokens
-    post, c0, c1 = tl.load(weights, real, 0.0), tl.load(weights + 4, real, 0.0), tl.load(weights + 8, real, 0.0)
-    c2, c3 = tl.load(weights + 12, real, 0.0), tl.load(weights + 16, real, 0.0)
+    t = (tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
+    live, mixes = t[:, None] < tokens, ()
+    for i in tl.static_range(5 * STREAMS):
+        mixes += (tl.load(mixing + t[:, None] * 20 + i % 5 * 4 + split % TEAM + i // 5, live, 0.0),)  # type: ignore
     # The streams are exact in bf16, and two bf16 terms, in neighbouring columns, hold 16 bits of each weight.
-    live, term, c = real[:, None], tl.arange(0, 64)[None, :], tl.arange(0, CHANNELS)
-    fn += (tl.load(layer) * OUTPUTS + term // 2) * (4 * D) + stream * D + c[:, None]
+    term, c = tl.arange(0, 64)[None, :], tl.arange(0, CHANNELS)
+    fn += (tl.load(layer) * OUTPUTS + term // 2) * (4 * D) + c[:, None]
     products, squares = tl.zeros((TOKENS, 64), tl.float32), tl.zeros((TOKENS, CHANNELS), tl.float32)
-    for tile in range(4 * D // CHANNELS // SPLITS):
-        first = (tile * (SPLITS // 4) + split // 4) * CHANNELS
+    for tile in range(TEAM * D // CHANNELS // SPLITS):
+        first = (tile * (SPLITS // TEAM) + split // TEAM) * CHANNELS
         at = t[:, None] * (4 * D) + first + c[None, :]
         y = tl.load(branch + t[:, None] * D + first + c[None, :], live, 0.0)
         x0, x1 = tl.load(streams + at, live, 0.0), tl.load(streams + at + D, live, 0.0)
         x2, x3 = tl.load(streams + at + 2 * D, live, 0.0), tl.load(streams + at + 3 * D, live, 0.0)
-        w = tl.load(fn + first, term < 2 * OUTPUTS, 0.0)
-        x = post[:, None] * y + c0[:, None] * x0 + c1[:, None] * x1 + c2[:, None] * x2 + c3[:, None] * x3
-        # The select keeps Triton from mixing in the product's layout, which sends each input through shared memory.
-        x = tl.where(live, x, 0.0).to(tl.bfloat16)
-        tl.store(new_streams + at + stream * D, x, live)
-        squares += x.to(tl.float32) * x.to(tl.float32)
-        products = tl.dot(x, tl.where(term % 2 == 0, w, w - to_bf16(w)).to(tl.bfloat16), products)
+        for s in tl.static_range(STREAMS):
+            stream = (split % TEAM + s) * D
+            w = tl.load(fn + stream + first, term < 2 * OUTPUTS, 0.0)
+            x = mixes[5 * s] * y + mixes[5 * s + 1] * x0 + mixes[5 * s + 2] * x1
+            x = x + mixes[5 * s + 3] * x2 + mixes[5 * s + 4] * x3
+            # The select keeps Triton from mixing in the product's layout, which sends each input through shared memory.
+            x = tl.where(live, x, 0.0).to(tl.bfloat16)
+            tl.store(new_streams + at + stream, x, live)
+            squares += x.to(tl.float32) * x.to(tl.float32)
+            products = tl.dot(x, tl.where(term % 2 == 0, w, w - to_bf16(w)).to(tl.bfloat16), products)
     partials += (t * SPLITS + split) * 32
     o = tl.arange(0, 32)[None, :]
     tl.store(partials[:, None] + o, tl.sum(products.reshape(TOKENS, 32, 2), 2), live & (o < 31))
-    tl.store(partials + 31, tl.sum(squares, 1), real)
+    tl.store(partials + 31, tl.sum(squares, 1), t < tokens)
 
 
 @triton.jit
@@ -164,15 +171,19 @@ def hyper_connect(
     norm_eps: float,
     gpu: Gpu | None,
 ) -> tuple[Array, Array, Array]:
+    assert gpu is not None
     tokens, _, hidden = streams.shape
     block, channels = (16, 64 if hidden % 128 else 128) if tokens <= 128 else (64, 64)
+    together, stages, most = 1, 1, 256
+    if tokens > TOGETHER_ABOVE and gpu.shared_memory > 2**17:
+        together, channels, stages, most = 4, 32, 3, 512
     blocks, tiles = triton.cdiv(tokens, block), hidden // channels
-    splits = 4 * max(s for s in range(1, tiles + 1) if tiles % s == 0 and (s == 1 or s * blocks <= 256))
+    splits = 4 // together * max(s for s in range(1, tiles + 1) if tiles % s == 0 and (s == 1 or s * blocks <= most))
     shape = {"D": hidden, "OUTPUTS": fn.shape[1], "SPLITS": splits}
     streams, partials = launch(
         mhc_write, streams, branch, mixing, fn, scalar(layer), tokens,
         out=[streams, jax.ShapeDtypeStruct((tokens, splits, 32), jnp.float32)],
-        grid=(splits, blocks), gpu=gpu, num_stages=1, TOKENS=block, CHANNELS=channels, **shape,
+        grid=(splits, blocks), gpu=gpu, num_stages=stages, STREAMS=together, TOKENS=block, CHANNELS=channels, **shape,
     )  # fmt: skip
     x, mixing = launch(
         mhc_read, streams, partials, base, scale, gain, scalar(layer), out=[branch, mixing],

@@ -30,6 +30,10 @@ def mixed_requests(count):
     ]
 
 
+def output_addresses(engine):
+    return [x.addressable_data(0).unsafe_buffer_pointer() for x in engine._runner.run._reused.values()]
+
+
 def test_nothing_compiles_after_warm_up_or_on_a_second_start(tmp_path, caplog):
     small = {"num_hidden_layers": 1, "compress_ratios": [4], "hidden_size": 128, "o_groups": 1, "n_routed_experts": 8}
     model = dsv4jax.load(mesh=8, random_weights=True, config_overrides=small)
@@ -37,8 +41,10 @@ def test_nothing_compiles_after_warm_up_or_on_a_second_start(tmp_path, caplog):
     greedy = ["Hello"], dsv4jax.SamplingParams(max_tokens=4, temperature=0, logprobs=0)
     first = make()
     first.warm_up(cache_dir=tmp_path)
+    addresses = output_addresses(first)
     with jax.no_tracing(), mock.patch.object(Compiled, "lower", side_effect=AssertionError("compiled")):
         assert all(result.finish_reason in ("stop", "length") for result in first.generate(*mixed_requests(200)))
+    assert addresses and output_addresses(first) == addresses  # or a GPU would record its graphs again in every step
 
     (damaged,) = tmp_path.rglob("set_tables.pickle")
     damaged.write_bytes(damaged.read_bytes()[:100])

@@ -79,7 +79,9 @@ def mhc_case(tokens, hidden, outputs):
         gpu(1, 4096, 24),
         gpu(33, 7168, 24),
         gpu(100, 4096, 24),
+        gpu(300, 4096, 24),
         gpu(1000, 4096, 24),
+        gpu(600, 7168, 4),
         gpu(10, 4096, 4),
     ],
 )
@@ -88,6 +90,11 @@ def test_mhc(tokens, hidden, outputs):
     assert error(got.streams, expected.streams) < 2e-4
     assert error(got.branch, expected.branch) < 1e-3
     assert outputs == 4 or error(got.mixing, expected.mixing) < 1e-4
+
+
+def test_mhc_with_four_streams_to_a_block(monkeypatch):
+    monkeypatch.setattr("pallas_kernels.mhc.triton.TOGETHER_ABOVE", 1)
+    test_mhc(3, 64, 24)
 
 
 def latent_case(tokens, rank, width):
@@ -207,7 +214,7 @@ def test_indexer_in_parts_or_shared_equals_token_by_token(monkeypatch, limit, va
 
 @pytest.mark.parametrize("target", [H100, Gpu("B200", 100, 148), RTX_PRO_6000], ids=lambda gpu: gpu.compute_capability)
 def test_kernels_compile_at_flash_widths(target):
-    cases = [mhc_case(8, 4096, 24), latent_case(8, 1024, 512), router_case(256, 6, 0)]
+    cases = [mhc_case(576, 4096, 24), latent_case(8, 1024, 512), router_case(256, 6, 0)]
     cases += [compressor_case(LatentPool, 128, 512, 4), compressor_case(IndexPool, 4, 128, 4)]
     op, (*args, candidates) = indexer_case((64,) * 256, 64, 512)
     cases.append((op, (*args, dataclasses.replace(candidates, pages=np.zeros((2, 4096), np.int32)))))
