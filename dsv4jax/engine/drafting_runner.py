@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Hashable, Sequence
 
 import jax
@@ -23,12 +24,15 @@ class DraftingRunner(DeviceRunner):
         self._guesses, self._setup = model.drafter.guesses, model.setup
         # A pass of the drafter is bound by reading the head, so coarse buckets cost little.
         sizes = token_buckets(min(limits.slots, limits.rows // 2), model.setup.on_gpu)
+        self._most_passes = -(-limits.draft_tokens // self._guesses)
         self._draft_buckets = sizes[::-2][::-1]
+        # A launch costs the host about as long as a pass takes, so drafts of full length get one program.
+        self._draft_sizes = list(itertools.product(self._draft_buckets, sorted({1, self._most_passes})))
         super().__init__(model, limits)
 
     def _warm_up_steps(self) -> None:
-        for rows in self._draft_buckets:
-            self.run(("draft", rows), np.full((self.limits.devices * rows, DRAFT_WORDS), -1, np.int32))
+        for rows, passes in self._draft_sizes:
+            self.run(("draft", rows, passes), np.full((self.limits.devices * rows, DRAFT_WORDS), -1, np.int32))
         super()._warm_up_steps()
 
     def _run_step(self, admissions: Sequence[Admission], spans: Sequence[Span], bucket: int, redraw: bool) -> Pending:
@@ -46,7 +50,9 @@ class DraftingRunner(DeviceRunner):
     def _draft(self, spans: Sequence[Span]) -> None:
         """Runs the drafter until each request has as many guesses as its spans check."""
         wanted = {(s.device, s.slot): LAST_SAMPLED - s.tokens[0] for s in spans if s.tokens[0] < LAST_SAMPLED}
-        for made in range(0, max(wanted.values(), default=0), self._guesses):
+        longest = max(wanted.values(), default=0)
+        passes = self._most_passes if longest == self.limits.draft_tokens else 1
+        for made in range(0, longest, passes * self._guesses):
             slots: list[list[int]] = [[] for _ in range(self.limits.devices)]
             for (device, slot), count in wanted.items():
                 slots[device] += [slot] * (count > made)
@@ -55,7 +61,7 @@ class DraftingRunner(DeviceRunner):
             for device, own in enumerate(slots):
                 words[device, : len(own), 0], words[device, : len(own), 2:] = own, self._settings[device, own]
             words[..., 1] = made
-            self.run(("draft", rows), words.reshape(-1, DRAFT_WORDS))
+            self.run(("draft", rows, passes), words.reshape(-1, DRAFT_WORDS))
 
     def _extras(self, spans: Sequence[Span], starts: np.ndarray, bucket: int) -> np.ndarray:
         extras = np.zeros((self.limits.devices, EXTRA_WORDS, bucket), np.int32)
@@ -87,7 +93,8 @@ class DraftingRunner(DeviceRunner):
 
     def _describe_programs(self) -> dict[Hashable, Program]:
         table = super()._describe_programs()
-        for rows in self._draft_buckets:
+        for rows, passes in self._draft_sizes:
             words = shape(self.limits.devices * rows, DRAFT_WORDS)
-            table["draft", rows] = Program(speculation.draft, (words,), outputs=0, needs_model=True)
+            draft = functools.partial(speculation.draft, passes=passes)
+            table["draft", rows, passes] = Program(draft, (words,), outputs=0, needs_model=True)
         return table

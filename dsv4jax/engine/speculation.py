@@ -8,13 +8,14 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from dsv4jax.cache.batch import Batch, window_writes
 from dsv4jax.cache.units import MAX_DRAFT_TOKENS, WINDOW_BLOCK_TOKENS
 from dsv4jax.engine import programs, sampling
 from dsv4jax.engine.plan import LAST_SAMPLED
-from dsv4jax.engine.programs import ROW_WORDS, State
+from dsv4jax.engine.programs import ROW_WORDS, Drafts, State
 from dsv4jax.engine.request import MAX_TOP_LOGPROBS
 from dsv4jax.engine.sampling import Settings
 from dsv4jax.model.drafter import Start
@@ -24,10 +25,19 @@ EXTRA_WORDS = 3  # for each token: its successor, and its page and window block 
 DRAFT_WORDS = 2 + len(Settings._fields)  # for each request that drafts: its slot or -1, its guesses so far, settings
 
 
-def draft(model: Model, state: State, words: Int32[Array, "rows fields"]) -> tuple[State]:
-    """Adds the drafter's next guesses to each row's."""
-    assert model.drafter is not None and state.drafts is not None
-    drafts, slots, made, settings = state.drafts, words[:, 0], words[:, 1], Settings.decode(words[:, 2:])
+def draft(model: Model, state: State, words: Int32[Array, "rows fields"], *, passes: int = 1) -> tuple[State]:
+    """Adds the guesses of this many passes of the drafter to each row's."""
+    assert model.drafter is not None
+    slots, settings, guesses = words[:, 0], Settings.decode(words[:, 2:]), model.drafter.guesses
+
+    def add(done: Array, drafts: Drafts) -> Drafts:
+        return _propose(model, state, drafts, slots, words[:, 1] + done * guesses, settings)
+
+    return (state._replace(drafts=lax.fori_loop(0, passes, add, state.drafts)),)
+
+
+def _propose(model: Model, state: State, drafts: Drafts, slots: Array, made: Array, settings: Settings) -> Drafts:
+    assert model.drafter is not None
     start = Start(
         slots,
         jnp.where(slots < 0, -1, drafts.positions[slots]),
@@ -39,12 +49,11 @@ def draft(model: Model, state: State, words: Int32[Array, "rows fields"]) -> tup
     cache = dataclasses.replace(state.cache, window=drafts.window)
     proposal, cache = model.drafter.propose(model, start, cache, lambda logits, at: sampling.draw(logits, settings, at))
     rows, places = state.row(slots), made[:, None] + jnp.arange(model.drafter.guesses)
-    drafts = drafts._replace(
+    return drafts._replace(
         window=cache.window,
         features=drafts.features.at[rows].set(proposal.features, mode="drop"),
         tokens=drafts.tokens.at[rows[:, None], places].set(proposal.tokens, mode="drop"),
     )
-    return (state._replace(drafts=drafts),)
 
 
 def verify(

@@ -151,6 +151,15 @@ def test_the_engines_guesses_are_the_drafters(golden, runners, name):
     assert relative_errors(out.logits[0, :123], golden(name).stored["logits"][:123]).max() < 1e-4
 
 
+def test_one_program_guesses_as_its_passes_do_one_by_one(runners, monkeypatch):
+    runner, prompts = runners("tiny-fp8"), prompts_of(9)
+    run(runner, prompts, True, max_tokens=10, temperature=0.8)
+    together = runner.guesses
+    monkeypatch.setattr(runner, "_most_passes", 1)
+    run(runner, prompts, True, max_tokens=10, temperature=0.8)
+    assert together == runner.guesses and {depth for _, depth in together} == {0, 1, 2}
+
+
 def test_sampling_keeps_the_distribution(runners):
     """The guess is always token 1. Accepting it too readily, or too rarely, would show in the counts."""
     runner, bias = runners("tiny-fp8"), dict.fromkeys(range(4), 100.0)  # leaves four tokens to count
