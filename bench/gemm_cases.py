@@ -184,16 +184,17 @@ def prepare(case: Case, backend: Backend, config: gemm.Config | None = None) -> 
 def rows(selected: Callable[[str], Any] = bool) -> list[timing.Row]:
     """Measures the cases whose names are `selected`, beside Humming if it is installed."""
     cases, backend, triton = [case for case in CASES if selected(case.name)], resolve(), resolve("triton")
-    peers: dict[Case, Any] = {}
     with ThreadPoolExecutor(8) as pool:
-        if importlib.util.find_spec("humming") is None:
-            logging.warning("Humming is not installed, so the matrix products have no peer")
-        else:
-            from bench import humming_peer
-
-            peers = {case: pool.submit(humming_peer.prepare, case) for case in cases if case.name.startswith("mxfp4/")}
         list(pool.map(lambda key: weight(*key), {(p.format, p.groups, p.n, p.k) for c in cases for p in c.problems}))
         prepared = list(pool.map(lambda case: prepare(case, triton if case.triton else backend), cases))
+    peers: dict[Case, Any] = {}
+    if importlib.util.find_spec("humming") is None:
+        logging.warning("Humming is not installed, so the matrix products have no peer")
+    else:
+        from bench import humming_peer
+
+        # One at a time: PyTorch waits for the whole device, which breaks a graph that another thread is capturing.
+        peers = {case: humming_peer.prepare(case) for case in cases if case.name.startswith("mxfp4/")}
 
     def microseconds(name: str, error: float, seconds: float) -> float:
         if not error <= MAX_RELATIVE_ERROR:
@@ -203,7 +204,7 @@ def rows(selected: Callable[[str], Any] = bool) -> list[timing.Row]:
     # The host would bound the wall time of the shortest calls. The others run for long enough to meet the power limit.
     timers = {case: timer for case, (_, timer) in zip(cases, prepared, strict=True)}
     times = {case: timer() for case, timer in timers.items() if case.floor_us() > 20}
-    peer_times = {case: [(error, timer()) for error, timer in peer.result()] for case, peer in peers.items()}
+    peer_times = {case: [(error, timer()) for error, timer in peer] for case, peer in peers.items()}
     short = [case for case in cases if case not in times]
     times |= zip(short, timing.device_seconds([timers[case] for case in short]), strict=True)
 

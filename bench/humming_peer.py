@@ -6,7 +6,6 @@ products, which our first product includes, is left out of its time.
 
 import functools
 import statistics
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +21,6 @@ from bench.gemm_cases import HIDDEN, INNER, LIMIT, LOCAL_EXPERTS, Case
 from pallas_kernels import gemm
 
 LAYERS = 4
-_LOCK = threading.Lock()
 
 
 def _tensor(array: jax.Array) -> Any:
@@ -51,8 +49,7 @@ def _prepare(case: Case, layout: str) -> tuple[float, Callable[[], float]]:
     sizes = jnp.asarray(case.sizes())
     experts = torch.arange(LOCAL_EXPERTS).repeat_interleave(torch.from_numpy(case.sizes())).cuda()
     x, shapes = gemm_cases.inputs(case)[: len(experts)], ((2 * INNER, HIDDEN), (HIDDEN, INNER))
-    with _LOCK:
-        layers = [[_layer(index, *shape) for shape in shapes] for index in range(LAYERS)]
+    layers = [[_layer(index, *shape) for shape in shapes] for index in range(LAYERS)]
     first, second = (_options(layer, experts, layout) for layer in layers[0])
 
     rows = _tensor(x)

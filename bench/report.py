@@ -8,6 +8,7 @@ from typing import Any
 
 from absl import app
 
+from bench.gemm_cases import PROJECTIONS
 from bench.step_cases import CONTEXT, RANKS, parse
 from dsv4jax.config import FLASH, PRO
 from dsv4jax.cost import GPUS, CostModel
@@ -44,7 +45,7 @@ def step() -> str:
     rows = read("step")
 
     def cells(case: str, row: dict[str, Any]) -> list[str]:
-        error = f"{predicted_us(case) / row['us'] - 1:+.0%}{' *' * row['held_out']}"
+        error = f"{predicted_us(case) / row['us'] - 1:+z.0%}{' *' * row['held_out']}"
         xla = f"{rows[f'{case}/xla']['us'] / 1e3:.0f}" if f"{case}/xla" in rows else ""
         return [f"`{case}`", *_against_floor(row), row["experts_touched"], f"{row['kernels']:,}", xla, error]
 
@@ -79,6 +80,19 @@ def experts() -> str:
 
     rows = (cells(case, row) for case, row in read("kernels").items() if re.match(r"(triton/)?(\w+fp4|fp8)/", case))
     return table(["Case", "Experts touched", "Floor, us", "Time, us", "Humming, us", "Share of the limit"], rows)
+
+
+def projections() -> str:
+    rows, tokens = read("kernels"), (10, 128, 4096)
+
+    def cells(name: str, format: str, groups: int, n: int, k: int) -> list[str]:
+        few, *_, many = timed = [rows[f"{name}/T={count}"] for count in tokens]
+        weights = f"{'bf16' if format == 'dense' else 'FP8'} {f'{groups} x ' * (groups > 1)}{n} x {k}"
+        rate = 2 * tokens[-1] * groups * n * k / many["us"] / 1e6
+        return [f"`{name}`", weights, f"{few['floor_us']:.1f}", *(f"{row['us']:.1f}" for row in timed), f"{rate:.0f}"]
+
+    header = ["Case", "Weights", "Time to read them", *(f"T = {count}" for count in tokens), "TFLOP/s at 4096"]
+    return table(header, (cells(name, *shape) for name, shape in PROJECTIONS.items()))
 
 
 def attention() -> str:
@@ -118,6 +132,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "speculation": speculation,
     "attention": attention,
     "experts": experts,
+    "projections": projections,
     "pro": pro,
     "placement": lambda: balance("rows", "variations"),
     "admission": lambda: balance("admission"),

@@ -16,7 +16,7 @@ PARTS = ("attention", "indexer", "experts", "dense", "exchange", "rest")
 BYTES_PER_WEIGHT: dict[Format, float] = {"dense": 2, "fp8": 1 + 1 / 256, "mxfp4": 17 / 32, "nvfp4": 9 / 16}
 
 # Fitted to the H100's steps in bench/results/step.json that are not marked as held out.
-_LAUNCH_S, _FLOPS_SHARE = 2.6e-6, 0.80
+_LAUNCH_S, _FLOPS_SHARE = 2.2e-6, 0.84
 _COLLECTIVE_S = 12e-6  # assumed, and never measured
 
 
