@@ -57,8 +57,8 @@ def runners(golden):
     return make
 
 
-def run(runner, prompts, drafting, answers=None, wrong=(), repeats=1, pages=None, **options):
-    """Starts from a cache full of NaN. Returns the last repeat's results, and the engine's statistics."""
+def run(runner, prompts, drafting, answers=None, wrong=(), pages=None, **options):
+    """Starts from a cache full of NaN. Returns the results and the engine's statistics."""
     state, limits = runner.run.state, runner.limits
     everything = [np.ones((limits.devices, n), bool) for n in (limits.pages, limits.window_blocks, limits.slots)]
     spoilt = state._replace(
@@ -74,16 +74,15 @@ def run(runner, prompts, drafting, answers=None, wrong=(), repeats=1, pages=None
     params = [
         dsv4jax.SamplingParams(**{"seed": i, "ignore_eos": True, "logprobs": 0} | options) for i in range(len(prompts))
     ]
-    for _ in range(repeats):
-        results = engine.generate(prompts, params)
+    results = engine.generate(prompts, params)
     assert np.isfinite(np.asarray(runner.run.state.drafts.features)).all(), "the drafter read a row that nothing wrote"
     return results, engine.stats()
 
 
-def compare(runner, prompts, wrong, pages=None, repeats=1, **options):
+def compare(runner, prompts, wrong, pages=None, **options):
     plain, _ = run(runner, prompts, False, **options)
     answers = [[*prompt, *result.token_ids, *[0] * 16] for prompt, result in zip(prompts, plain, strict=True)]
-    results, stats = run(runner, prompts, True, answers, wrong, repeats, pages, **options)
+    results, stats = run(runner, prompts, True, answers, wrong, pages, **options)
     for result, expected in zip(results, plain, strict=True):
         assert (result.token_ids, result.finish_reason) == (expected.token_ids, expected.finish_reason)
         np.testing.assert_allclose(result.logprobs, expected.logprobs, atol=1e-3)

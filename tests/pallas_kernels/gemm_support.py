@@ -75,7 +75,8 @@ def swiglu(y, limit):
 
 
 def error(got, expected):
-    return np.linalg.norm(np.asarray(got, np.float64) - expected) / np.linalg.norm(expected)
+    got, expected = np.asarray(got, np.float64), np.asarray(expected, np.float64)
+    return np.linalg.norm(got - expected) / np.linalg.norm(expected)
 
 
 def run(op, *args, backend, **options):

@@ -15,6 +15,7 @@ from pallas_kernels.latent import store_latents
 from pallas_kernels.mhc import Residual, hyper_connect
 from pallas_kernels.pools import IndexPool, LatentPool
 from pallas_kernels.router import route
+from tests.pallas_kernels.gemm_support import error
 from tests.triton_cpu import compile_launches, interpreted
 
 ON_GPU = jax.default_backend() == "gpu"
@@ -41,11 +42,6 @@ def run(op, args, backend):
 
 def both(op, args):
     return run(op, args, KERNELS), run(op, args, Backend())
-
-
-def error(got, expected):
-    got, expected = np.asarray(got, np.float64), np.asarray(expected, np.float64)
-    return np.linalg.norm(got - expected) / np.linalg.norm(expected)
 
 
 def empty_pool(kind, rows, width):
