@@ -37,6 +37,7 @@ logger = logging.getLogger(__name__)
 
 PRESETS = {"flash": FLASH, "pro": PRO}
 _NANO = Path(__file__).parents[1] / "nano"
+_DRAFTER_FIELD = "num_nextn_predict_layers"
 
 
 def load(
@@ -66,7 +67,8 @@ def load(
         config_overrides: fields of config.json to replace.
         weight_format: requantises the routed experts to `fp8`, `mxfp4` or `nvfp4`, and to FP8 the matrices that the
             release has in FP8. `dense` expands them all to `dtype`, which makes them trainable.
-        drafter: whether to load MTP or DSpark. By default it is loaded if the checkpoint's weights include one.
+        drafter: whether to load MTP or DSpark. By default `num_nextn_predict_layers` in `config_overrides` decides;
+            without that, it is loaded if the checkpoint's weights include one.
         spare_experts: places on each device and layer for extra copies of busy experts.
         placement: which device holds which experts, or a file of that. By default they are in order.
         progress: shows a progress bar.
@@ -114,10 +116,12 @@ def open_checkpoint(
         refuse_incomplete(folder)
         config, tokenizer = read_config(folder), _read_tokenizer(folder / "tokenizer.json")
     fewer_layers = "num_hidden_layers" in overrides
+    if drafter is None and _DRAFTER_FIELD in overrides:
+        drafter = config.override({_DRAFTER_FIELD: overrides[_DRAFTER_FIELD]}).drafter is not None
     # A drafter cannot guess what random weights or a cut model will say.
     wanted = not (random_weights or fewer_layers) if drafter is None else drafter
     drafts = max(config.num_nextn_predict_layers, random_weights) if wanted else 0
-    config = config.override({**overrides, "num_nextn_predict_layers": int(drafts)})
+    config = config.override({**overrides, _DRAFTER_FIELD: int(drafts)})
     setup = make_setup(config, mesh, dtype, quantize_cache, backend)
 
     weights: Source
@@ -131,7 +135,7 @@ def open_checkpoint(
     else:
         tensors = safetensors.read_headers(_fetch(source, "*.safetensors", safetensors.INDEX))
         if not any(name.startswith("mtp.") for name in tensors):  # transformers drops them, and keeps the field
-            setup = dataclasses.replace(setup, config=config.override({"num_nextn_predict_layers": 0}))
+            setup = dataclasses.replace(setup, config=config.override({_DRAFTER_FIELD: 0}))
         weights = check_tensors(setup, tensors, fewer_layers)
     if drafter and not setup.config.drafter:
         raise ValueError(f"{source} has no drafter")

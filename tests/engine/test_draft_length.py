@@ -5,7 +5,7 @@ import pytest
 
 import dsv4jax
 from dsv4jax import cost
-from dsv4jax.checkpoint.load import make_setup
+from dsv4jax.checkpoint.load import make_setup, open_checkpoint
 from dsv4jax.config import FLASH
 from dsv4jax.engine.draft_length import DraftLength
 from dsv4jax.engine.sizing import plan_limits
@@ -45,3 +45,13 @@ def test_impossible_lengths_are_refused(config, drafts, message):
 def test_a_checkpoint_without_a_drafter_says_so():
     with pytest.raises(ValueError, match="has no drafter"):
         dsv4jax.load(Path(__file__).parents[1] / "golden/transformers/default", quantize_cache=False, drafter=True)
+
+
+@pytest.mark.parametrize(
+    ("source", "layers", "drafter", "expected"),
+    [("nano", 0, None, None), ("nano", 1, False, None), ("flash", 1, None, "mtp"), ("flash", 0, None, None)],
+)
+def test_an_override_asks_for_the_drafter_or_declines_it(source, layers, drafter, expected):
+    overrides = {"num_nextn_predict_layers": layers}
+    setup, _, _ = open_checkpoint(source, 1, "bfloat16", True, "xla", source == "flash", overrides, drafter)
+    assert setup.config.drafter == expected
