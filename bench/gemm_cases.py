@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib.util
+import statistics
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -196,26 +197,31 @@ def rows(selected: Callable[[str], Any] = bool) -> list[timing.Row]:
         # One at a time: PyTorch waits for the whole device, which breaks a graph that another thread is capturing.
         peers = {case: humming_peer.prepare(case) for case in cases if case.name.startswith("mxfp4/")}
 
-    def microseconds(name: str, error: float, seconds: float) -> float:
+    # Each variant's error and timer, by its case and number. Ours is 0, and the peer's follow.
+    variants = {
+        (case, number): variant
+        for case, ours in zip(cases, prepared, strict=True)
+        for number, variant in enumerate([ours, *peers.get(case, ())])
+    }
+    for (case, number), (error, _) in variants.items():
         if not error <= MAX_RELATIVE_ERROR:
-            raise ArithmeticError(f"{name} is wrong: its relative error is {error:.2e}")
-        return round(1e6 * seconds, 2)
+            raise ArithmeticError(f"{case.name}{' in Humming' * (number > 0)} is wrong: its error is {error:.2e}")
 
     # The host would bound the wall time of the shortest calls. The others run for long enough to meet the power limit.
-    timers = {case: timer for case, (_, timer) in zip(cases, prepared, strict=True)}
-    times = {case: timer() for case, timer in timers.items() if case.floor_us() > 20}
-    peer_times = {case: [(error, timer()) for error, timer in peer] for case, peer in peers.items()}
-    short = [case for case in cases if case not in times]
-    times |= zip(short, timing.device_seconds([timers[case] for case in short]), strict=True)
+    short = {key: timer for key, (_, timer) in variants.items() if key[0].floor_us() <= 20}
+    times = {key: [s] for key, s in zip(short, timing.device_seconds(list(short.values())), strict=True)}
+    times |= timing.in_rounds({key: timer for key, (_, timer) in variants.items() if key not in short})
+    us = {key: round(1e6 * statistics.median(seconds), 2) for key, seconds in times.items()}
 
     results = []
     for case, (error, _) in zip(cases, prepared, strict=True):
-        row = {"case": case.name, "us": microseconds(case.name, error, times[case])}
+        row: timing.Row = {"case": case.name, "us": us[case, 0]}
         row |= {"floor_us": round(case.floor_us(), 2), "error": round(error, 6)}
+        if (case, 0) not in short:
+            row["range_us"] = [round(1e6 * end(times[case, 0]), 2) for end in (min, max)]
         if case.requests:
             row["experts_touched"] = int(np.count_nonzero(case.sizes()))
         if case in peers:
-            fastest = min(microseconds(f"Humming's {case.name}", *variant) for variant in peer_times[case])
-            row |= {"peer": "Humming", "peer_us": fastest}
+            row |= {"peer": "Humming", "peer_us": min(t for (c, number), t in us.items() if c == case and number)}
         results.append(row)
     return results

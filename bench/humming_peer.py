@@ -5,8 +5,6 @@ products, which our first product includes, is left out of its time.
 """
 
 import functools
-import statistics
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -45,7 +43,7 @@ def _options(layer: HummingLayer, experts: Any, layout: str) -> dict[str, Any]:
     return dict(zip(names, tensors, strict=True), compute_config={"gemm_type": layout}, tuning_config=config)
 
 
-def _prepare(case: Case, layout: str) -> tuple[float, Callable[[], float]]:
+def _prepare(case: Case, layout: str) -> tuple[float, timing.Timer]:
     sizes = jnp.asarray(case.sizes())
     experts = torch.arange(LOCAL_EXPERTS).repeat_interleave(torch.from_numpy(case.sizes())).cuda()
     x, shapes = gemm_cases.inputs(case)[: len(experts)], ((2 * INNER, HIDDEN), (HIDDEN, INNER))
@@ -61,27 +59,18 @@ def _prepare(case: Case, layout: str) -> tuple[float, Callable[[], float]]:
     exact = gemm.grouped_matmul(x.astype(jnp.float32), w13, 1, sizes, swiglu_limit=LIMIT, backend="xla")
     error = timing.relative_error(jax.dlpack.from_dlpack(got), gemm.grouped_matmul(exact, w2, 1, sizes, backend="xla"))
 
-    def seconds() -> float:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            outputs = [(w13(rows, **first), w2(hidden, **second)) for w13, w2 in layers]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = [(w13(rows, **first), w2(hidden, **second)) for w13, w2 in layers]
 
-        def burst(repeats: int) -> float:
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            start.record()
-            for _ in range(repeats):
-                graph.replay()
-            end.record()
-            end.synchronize()
-            return start.elapsed_time(end) / 1e3 / repeats
+    def run(repeats: int, _keep_alive: Any = (rows, hidden, first, second, outputs)) -> None:
+        for _ in range(repeats):
+            graph.replay()
+        torch.cuda.synchronize()
 
-        burst(3)
-        repeats = max(2, round(0.02 / burst(3)))
-        return statistics.median(burst(repeats) for _ in range(5)) / len(outputs)
-
-    return error, seconds
+    return error, timing.Timer(run, len(outputs))
 
 
-def prepare(case: Case) -> list[tuple[float, Callable[[], float]]]:
+def prepare(case: Case) -> list[tuple[float, timing.Timer]]:
     """For each of Humming's two row layouts, its error against the float32 reference and a timer."""
     return [_prepare(case, layout) for layout in ("indexed", "grouped_contiguous")]

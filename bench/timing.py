@@ -8,7 +8,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ import numpy as np
 
 RESULTS = Path(__file__).parent / "results"
 _TRACED_LAUNCHES = 9
+_ROUNDS = 9
 
 type Row = dict[str, Any]
 
@@ -71,6 +72,16 @@ def prepare(fn: Callable[..., Any], input_sets: Sequence[Sequence[Any]]) -> Time
         jax.block_until_ready(out)
 
     return Timer(run, len(input_sets))
+
+
+def in_rounds[Key](timers: Mapping[Key, Callable[[], float]]) -> dict[Key, list[float]]:
+    """Each timer's results, from rounds in shuffled order: a GPU near its power limit slows down for what runs next."""
+    keys, rng = list(timers), np.random.default_rng(0)
+    seconds: dict[Key, list[float]] = {key: [] for key in keys}
+    for _ in range(_ROUNDS):
+        for index in rng.permutation(len(keys)):
+            seconds[keys[index]].append(timers[keys[index]]())
+    return seconds
 
 
 def device_seconds(timers: Sequence[Timer]) -> list[float]:
