@@ -75,11 +75,13 @@ def speculation() -> str:
 
 def experts() -> str:
     def cells(case: str, row: dict[str, Any]) -> list[object]:
-        times = (f"{row[key]:.1f}" if row[key] else "" for key in ("floor_us", "us", "peer_us"))
-        return [f"`{case}`", row.get("experts_touched", "all"), *times, f"{row['floor_us'] / row['us']:.0%}"]
+        floor, ours, peer = (f"{row[key]:.1f}" if row[key] else "" for key in ("floor_us", "us", "peer_us"))
+        spread, share = " to ".join(f"{us:.0f}" for us in row["range_us"]), f"{row['floor_us'] / row['us']:.1%}"
+        return [f"`{case}`", row.get("experts_touched", "all"), floor, ours, spread, peer, share]
 
-    rows = (cells(case, row) for case, row in read("kernels").items() if re.match(r"(triton/)?(\w+fp4|fp8)/", case))
-    return table(["Case", "Experts touched", "Floor, us", "Time, us", "Humming, us", "Share of the limit"], rows)
+    rows = (cells(case, row) for case, row in read("kernels").items() if re.search(r"fp[48]/", case))
+    header = ["Case", "Experts touched", "Floor, us", "Time, us", "Range, us", "Humming, us", "Share of the limit"]
+    return table(header, rows)
 
 
 def projections() -> str:
