@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 from absl import app, flags
 
-from dsv4jax.engine.job import Job
-from dsv4jax.engine.leveller import Forecast, Leveller, hash_forecast
-from dsv4jax.engine.plan import Limits
+from dsv4jax.engine.contract import Limits
 from dsv4jax.engine.request import SamplingParams
-from dsv4jax.engine.scheduler import Scheduler
+from dsv4jax.engine.scheduler.routing_order import LoadEstimator, RoutingAwareOrder, hash_forecast
+from dsv4jax.engine.scheduler.scheduler import Scheduler
+from dsv4jax.engine.scheduler.sequence import Job
 from dsv4jax.parallel.balance import ROWS_PER_READ, plan_placement
-from dsv4jax.parallel.placement import ROUTES, Placement
+from dsv4jax.parallel.placement import MAX_REPLICAS, Placement
 
 _FOLDER = flags.DEFINE_string("results", str(Path(__file__).parent / "results"), "The folder for balance.json.")
 
@@ -56,7 +56,9 @@ class Traffic:
 
 def rows_by_place(placement: Placement, choices: np.ndarray) -> np.ndarray:
     """[layers, devices, places], with tokens dealt over an expert's copies as the model deals them."""
-    places = placement.routes()[np.arange(LAYERS)[:, None], choices, np.arange(len(choices))[:, None, None] % ROUTES]
+    places = placement.routes()[
+        np.arange(LAYERS)[:, None], choices, np.arange(len(choices))[:, None, None] % MAX_REPLICAS
+    ]
     counts = [np.bincount(own.ravel(), minlength=placement.experts[0].size) for own in places.swapaxes(0, 1)]
     return np.reshape(counts, placement.experts.shape)
 
@@ -83,11 +85,11 @@ def placement_row(case: str, seen: Traffic, unseen: Traffic, spares: int, tokens
     return row | {"spares_used": round(float(planned.copies.sum(1).mean() - EXPERTS), 1)}
 
 
-def simulate(traffic: Traffic, forecast: Forecast | None, requests: int = 1500) -> dict[str, float]:
+def simulate(traffic: Traffic, forecast: LoadEstimator | None, requests: int = 1500) -> dict[str, float]:
     """Runs the engine's scheduler with a queue that never empties."""
     rng, placement = np.random.default_rng(2), Placement.in_order(LAYERS, EXPERTS, DEVICES)
     limits = Limits(DEVICES, BATCH // DEVICES, 64, 64, 4096, 256, 128, DOMAINS * _WORDS)
-    scheduler = Scheduler(limits, prefix_cache=False, leveller=Leveller(forecast) if forecast else None)
+    scheduler = Scheduler(limits, prefix_cache=False, leveller=RoutingAwareOrder(forecast) if forecast else None)
     jobs = []
     for domain in traffic.domains(rng, requests):
         prompt = array("i", domain * _WORDS + rng.integers(_WORDS, size=_PROMPT))

@@ -9,7 +9,7 @@ import sys
 from absl import app, logging
 
 from dsv4jax import serve
-from dsv4jax.diagnosis.workload import Workload, fill_cache
+from dsv4jax.diagnose.workload import Workload, fill_cache
 from dsv4jax.server.metrics import Metrics
 
 

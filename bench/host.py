@@ -17,9 +17,8 @@ from absl import app, flags
 from tokenizers import Tokenizer
 
 from checkpoints.byte_tokenizer import byte_tokenizer
+from dsv4jax.engine.contract import Admission, Limits, Scores, Span, StepOutput, min_window_blocks
 from dsv4jax.engine.core import EngineCore
-from dsv4jax.engine.pages import min_window_blocks
-from dsv4jax.engine.plan import Admission, Limits, Scores, Span, StepOutput
 from dsv4jax.engine.request import MAX_TOP_LOGPROBS, SamplingParams
 
 _TOKENIZER = flags.DEFINE_string("tokenizer", None, "A tokenizer.json to detokenise with; by default one of bytes.")

@@ -12,10 +12,10 @@ from bench.gemm_cases import PROJECTIONS
 from bench.step_cases import CONTEXT, RANKS, parse
 from dsv4jax.config import FLASH, PRO
 from dsv4jax.cost import GPUS, CostModel
-from dsv4jax.diagnosis.capacity import largest_batch
-from dsv4jax.diagnosis.profile import Profile
-from dsv4jax.diagnosis.report import plot as plot_profile
+from dsv4jax.diagnose.profile import Profile
+from dsv4jax.diagnose.report import plot as plot_profile
 from dsv4jax.parallel.mesh import parse_mesh
+from dsv4jax.plan.capacity import largest_batch
 
 ROOT = Path(__file__).parents[1]
 
@@ -167,7 +167,7 @@ def plot(name: str, script: str, pattern: str, lines: dict[str, str], unit_us: f
 
 
 def main(_: list[str]) -> None:
-    for page in (ROOT / "docs").glob("*.md"):
+    for page in (ROOT / "docs").rglob("*.md"):
         page.write_text(render(page.read_text("utf-8")), "utf-8")
     profile = Profile.from_json(json.loads((ROOT / "docs/diagnosis.json").read_text())["profile"])
     (ROOT / "docs/images/diagnosis.png").write_bytes(plot_profile(profile))

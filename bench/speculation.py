@@ -17,12 +17,12 @@ from bench import step
 from bench.step_cases import CONFIGS, CONTEXT, RANKS
 from bench.timing import Row, write_results
 from dsv4jax.cost import CostModel
-from dsv4jax.diagnosis import trace
-from dsv4jax.diagnosis.rank import one_rank
-from dsv4jax.diagnosis.workload import Workload, fill_cache
-from dsv4jax.engine.drafting_runner import DraftingRunner
-from dsv4jax.engine.runner import DeviceRunner
-from dsv4jax.engine.sizing import plan_limits
+from dsv4jax.diagnose import trace
+from dsv4jax.diagnose.one_rank import one_rank
+from dsv4jax.diagnose.workload import Workload, fill_cache
+from dsv4jax.engine.runner.drafting import DraftingRunner
+from dsv4jax.engine.runner.runner import DeviceRunner
+from dsv4jax.engine.runner.sizing import plan_limits
 
 ROUNDS = flags.DEFINE_list("rounds", "mtp3/C=8,mtp0/C=8,dspark5/C=8", "The drafter, its drafts, and the requests.")
 
@@ -41,7 +41,7 @@ def break_even(drafts: int, slowdown: float) -> float | None:
 
 
 def measure(case: str, runner: DraftingRunner, plain_seconds: float) -> Row:
-    (_, drafts, requests), costs = parse(case), CostModel.of(runner.run.model)
+    (_, drafts, requests), costs = parse(case), CostModel.of(runner.executor.model)
     work = Workload(runner, requests, CONTEXT, drafts=drafts)
     work.run(1)
     seconds, touched, kernels = work.seconds(), work.experts_touched(), trace.trace(lambda: work.run(2))

@@ -10,11 +10,11 @@ from bench.step_cases import ALL, FITTED, RANKS, parse
 from bench.timing import RESULTS, Row, write_results
 from dsv4jax import cost
 from dsv4jax.config import FLASH
-from dsv4jax.diagnosis import trace
-from dsv4jax.diagnosis.rank import one_rank
-from dsv4jax.diagnosis.workload import HEADROOM, Workload, fill_cache
-from dsv4jax.engine.runner import DeviceRunner
-from dsv4jax.engine.sizing import plan_limits
+from dsv4jax.diagnose import trace
+from dsv4jax.diagnose.one_rank import one_rank
+from dsv4jax.diagnose.workload import HEADROOM, Workload, fill_cache
+from dsv4jax.engine.runner.runner import DeviceRunner
+from dsv4jax.engine.runner.sizing import plan_limits
 
 CASES = flags.DEFINE_list("cases", ALL, "C counts the requests on a node of eight GPUs.")
 BACKEND = flags.DEFINE_enum("backend", "pallas", ["pallas", "triton", "xla"], "Cases on others get it as a suffix.")
@@ -24,7 +24,7 @@ FOLDER = flags.DEFINE_string("results", str(RESULTS), "The folder for the result
 
 
 def measure(case: str, runner: DeviceRunner) -> Row:
-    costs, backend = cost.CostModel.of(runner.run.model), runner.run.model.setup.backend.name
+    costs, backend = cost.CostModel.of(runner.executor.model), runner.executor.model.setup.backend.name
     requests, context, tokens = parse(case, costs.tensor)
     case += f"/{costs.groups}x{costs.tensor}" * (costs.tensor > 1) + f"/{backend}" * (backend != "pallas")
     work = Workload(runner, requests, context, tokens)
@@ -53,7 +53,7 @@ def main(_: list[str]) -> None:
     cached = max(requests * (context + tokens + HEADROOM + 256) for requests, context, tokens in shapes)
     slots, chunk = max(128, *(shape[0] for shape in shapes)), max(shape[0] * shape[2] for shape in shapes)
     runner = DeviceRunner(model, plan_limits(model.setup, slots, None, max(chunk, slots), cached))
-    runner.run.compile_all({("step", runner.bucket(n * tokens)) for n, _, tokens in shapes}, progress=True)
+    runner.executor.compile_all({("step", runner.bucket(n * tokens)) for n, _, tokens in shapes}, progress=True)
     fill_cache(runner)
     print("One rank of eight, with random weights. The exchange between GPUs is left out.")
     for case in CASES.value:

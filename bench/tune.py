@@ -14,7 +14,7 @@ from bench import attention_cases, gemm_cases, timing
 from pallas_kernels import tuning
 from pallas_kernels.attention import planner
 from pallas_kernels.backend import Backend, Gpu, resolve
-from pallas_kernels.gemm import tuning as gemm_tuning
+from pallas_kernels.gemm import planner as gemm_tuning
 from pallas_kernels.tuning import MAX_RELATIVE_ERROR
 
 _OUTPUT = flags.DEFINE_string("output", str(tuning.SHIPPED), "The table to add to.")

@@ -11,7 +11,7 @@ import aiohttp
 from absl import app, flags
 
 from checkpoints import data
-from dsv4jax.command import command
+from dsv4jax.cli.command import command
 
 _URL = flags.DEFINE_string("url", "http://127.0.0.1:8000", "Of `python -m dsv4jax.serve`.")
 _CASES = flags.DEFINE_integer("cases", 200, "Of each task.", lower_bound=1)

@@ -15,11 +15,11 @@ from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from checkpoints.text import BLOCK
 from dsv4jax.config import SPARSE_RATIO
-from dsv4jax.model.compressor import Compressor, LongRange
+from dsv4jax.model.compressor import CompressedAttention, Compressor
 from dsv4jax.model.drafter import Mtp
 from dsv4jax.model.mhc import spread
 from dsv4jax.model.model import Model
-from dsv4jax.rope import rotation_at
+from dsv4jax.model.rope import rotation_at
 from pallas_kernels.gemm.reference import swiglu
 from pallas_kernels.mhc import Residual
 from pallas_kernels.pools import IndexPool, LatentPool
@@ -143,7 +143,7 @@ def _compress(model: Layers, own: Compressor, projected: Array, tokens: Tokens, 
 
 
 def _index_scores(
-    model: Layers, far: LongRange, x: Array, latent: Array, rotation: Array, tokens: Tokens, nth: int
+    model: Layers, far: CompressedAttention, x: Array, latent: Array, rotation: Array, tokens: Tokens, nth: int
 ) -> Float32[Array, "rows length entries"]:
     """Its inputs are detached, so that the indexer's loss trains the indexer alone."""
     c, shape, (x, latent) = model.setup.config, tokens.ids.shape, lax.stop_gradient((x, latent))

@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 import numpy as np
 
-from dsv4jax.checkpoint.layout import Stack, stacks
-from dsv4jax.checkpoint.load import make_setup
+from dsv4jax.checkpoint.layout import WeightSpec, weight_specs
+from dsv4jax.checkpoint.load import make_context
 from dsv4jax.config import Config
 from dsv4jax.model.model import Model
 from pallas_kernels import gemm
@@ -35,13 +35,13 @@ _WRITE_TO_STREAMS = ("attn.wo_b", "ffn.w2", "ffn.shared_w2", "head")
 
 def new_model(seed: int) -> Model:
     rng, weights = np.random.default_rng(seed), {}
-    for stack in stacks(CONFIG):
+    for stack in weight_specs(CONFIG):
         values = jnp.asarray(_initial(CONFIG, stack, rng))
         weights[stack.path] = gemm.pack("dense", values) if stack.kind == "matrix" else values
-    return Model(make_setup(CONFIG, 1, "float32", True, "xla"), weights)
+    return Model(make_context(CONFIG, 1, "float32", True, "xla"), weights)
 
 
-def _initial(config: Config, stack: Stack, rng: np.random.Generator) -> np.ndarray:
+def _initial(config: Config, stack: WeightSpec, rng: np.random.Generator) -> np.ndarray:
     shape, name, n = (len(stack.layers), *stack.layer_shape), stack.path.rpartition(".")[2], config.hc_mult
     if stack.kind == "embedding":
         return rng.normal(size=stack.layer_shape)

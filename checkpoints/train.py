@@ -23,7 +23,7 @@ from checkpoints import text
 from checkpoints.forward import Tokens, both_passes, logits_of
 from checkpoints.nano import CONFIG, new_model
 from dsv4jax.checkpoint.folder import refuse_taken
-from dsv4jax.command import command
+from dsv4jax.cli.command import command
 from dsv4jax.model.model import Model
 
 _OUTPUT = flags.DEFINE_string("output", None, "A folder that is new or empty, for `nano` and `bf16`.", required=True)

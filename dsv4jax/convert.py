@@ -9,7 +9,7 @@ from absl import app, flags
 
 from dsv4jax.checkpoint.quantize import FORMATS
 from dsv4jax.checkpoint.save import convert
-from dsv4jax.command import command
+from dsv4jax.cli.command import command
 
 _MODEL = flags.DEFINE_string("model", None, "A checkpoint folder, a Hugging Face id, or `nano`.", required=True)
 _OUTPUT = flags.DEFINE_string("output", None, "A folder that is new or empty.", required=True)

@@ -6,10 +6,10 @@ import math
 import statistics
 from typing import NamedTuple, Self
 
-from dsv4jax.checkpoint.layout import Stack, stacks
+from dsv4jax.checkpoint.layout import WeightSpec, weight_specs
 from dsv4jax.config import SPARSE_RATIO, Config
 from dsv4jax.model.model import Model
-from dsv4jax.parallel.mesh import TENSOR, weight_spec
+from dsv4jax.parallel.mesh import TENSOR, partition_spec
 from pallas_kernels.gemm import Format
 
 PARTS = ("attention", "indexer", "experts", "dense", "exchange", "rest")
@@ -69,9 +69,9 @@ class CostModel:
     @classmethod
     def of(cls, model: Model) -> Self:
         """A GPU that is not among `GPUS`, or a CPU, is costed as an H100."""
-        mesh, exchange = model.setup.mesh, model.setup.exchange
-        hardware, whole = find_hardware(mesh.devices.flat[0].device_kind) or GPUS["H100"], exchange.devices == mesh.size
-        return cls(model.config, hardware, exchange.devices, model.ffn.w13.stack.format, whole, exchange.tensor)
+        mesh, topology = model.setup.mesh, model.setup.topology
+        hardware, whole = find_hardware(mesh.devices.flat[0].device_kind) or GPUS["H100"], topology.devices == mesh.size
+        return cls(model.config, hardware, topology.devices, model.ffn.w13.stack.format, whole, topology.tp_size)
 
     @property
     def groups(self) -> int:
@@ -85,7 +85,7 @@ class CostModel:
 
     def weight_bytes(self) -> float:
         """That one device holds."""
-        return sum(self._bytes(s) * len(s.layers) * (s.experts / self.devices or 1) for s in stacks(self.config))
+        return sum(self._bytes(s) * len(s.layers) * (s.experts / self.devices or 1) for s in weight_specs(self.config))
 
     def step(
         self, requests: float, context: int, tokens: int = 1, *, sampled: int = 1, touched: float | None = None
@@ -166,10 +166,10 @@ class CostModel:
         extra = min(deviation * _expected_maximum(self.devices), held - mean) if self.exchanges else 0
         return extra * self._sizes[0][0] / self.hardware.bytes_per_second
 
-    def _count(self, stack: Stack) -> float:
-        return math.prod(stack.layer_shape) / (self.tensor if TENSOR in weight_spec(stack.path) else 1)
+    def _count(self, stack: WeightSpec) -> float:
+        return math.prod(stack.layer_shape) / (self.tensor if TENSOR in partition_spec(stack.path) else 1)
 
-    def _bytes(self, stack: Stack) -> float:
+    def _bytes(self, stack: WeightSpec) -> float:
         """That one device holds of one layer, and one expert."""
         format = stack.released_as
         if format != "dense" and (stack.experts or self.weight_format == "dense"):
@@ -179,14 +179,14 @@ class CostModel:
     @functools.cached_property
     def _sizes(self) -> tuple[tuple[float, float], Work, float]:
         """Over all layers: one expert's bytes and weights; the projections' work for one token; the other bytes."""
-        own = list(stacks(dataclasses.replace(self.config, num_nextn_predict_layers=0)))
+        own = list(weight_specs(dataclasses.replace(self.config, num_nextn_predict_layers=0)))
         routed = [stack for stack in own if stack.experts]
         dense = [stack for stack in own if stack.kind == "matrix" and not stack.experts and stack.path != "head"]
 
-        def size(stacks: list[Stack]) -> tuple[float, float]:
+        def size(weight_specs: list[WeightSpec]) -> tuple[float, float]:
             return (
-                sum(self._bytes(stack) * len(stack.layers) for stack in stacks),
-                sum(self._count(stack) * len(stack.layers) for stack in stacks),
+                sum(self._bytes(stack) * len(stack.layers) for stack in weight_specs),
+                sum(self._count(stack) * len(stack.layers) for stack in weight_specs),
             )
 
         traffic = sum(2 * sum(stack.layer_shape) * len(stack.layers) for stack in dense)

@@ -15,13 +15,13 @@ import jax.monitoring
 from absl import app, flags
 
 import dsv4jax
-from dsv4jax import flags as engine_flags
-from dsv4jax.command import command
+from dsv4jax.cli import flags as engine_flags
+from dsv4jax.cli.command import command
 from dsv4jax.parallel import hosts
 from dsv4jax.server.http import Server
-from dsv4jax.server.limits import MAX_BODY_BYTES
 from dsv4jax.server.metrics import Metrics
 from dsv4jax.server.service import Service
+from dsv4jax.server.wire.limits import MAX_BODY_BYTES
 
 _log = logging.getLogger("dsv4jax.serve")
 

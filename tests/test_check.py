@@ -6,10 +6,10 @@ from unittest import mock
 import pytest
 
 from dsv4jax import Result
-from dsv4jax.checks import answers, exchange, kernels
+from dsv4jax.check import answers, exchange, kernels
 from dsv4jax.config import FLASH
-from dsv4jax.parallel.exchange import Exchange
 from dsv4jax.parallel.mesh import make_mesh
+from dsv4jax.parallel.topology import Topology
 from pallas_kernels.backend import Backend, resolve
 
 
@@ -22,7 +22,7 @@ def test_the_exchange():
 
 
 def test_parcels_that_stay_at_home_fail():
-    with mock.patch.object(Exchange, "swap", lambda _, parcels: parcels):
+    with mock.patch.object(Topology, "all_to_all", lambda _, parcels: parcels):
         assert not next(exchange.check(make_mesh(2, FLASH))).passed
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import dsv4jax
-from tests.small import SMALL_NANO
+from tests.support.small import SMALL_NANO
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 CLAIMS = {

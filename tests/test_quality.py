@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from dsv4jax import comparison
-from dsv4jax.comparison import Baseline, Thresholds
+from dsv4jax.quality import metrics
+from dsv4jax.quality.metrics import Baseline, Thresholds
 
 
 class Constant:
@@ -50,11 +50,11 @@ def test_bad_input_names_the_cause(tmp_path):
         ('{"quantize_cache": "no"}', "true or"),
     ):
         with pytest.raises(ValueError, match=message):
-            comparison.parse_setting(text)
+            metrics.parse_setting(text)
     for content, message in ((b'"a"\n\n{"prompt": "b"}', "line 3 must be a string"), (b'"\xff"', "not UTF-8")):
         (tmp_path / "prompts").write_bytes(content)
         with pytest.raises(ValueError, match=message):
-            comparison.read_prompts(tmp_path / "prompts")
+            metrics.read_prompts(tmp_path / "prompts")
 
 
 def test_the_command_passes_a_sound_setting_and_fails_a_broken_one(golden, tmp_path):

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
 from dsv4jax.cache.cache import Cache, carried_rows, ring_rows
-from dsv4jax.cache.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS
 from dsv4jax.config import SPARSE_RATIO, Config
-from dsv4jax.rope import rotation_at
+from dsv4jax.config.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS
+from dsv4jax.model.rope import rotation_at
 from pallas_kernels.attention import Schedule, make_schedule
 from pallas_kernels.backend import Backend
 from pallas_kernels.compressor import Groups
@@ -27,7 +27,7 @@ class Batch(NamedTuple):
     window_blocks: Int32[Array, "tokens"]
 
 
-class CompressedAddresses(NamedTuple):
+class CompressedMetadata(NamedTuple):
     rotation: Rotation
     groups: Groups
     state_rows: Int32[Array, "tokens"]  # where a token's compressor state goes, or -1 if no later step needs it
@@ -38,16 +38,18 @@ class CompressedAddresses(NamedTuple):
     schedule: Schedule | None  # of attention's work
 
 
-class Addresses(NamedTuple):
+class AttentionMetadata(NamedTuple):
     token_ids: Int32[Array, "tokens"]  # -1 for padding
     rotation: Rotation  # of the layers that do not compress
     window_writes: Int32[Array, "tokens"]
     window_reads: Int32[Array, "tokens window"]
     window_counts: Int32[Array, "tokens"]
-    compressed: dict[int, CompressedAddresses]  # by ratio
+    compressed: dict[int, CompressedMetadata]  # by ratio
 
 
-def address(config: Config, batch: Batch, cache: Cache, backend: Backend, heads: int) -> tuple[Addresses, Cache]:
+def address(
+    config: Config, batch: Batch, cache: Cache, backend: Backend, heads: int
+) -> tuple[AttentionMetadata, Cache]:
     """Enters the batch's pages and window blocks in the cache's tables, and finds its rows, for this many `heads`."""
     positions, live = batch.positions, batch.positions >= 0
     owners = jnp.where(live, batch.slots, len(cache.page_table))  # out of range, so that padding writes nothing
@@ -61,7 +63,7 @@ def address(config: Config, batch: Batch, cache: Cache, backend: Backend, heads:
         window_table=enter(cache.window_table, WINDOW_BLOCK_TOKENS, batch.window_blocks),
     )
     batch = batch._replace(slots=jnp.where(live, batch.slots, 0))
-    addresses = Addresses(
+    addresses = AttentionMetadata(
         token_ids=jnp.where(live, batch.tokens, -1),
         rotation=rotation_at(config, positions, compressed=False),
         window_writes=window_writes(batch),
@@ -96,7 +98,7 @@ def _window_row(blocks: Array, positions: Array) -> Array:
 
 def _compressed(
     config: Config, ratio: int, batch: Batch, owners: Array, cache: Cache, backend: Backend, heads: int
-) -> CompressedAddresses:
+) -> CompressedMetadata:
     positions, tokens, slots = batch.positions, len(batch.positions), len(cache.page_table)
     ring, carried, page_rows = ring_rows(config, ratio), carried_rows(config, ratio), PAGE_TOKENS // ratio
 
@@ -129,7 +131,7 @@ def _compressed(
     candidates = Candidates(cache.page_table, batch.slots, (positions + 1) // ratio, page_rows)
     most = min(candidates.capacity, config.index_topk) if ratio == SPARSE_RATIO else candidates.capacity
     counts = jnp.minimum(candidates.counts, most)
-    return CompressedAddresses(
+    return CompressedMetadata(
         rotation=rotation_at(config, positions, compressed=True),
         groups=groups,
         state_rows=jnp.where((positions >= 0) & ~overtaken, rows, -1),

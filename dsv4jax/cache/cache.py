@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float32, Int32
 
-from dsv4jax.cache.units import MAX_DRAFT_TOKENS, PAGE_TOKENS, WINDOW_BLOCK_TOKENS
 from dsv4jax.config import SPARSE_RATIO, Config
+from dsv4jax.config.units import MAX_DRAFT_TOKENS, PAGE_TOKENS, WINDOW_BLOCK_TOKENS
 from dsv4jax.parallel.mesh import BY_CACHE_ROW, BY_REQUEST
 from pallas_kernels.pools import IndexPool, LatentPool
 

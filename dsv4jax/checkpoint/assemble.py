@@ -10,35 +10,35 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from dsv4jax.checkpoint.layout import Stack
-from dsv4jax.parallel.mesh import BY_EXPERT, put, weight_spec
+from dsv4jax.checkpoint.layout import WeightSpec
+from dsv4jax.parallel.mesh import BY_EXPERT, partition_spec, put
 from dsv4jax.progress import progress_bar
 from pallas_kernels import gemm
 
 
 class Source(Protocol):
-    def format(self, stack: Stack) -> gemm.Format: ...
+    def format(self, stack: WeightSpec) -> gemm.Format: ...
 
-    def array(self, stack: Stack, layer: int) -> np.ndarray | jax.Array:
+    def array(self, stack: WeightSpec, layer: int) -> np.ndarray | jax.Array:
         """One layer of a weight that is not a matrix."""
         ...
 
-    def matrix(self, stack: Stack, layer: int, sharding: NamedSharding) -> tuple[jax.Array, ...]:
+    def matrix(self, stack: WeightSpec, layer: int, sharding: NamedSharding) -> tuple[jax.Array, ...]:
         """One layer's arguments for `gemm.pack`, with the experts, if any, on the first axis."""
         ...
 
 
 def assemble(
-    stacks: Iterable[Stack], source: Source, mesh: Mesh, dtype: np.dtype, *, progress: bool = False
+    weight_specs: Iterable[WeightSpec], source: Source, mesh: Mesh, dtype: np.dtype, *, progress: bool = False
 ) -> dict[str, Any]:
-    stacks, weights = list(stacks), dict[str, Any]()
+    weight_specs, weights = list(weight_specs), dict[str, Any]()
 
-    def size(stack: Stack) -> int:
+    def size(stack: WeightSpec) -> int:
         return int(np.prod(stack.layer_shape)) * (stack.experts or 1)
 
-    with progress_bar("Loading weights", sum(size(s) * len(s.layers) for s in stacks), progress) as advance:
-        for stack in stacks:
-            sharding = NamedSharding(mesh, weight_spec(stack.path))
+    with progress_bar("Loading weights", sum(size(s) * len(s.layers) for s in weight_specs), progress) as advance:
+        for stack in weight_specs:
+            sharding = NamedSharding(mesh, partition_spec(stack.path))
             if stack.kind != "matrix":
                 weights[stack.path] = put(_stack_arrays(stack, source, dtype), sharding)
                 advance(size(stack) * len(stack.layers))
@@ -55,12 +55,12 @@ def assemble(
     return weights
 
 
-def layer_sharding(stack: Stack, mesh: Mesh) -> NamedSharding:
+def layer_sharding(stack: WeightSpec, mesh: Mesh) -> NamedSharding:
     """Of a source's arrays. A matrix that the tensor axis splits is packed whole first, so it comes to every device."""
     return NamedSharding(mesh, BY_EXPERT if stack.experts else PartitionSpec())
 
 
-def _stack_arrays(stack: Stack, source: Source, dtype: np.dtype) -> np.ndarray | jax.Array:
+def _stack_arrays(stack: WeightSpec, source: Source, dtype: np.dtype) -> np.ndarray | jax.Array:
     if stack.kind == "embedding":
         return source.array(stack, 0).astype(dtype)
     stacked = np.empty((len(stack.layers), *stack.layer_shape), np.int32 if stack.kind == "ids" else np.float32)
@@ -74,7 +74,7 @@ def _pack(arrays: tuple[jax.Array, ...], format: gemm.Format, groups: int) -> ge
 
 
 def _split(weight: gemm.Weight, path: str, mesh: Mesh) -> gemm.Weight:
-    shardings = jax.tree.map(lambda leaf: NamedSharding(mesh, weight_spec(path, leaf.ndim)), weight)
+    shardings = jax.tree.map(lambda leaf: NamedSharding(mesh, partition_spec(path, leaf.ndim)), weight)
     return lax.with_sharding_constraint(weight, shardings)
 
 

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from dsv4jax.checkpoint.assemble import Source, layer_sharding
 from dsv4jax.checkpoint.folder import write_file, write_json
-from dsv4jax.checkpoint.layout import Stack
+from dsv4jax.checkpoint.layout import WeightSpec
 from dsv4jax.checkpoint.safetensors import INDEX
 from pallas_kernels.gemm import BLOCK, Format
 
@@ -26,15 +26,15 @@ _DTYPE_NAMES = {
 }  # fmt: skip
 
 
-def config_fields(stacks: Sequence[Stack], source: Source) -> dict[str, Any]:
+def config_fields(weight_specs: Sequence[WeightSpec], source: Source) -> dict[str, Any]:
     """What the release's config.json says about formats. `load` ignores it, but other programs go by it."""
-    if all(source.format(stack) == "dense" for stack in stacks if stack.kind == "matrix"):
+    if all(source.format(stack) == "dense" for stack in weight_specs if stack.kind == "matrix"):
         return {}
     scheme = {
         "quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0", "weight_block_size": [BLOCK, BLOCK],
         "activation_scheme": "dynamic",
     }  # fmt: skip
-    experts = _expert_format(stacks, source)
+    experts = _expert_format(weight_specs, source)
     if experts == "nvfp4":
         scheme |= {"moe_quant_algo": "NVFP4", "quant_algo": "MIXED_PRECISION"}
     expert_dtype = {"dense": "bf16", "fp8": "fp8"}.get(experts, "fp4")
@@ -42,11 +42,11 @@ def config_fields(stacks: Sequence[Stack], source: Source) -> dict[str, Any]:
 
 
 def release_tensors(
-    stacks: Sequence[Stack], source: Source, mesh: Mesh, advance: Callable[[int], None] = lambda _: None
+    weight_specs: Sequence[WeightSpec], source: Source, mesh: Mesh, advance: Callable[[int], None] = lambda _: None
 ) -> Iterator[Named]:
     """Reads the source as it is iterated."""
-    float_scales = _expert_format(stacks, source) == "fp8"  # as in the Base releases
-    for stack in stacks:
+    float_scales = _expert_format(weight_specs, source) == "fp8"  # as in the Base releases
+    for stack in weight_specs:
         for layer in stack.layers:
             if stack.kind == "matrix":
                 yield from _matrices(stack, layer, source, mesh, float_scales)
@@ -72,8 +72,8 @@ def write_shards(folder: Path, tensors: Iterable[Named]) -> None:
     write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
-def _expert_format(stacks: Sequence[Stack], source: Source) -> Format:
-    return source.format(next(stack for stack in stacks if stack.experts))
+def _expert_format(weight_specs: Sequence[WeightSpec], source: Source) -> Format:
+    return source.format(next(stack for stack in weight_specs if stack.experts))
 
 
 def _narrow(values: np.ndarray, dtype: type) -> np.ndarray:
@@ -82,7 +82,7 @@ def _narrow(values: np.ndarray, dtype: type) -> np.ndarray:
     return narrowed if np.array_equal(narrowed.astype(values.dtype), values) else values
 
 
-def _matrices(stack: Stack, layer: int, source: Source, mesh: Mesh, float_scales: bool) -> Iterator[Named]:
+def _matrices(stack: WeightSpec, layer: int, source: Source, mesh: Mesh, float_scales: bool) -> Iterator[Named]:
     arrays = [np.asarray(array) for array in source.matrix(stack, layer, layer_sharding(stack, mesh))]
     for expert in range(stack.experts or 1):
         values, *scales = [array[expert] for array in arrays] if stack.experts else arrays

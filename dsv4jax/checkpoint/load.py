@@ -17,7 +17,7 @@ from tokenizers import Tokenizer
 from dsv4jax.checkpoint import safetensors
 from dsv4jax.checkpoint.assemble import Source, assemble
 from dsv4jax.checkpoint.folder import MANIFEST, ORBAX_FOLDER, refuse_incomplete
-from dsv4jax.checkpoint.layout import stacks
+from dsv4jax.checkpoint.layout import weight_specs
 from dsv4jax.checkpoint.names import release_names
 from dsv4jax.checkpoint.placed import Placed
 from dsv4jax.checkpoint.quantize import Requantized
@@ -25,10 +25,10 @@ from dsv4jax.checkpoint.seeded import SeededWeights
 from dsv4jax.checkpoint.stored import StoredWeights
 from dsv4jax.config import FLASH, PRO, SPARSE_RATIO, Config
 from dsv4jax.model.model import Model
-from dsv4jax.model.parts import Setup
-from dsv4jax.parallel.exchange import Exchange
+from dsv4jax.model.parts import ModelContext
 from dsv4jax.parallel.mesh import TENSOR, make_mesh
 from dsv4jax.parallel.placement import Placement
+from dsv4jax.parallel.topology import Topology
 from pallas_kernels.backend import Backend, resolve
 from pallas_kernels.gemm import Format
 from pallas_kernels.quantizers import FP4_BLOCK, FP8_BLOCK
@@ -81,19 +81,19 @@ def load(
         source, mesh, dtype, quantize_cache, backend, random_weights, config_overrides, drafter
     )
     if weight_format is not None:
-        weights = Requantized(weights, stacks(setup.config), weight_format, setup.dtype)
-    if spare_experts > (elsewhere := setup.config.n_routed_experts - setup.exchange.places):
+        weights = Requantized(weights, weight_specs(setup.config), weight_format, setup.dtype)
+    if spare_experts > (elsewhere := setup.config.n_routed_experts - setup.topology.expert_slots):
         raise ValueError(f"spare_experts is {spare_experts}, and the other devices have only {elsewhere} experts")
     if placement or spare_experts:
         sizes = setup.config.num_hidden_layers, setup.config.n_routed_experts, setup.mesh.size
-        placement = (placement or Placement.in_order(*sizes)).widened(setup.exchange.places + spare_experts)
+        placement = (placement or Placement.in_order(*sizes)).widened(setup.topology.expert_slots + spare_experts)
         placement.check_fits(*sizes)
         setup = dataclasses.replace(
-            setup, exchange=dataclasses.replace(setup.exchange, places=placement.experts.shape[2])
+            setup, topology=dataclasses.replace(setup.topology, expert_slots=placement.experts.shape[2])
         )
         weights = Placed(weights, placement)
     logger.info("Loading %s on %d devices, with the %s backend", source, setup.mesh.size, setup.backend.name)
-    arrays = assemble(stacks(setup.config), weights, setup.mesh, setup.dtype, progress=progress)
+    arrays = assemble(weight_specs(setup.config), weights, setup.mesh, setup.dtype, progress=progress)
     return Model(setup, arrays, tokenizer, placement)
 
 
@@ -106,7 +106,7 @@ def open_checkpoint(
     random_weights: bool = False,
     config_overrides: Mapping[str, Any] | None = None,
     drafter: bool | None = None,
-) -> tuple[Setup, Source, Tokenizer | None]:
+) -> tuple[ModelContext, Source, Tokenizer | None]:
     """All of `load` that comes before reading a weight."""
     folder, tokenizer, overrides = None, None, config_overrides or {}
     if random_weights and isinstance(source, str) and source in PRESETS:
@@ -122,7 +122,7 @@ def open_checkpoint(
     wanted = not (random_weights or fewer_layers) if drafter is None else drafter
     drafts = max(config.num_nextn_predict_layers, random_weights) if wanted else 0
     config = config.override({**overrides, _DRAFTER_FIELD: int(drafts)})
-    setup = make_setup(config, mesh, dtype, quantize_cache, backend)
+    setup = make_context(config, mesh, dtype, quantize_cache, backend)
 
     weights: Source
     if random_weights:
@@ -131,7 +131,7 @@ def open_checkpoint(
     elif folder and (folder / MANIFEST).exists():
         from dsv4jax.checkpoint.orbax import OrbaxWeights  # takes seconds to import
 
-        weights = OrbaxWeights(_fetch(source, f"{ORBAX_FOLDER}/*"), list(stacks(config)), setup.dtype)
+        weights = OrbaxWeights(_fetch(source, f"{ORBAX_FOLDER}/*"), list(weight_specs(config)), setup.dtype)
     else:
         tensors = safetensors.read_headers(_fetch(source, "*.safetensors", safetensors.INDEX))
         if not any(name.startswith("mtp.") for name in tensors):  # transformers drops them, and keeps the field
@@ -142,9 +142,9 @@ def open_checkpoint(
     return setup, weights, tokenizer
 
 
-def make_setup(
+def make_context(
     config: Config, mesh: int | str | Mesh, dtype: DTypeLike, quantize_cache: bool, backend: str | Backend
-) -> Setup:
+) -> ModelContext:
     if dtype not in ("bfloat16", "float32", jnp.bfloat16, jnp.float32):
         raise ValueError(f"dtype must be bfloat16 or float32, not {dtype!r}")
     plain, key = config.head_dim - config.qk_rope_head_dim, config.index_head_dim
@@ -153,14 +153,18 @@ def make_setup(
     if quantize_cache and SPARSE_RATIO in config.ratios and (key < FP4_BLOCK or key & (key - 1)):
         raise ValueError(f"quantize_cache needs index_head_dim to be a power of two from {FP4_BLOCK}, not {key}")
     mesh = make_mesh(mesh, config)
-    exchange = Exchange(mesh.size, config.n_routed_experts // mesh.size, mesh.shape[TENSOR])
-    return Setup(config, mesh, exchange, jnp.dtype(dtype), quantize_cache, resolve(backend, mesh.local_devices[0]))
+    topology = Topology(mesh.size, config.n_routed_experts // mesh.size, mesh.shape[TENSOR])
+    return ModelContext(
+        config, mesh, topology, jnp.dtype(dtype), quantize_cache, resolve(backend, mesh.local_devices[0])
+    )
 
 
-def check_tensors(setup: Setup, tensors: Mapping[str, safetensors.Tensor], fewer_layers: bool = False) -> StoredWeights:
+def check_tensors(
+    setup: ModelContext, tensors: Mapping[str, safetensors.Tensor], fewer_layers: bool = False
+) -> StoredWeights:
     """Matches a checkpoint's headers with the model's weights, in both directions."""
     config = setup.config
-    stored = StoredWeights(release_names(tensors), stacks(config), config.n_routed_experts, setup.dtype)
+    stored = StoredWeights(release_names(tensors), weight_specs(config), config.n_routed_experts, setup.dtype)
     kept = tuple(f"layers.{layer}." for layer in range(config.num_hidden_layers))
     unused = [
         name for name in stored.unused if not (fewer_layers and name.startswith("layers.")) or name.startswith(kept)

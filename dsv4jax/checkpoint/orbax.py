@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from dsv4jax.checkpoint.assemble import Source, layer_sharding
 from dsv4jax.checkpoint.folder import MANIFEST, ORBAX_FOLDER, write_json
-from dsv4jax.checkpoint.layout import Stack
+from dsv4jax.checkpoint.layout import WeightSpec
 from dsv4jax.checkpoint.safetensors import read_json
 from pallas_kernels import gemm
 
@@ -31,24 +31,26 @@ _ARRAYS = {
 }
 
 
-def _piece(stack: Stack, layer: int) -> str:
+def _piece(stack: WeightSpec, layer: int) -> str:
     """The Orbax checkpoint that holds this layer of the weight: `layers.3`, say, or `top` if it is in no layer."""
     prefix, numbered, _ = next(iter(stack.parts)).partition("{l}")
     return f"{prefix}{layer}" if numbered else "top"
 
 
-def _shape(stack: Stack) -> list[int]:
+def _shape(stack: WeightSpec) -> list[int]:
     return [stack.experts, *stack.layer_shape] if stack.experts else list(stack.layer_shape)
 
 
-def write(folder: Path, stacks: Sequence[Stack], source: Source, mesh: Mesh, advance: Callable[[int], None]) -> None:
+def write(
+    folder: Path, weight_specs: Sequence[WeightSpec], source: Source, mesh: Mesh, advance: Callable[[int], None]
+) -> None:
     pieces, formats = collections.defaultdict(list), {}
-    for stack in stacks:
+    for stack in weight_specs:
         formats[stack.path] = source.format(stack) if stack.kind == "matrix" else "dense"
         for layer in stack.layers:
             pieces[_piece(stack, layer)].append((stack, layer))
 
-    def arrays(stack: Stack, layer: int) -> dict[str, Any]:
+    def arrays(stack: WeightSpec, layer: int) -> dict[str, Any]:
         if stack.kind != "matrix":
             return {"values": np.asarray(source.array(stack, layer))}
         matrix = source.matrix(stack, layer, layer_sharding(stack, mesh))
@@ -58,14 +60,14 @@ def write(folder: Path, stacks: Sequence[Stack], source: Source, mesh: Mesh, adv
         for piece, members in pieces.items():
             checkpointer.save(folder / ORBAX_FOLDER / piece, {s.path: arrays(s, layer) for s, layer in members})
             advance(len(members))
-    weights = {s.path: {"format": formats[s.path], "shape": _shape(s), "layers": list(s.layers)} for s in stacks}
+    weights = {s.path: {"format": formats[s.path], "shape": _shape(s), "layers": list(s.layers)} for s in weight_specs}
     write_json(folder / MANIFEST, {"version": VERSION, "weights": weights})
 
 
 class OrbaxWeights:
     """A `Source` for `assemble`. Each device reads only its own experts."""
 
-    def __init__(self, folder: Path, stacks: Sequence[Stack], dtype: np.dtype):
+    def __init__(self, folder: Path, weight_specs: Sequence[WeightSpec], dtype: np.dtype):
         self._folder, self._dtype = folder.resolve() / ORBAX_FOLDER, dtype
         manifest = read_json(folder / MANIFEST)
         if (version := manifest.get("version")) != VERSION:
@@ -73,30 +75,30 @@ class OrbaxWeights:
         if not isinstance(manifest.get("weights"), dict):
             raise ValueError(f"{folder / MANIFEST} lists no weights")
         self._weights = manifest["weights"]
-        for stack in stacks:
+        for stack in weight_specs:
             stored = self._weights.get(stack.path, {})
             if lacking := [layer for layer in stack.layers if layer not in stored.get("layers", ())]:
                 raise ValueError(f"the checkpoint lacks {stack.path} for layer {lacking[0]}")
             if stack.layers and stored["shape"] != _shape(stack):
                 raise ValueError(f"{stack.path} has shape {stored['shape']}, but the config implies {_shape(stack)}")
-        pieces = {_piece(stack, layer) for stack in stacks for layer in stack.layers}
+        pieces = {_piece(stack, layer) for stack in weight_specs for layer in stack.layers}
         if missing := sorted(piece for piece in pieces if not (self._folder / piece).is_dir()):
             raise FileNotFoundError(f"{self._folder} lacks {', '.join(missing[:5])}")
-        if unread := sorted(self._weights.keys() - {stack.path for stack in stacks}):
+        if unread := sorted(self._weights.keys() - {stack.path for stack in weight_specs}):
             logger.warning("This model has no place for these weights, which stay unread: %s", ", ".join(unread))
         self._checkpointer = ocp.PyTreeCheckpointer()
 
-    def format(self, stack: Stack) -> gemm.Format:
+    def format(self, stack: WeightSpec) -> gemm.Format:
         return self._weights[stack.path]["format"]
 
-    def array(self, stack: Stack, layer: int) -> np.ndarray:
+    def array(self, stack: WeightSpec, layer: int) -> np.ndarray:
         return self._restore(stack, layer, ocp.RestoreArgs(restore_type=np.ndarray))[0]
 
-    def matrix(self, stack: Stack, layer: int, sharding: NamedSharding) -> tuple[jax.Array, ...]:
+    def matrix(self, stack: WeightSpec, layer: int, sharding: NamedSharding) -> tuple[jax.Array, ...]:
         dtype = self._dtype if self.format(stack) == "dense" else None
         return self._restore(stack, layer, ocp.ArrayRestoreArgs(sharding=sharding, dtype=dtype))
 
-    def _restore(self, stack: Stack, layer: int, how: ocp.RestoreArgs) -> tuple[Any, ...]:
+    def _restore(self, stack: WeightSpec, layer: int, how: ocp.RestoreArgs) -> tuple[Any, ...]:
         path, names = self._folder / _piece(stack, layer), _ARRAYS[self.format(stack)]
         item, hows = ({stack.path: dict.fromkeys(names, leaf)} for leaf in (0, how))
         try:

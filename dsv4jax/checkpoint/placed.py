@@ -7,7 +7,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from dsv4jax.checkpoint.assemble import Source
-from dsv4jax.checkpoint.layout import Stack
+from dsv4jax.checkpoint.layout import WeightSpec
 from dsv4jax.config import DRAFTER
 from dsv4jax.parallel import relocate
 from dsv4jax.parallel.placement import Placement
@@ -21,13 +21,13 @@ class Placed:
     source: Source
     placement: Placement
 
-    def format(self, stack: Stack) -> Format:
+    def format(self, stack: WeightSpec) -> Format:
         return self.source.format(stack)
 
-    def array(self, stack: Stack, layer: int) -> np.ndarray | jax.Array:
+    def array(self, stack: WeightSpec, layer: int) -> np.ndarray | jax.Array:
         return self.source.array(stack, layer)
 
-    def matrix(self, stack: Stack, layer: int, sharding: NamedSharding) -> tuple[jax.Array, ...]:
+    def matrix(self, stack: WeightSpec, layer: int, sharding: NamedSharding) -> tuple[jax.Array, ...]:
         arrays = self.source.matrix(stack, layer, sharding)
         if not stack.experts or stack.path.startswith(DRAFTER):
             return arrays

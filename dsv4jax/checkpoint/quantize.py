@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 from jaxtyping import Array, Float
 
 from dsv4jax.checkpoint.assemble import Source
-from dsv4jax.checkpoint.layout import Stack
+from dsv4jax.checkpoint.layout import WeightSpec
 from dsv4jax.config import DRAFTER
 from pallas_kernels import gemm, quantizers
 from pallas_kernels.gemm import BLOCK
@@ -27,28 +27,28 @@ class Requantized:
     `dense` expands them all. A matrix that already has its format is passed on untouched.
     """
 
-    def __init__(self, source: Source, stacks: Iterable[Stack], format: gemm.Format, dtype: np.dtype):
+    def __init__(self, source: Source, weight_specs: Iterable[WeightSpec], format: gemm.Format, dtype: np.dtype):
         if format not in FORMATS:
             raise ValueError(f"weight_format must be one of {', '.join(FORMATS)}, not {format!r}")
         self._source, self._format, self._dtype = source, format, dtype
-        for stack in stacks:
+        for stack in weight_specs:
             if stack.kind == "matrix" and self.format(stack) != "dense":
                 for name, (rows, columns) in stack.parts.items():
                     if (rows := rows // (stack.groups or 1)) % BLOCK or columns % BLOCK:
                         problem = f"{name} is {rows} x {columns}, not whole blocks of {BLOCK}"
                         raise ValueError(f"the weights cannot be quantised to {format}: {problem}")
 
-    def format(self, stack: Stack) -> gemm.Format:
+    def format(self, stack: WeightSpec) -> gemm.Format:
         if "dense" in (self._format, stack.released_as):
             return "dense"
         if self._format == "nvfp4" and stack.experts and stack.path.startswith(DRAFTER):
             return "mxfp4"  # as in NVIDIA's release
         return self._format if stack.experts else "fp8"
 
-    def array(self, stack: Stack, layer: int) -> np.ndarray | jax.Array:
+    def array(self, stack: WeightSpec, layer: int) -> np.ndarray | jax.Array:
         return self._source.array(stack, layer)
 
-    def matrix(self, stack: Stack, layer: int, sharding: NamedSharding) -> tuple[jax.Array, ...]:
+    def matrix(self, stack: WeightSpec, layer: int, sharding: NamedSharding) -> tuple[jax.Array, ...]:
         arrays, old, new = self._source.matrix(stack, layer, sharding), self._source.format(stack), self.format(stack)
         if old == new:
             return arrays

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from dsv4jax.checkpoint.layout import Stack
+from dsv4jax.checkpoint.layout import WeightSpec
 from dsv4jax.model.lora import Adapted
 from dsv4jax.model.model import Model
 from dsv4jax.parallel import relocate
@@ -20,15 +20,15 @@ class ResidentWeights:
     def __init__(self, model: Model):
         self._model = model
 
-    def format(self, stack: Stack) -> gemm.Format:
+    def format(self, stack: WeightSpec) -> gemm.Format:
         linear = self._find(stack)
         return "dense" if isinstance(linear, Adapted) else linear.stack.format
 
-    def array(self, stack: Stack, layer: int) -> jax.Array:
+    def array(self, stack: WeightSpec, layer: int) -> jax.Array:
         values = self._find(stack)[...]
         return values if stack.kind == "embedding" else values[stack.layers.index(layer)]
 
-    def matrix(self, stack: Stack, layer: int, sharding: NamedSharding) -> tuple[jax.Array, ...]:
+    def matrix(self, stack: WeightSpec, layer: int, sharding: NamedSharding) -> tuple[jax.Array, ...]:
         linear, index = self._find(stack), stack.layers.index(layer)
         if isinstance(linear, Adapted):
             return (jax.jit(Adapted.merged)(linear, index).reshape(stack.layer_shape),)
@@ -40,7 +40,7 @@ class ResidentWeights:
             return arrays
         return tuple(relocate.take(array, places, sharding.mesh) for array in arrays)
 
-    def _find(self, stack: Stack, depth: int | None = None) -> Any:
+    def _find(self, stack: WeightSpec, depth: int | None = None) -> Any:
         return functools.reduce(getattr, stack.path.split(".")[:depth], self._model)
 
 

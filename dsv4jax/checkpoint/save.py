@@ -12,12 +12,12 @@ from tokenizers import Tokenizer
 from dsv4jax.checkpoint import export
 from dsv4jax.checkpoint.assemble import Source
 from dsv4jax.checkpoint.folder import new_checkpoint
-from dsv4jax.checkpoint.layout import stacks
+from dsv4jax.checkpoint.layout import weight_specs
 from dsv4jax.checkpoint.load import open_checkpoint
 from dsv4jax.checkpoint.quantize import Requantized
 from dsv4jax.checkpoint.resident import ResidentWeights
 from dsv4jax.model.model import Model
-from dsv4jax.model.parts import Setup
+from dsv4jax.model.parts import ModelContext
 from dsv4jax.progress import progress_bar
 from pallas_kernels.gemm import Format
 
@@ -62,7 +62,7 @@ def convert(
 
 
 def _write(
-    setup: Setup,
+    setup: ModelContext,
     source: Source,
     tokenizer: Tokenizer | None,
     destination: str | os.PathLike[str],
@@ -76,7 +76,7 @@ def _write(
         raise NotImplementedError(f"a save runs in one process, and JAX has {jax.process_count()}")
     if "://" in str(destination):
         raise ValueError(f"a save goes to a local folder, not to {destination}")
-    folder, weights = Path(destination).expanduser().resolve(), list(stacks(setup.config))
+    folder, weights = Path(destination).expanduser().resolve(), list(weight_specs(setup.config))
     if weight_format is not None:
         source = Requantized(source, weights, weight_format, setup.dtype)
     config = setup.config.to_json() | export.config_fields(weights, source) | {"torch_dtype": setup.dtype.name}

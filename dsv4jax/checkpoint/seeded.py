@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from dsv4jax.checkpoint.layout import Stack
+from dsv4jax.checkpoint.layout import WeightSpec
 from pallas_kernels.gemm import Format
 
 # Mean and deviation by the end of a weight's path; matrices keep their input's size.
@@ -25,10 +25,10 @@ class SeededWeights:
     experts: int
     dtype: np.dtype
 
-    def format(self, stack: Stack) -> Format:
+    def format(self, stack: WeightSpec) -> Format:
         return stack.released_as
 
-    def array(self, stack: Stack, layer: int) -> np.ndarray | jax.Array:
+    def array(self, stack: WeightSpec, layer: int) -> np.ndarray | jax.Array:
         shape, rng = stack.layer_shape, np.random.default_rng(_seed(stack, layer))
         if stack.kind == "embedding":
             return _matrix(_seed(stack, layer), "dense", shape, 1.0, self.dtype)[0]
@@ -38,12 +38,12 @@ class SeededWeights:
         mean, deviation = next((v for k, v in _SPREADS.items() if stack.path.endswith(k)), (0, shape[-1] ** -0.5))
         return mean + deviation * rng.standard_normal(shape, np.float32)
 
-    def matrix(self, stack: Stack, layer: int, sharding: NamedSharding) -> tuple[jax.Array, ...]:
+    def matrix(self, stack: WeightSpec, layer: int, sharding: NamedSharding) -> tuple[jax.Array, ...]:
         shape = (stack.experts, *stack.layer_shape) if stack.experts else stack.layer_shape
         return _matrix(_seed(stack, layer), stack.released_as, shape, shape[-1] ** -0.5, self.dtype, sharding)
 
 
-def _seed(stack: Stack, layer: int) -> np.uint32:
+def _seed(stack: WeightSpec, layer: int) -> np.uint32:
     return np.uint32(zlib.crc32(f"{stack.path} {layer}".encode()))
 
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from dsv4jax.checkpoint.layout import Stack
+from dsv4jax.checkpoint.layout import WeightSpec
 from dsv4jax.checkpoint.safetensors import Tensor
 from dsv4jax.parallel.mesh import put
 from pallas_kernels import gemm
@@ -48,11 +48,13 @@ class _Matrix:
 class StoredWeights:
     """A `Source` for `assemble`."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], stacks: Iterable[Stack], experts: int, dtype: np.dtype):
+    def __init__(
+        self, tensors: Mapping[str, Tensor], weight_specs: Iterable[WeightSpec], experts: int, dtype: np.dtype
+    ):
         self._tensors, self._unused, self._experts, self._dtype = tensors, set(tensors), experts, dtype
         self._matrices: dict[str, _Matrix] = {}
         self._formats: dict[str, gemm.Format] = {}
-        for stack in stacks:
+        for stack in weight_specs:
             named = [
                 (name.format(l=layer, e=expert), shape)
                 for layer in stack.layers
@@ -71,10 +73,10 @@ class StoredWeights:
         """Tensors that this model has no place for. Activation scales, and an unwanted drafter, are left unread."""
         return sorted(n for n in self._unused if not n.startswith("mtp.") and not n.endswith(".input_scale"))
 
-    def format(self, stack: Stack) -> gemm.Format:
+    def format(self, stack: WeightSpec) -> gemm.Format:
         return self._formats[stack.path]
 
-    def array(self, stack: Stack, layer: int) -> np.ndarray:
+    def array(self, stack: WeightSpec, layer: int) -> np.ndarray:
         (name,) = stack.parts
         tensor = self._tensors[name.format(l=layer)]
         values = tensor.read()
@@ -82,7 +84,7 @@ class StoredWeights:
             raise ValueError(f"{tensor.name} names expert {outside[0]}, and the model has {self._experts}")
         return values
 
-    def matrix(self, stack: Stack, layer: int, sharding: NamedSharding) -> tuple[jax.Array, ...]:
+    def matrix(self, stack: WeightSpec, layer: int, sharding: NamedSharding) -> tuple[jax.Array, ...]:
         if not stack.experts:
             return tuple(put(array, sharding) for array in self._joined(stack, layer, 0))
         shards = []
@@ -95,7 +97,7 @@ class StoredWeights:
             for arrays in zip(*shards, strict=True)
         )
 
-    def _joined(self, stack: Stack, layer: int, expert: int) -> tuple[np.ndarray, ...]:
+    def _joined(self, stack: WeightSpec, layer: int, expert: int) -> tuple[np.ndarray, ...]:
         parts = []
         for name in stack.parts:
             matrix = self._matrices[name.format(l=layer, e=expert)]
@@ -136,7 +138,7 @@ class StoredWeights:
         return _Matrix("mxfp4", values, self._find(f"{name}.scale", ("F8_E8M0", "U8"), (rows, columns // 32)))
 
 
-def _common_format(stack: Stack, formats: set[gemm.Format]) -> gemm.Format:
+def _common_format(stack: WeightSpec, formats: set[gemm.Format]) -> gemm.Format:
     """A stack has one format, so matrices that cannot share theirs are expanded."""
     whole_blocks = not stack.padding and stack.layer_shape[0] // (stack.groups or 1) % BLOCK == 0
     if formats == {"dense"} or (len(formats) == 1 and whole_blocks):

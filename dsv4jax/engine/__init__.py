@@ -1,0 +1,1 @@
+"""Continuous batching: a scheduler on the host, and a runner that drives the devices."""

@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterable, Sequence
 
 from tokenizers import Tokenizer
 
-from dsv4jax.engine.completion import Completion
-from dsv4jax.engine.draft_length import DraftLength
-from dsv4jax.engine.intake import Intake, Prompt
-from dsv4jax.engine.leveller import Leveller
-from dsv4jax.engine.plan import Runner
+from dsv4jax.engine.contract import Runner
+from dsv4jax.engine.frontend.intake import Intake, Prompt
+from dsv4jax.engine.frontend.output import OutputProcessor
 from dsv4jax.engine.request import EngineFailed, InvalidRequest, Overloaded, Result, SamplingParams, Stats
-from dsv4jax.engine.scheduler import Scheduler
+from dsv4jax.engine.scheduler.draft_length import DraftLength
+from dsv4jax.engine.scheduler.routing_order import RoutingAwareOrder
+from dsv4jax.engine.scheduler.scheduler import Scheduler
 from dsv4jax.engine.stepper import Stepper, Update
 
 _log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class EngineCore:
         step_timeout_s: float = 120,
         prefix_cache: bool = True,
         draft_length: DraftLength | None = None,
-        leveller: Leveller | None = None,
+        leveller: RoutingAwareOrder | None = None,
     ):
         if max_queue < 1:
             raise ValueError(f"max_queue must be at least 1, got {max_queue}")
@@ -64,9 +64,9 @@ class EngineCore:
 
         # Guards all below. Re-entrant, since callbacks run under it and may submit or cancel.
         self._lock = threading.Condition(threading.RLock())
-        self._open: set[Completion] = set()  # still owed their last result
-        self._arrived: list[Completion] = []
-        self._cancelled: list[Completion] = []
+        self._open: set[OutputProcessor] = set()  # still owed their last result
+        self._arrived: list[OutputProcessor] = []
+        self._cancelled: list[OutputProcessor] = []
         self._drop_cache = False
         self._users: set[object] = set()  # who keeps the thread alive: `start`, and each call of `generate`
         self._stepping = False
@@ -162,14 +162,14 @@ class EngineCore:
         if self.stats().waiting >= self._max_queue:
             raise Overloaded(f"the queue is full: {self._max_queue} requests are waiting")
 
-    def _enqueue(self, completions: list[Completion]) -> None:
+    def _enqueue(self, completions: list[OutputProcessor]) -> None:
         if self._failure is not None:
             raise EngineFailed(self._failure)
         self._arrived += completions
         self._open.update(completions)
         self._lock.notify_all()
 
-    def _cancel(self, completions: list[Completion]) -> None:
+    def _cancel(self, completions: list[OutputProcessor]) -> None:
         with self._lock:
             self._cancelled += [completion for completion in completions if completion in self._open]
             self._lock.notify_all()
@@ -180,7 +180,7 @@ class EngineCore:
             threading.Thread(target=self._run, name="dsv4jax-engine", daemon=True).start()
             self._stepping = True
 
-    def _leave(self, user: object, completions: list[Completion]) -> None:
+    def _leave(self, user: object, completions: list[OutputProcessor]) -> None:
         """The last user waits for the thread to stop, so that nothing touches the devices afterwards."""
         with self._lock:
             self._cancel(completions)
@@ -233,7 +233,7 @@ class EngineCore:
         for completion, result in updates:
             self._call_back(completion, result)
 
-    def _call_back(self, completion: Completion, result: Result) -> None:
+    def _call_back(self, completion: OutputProcessor, result: Result) -> None:
         if completion not in self._open:
             return
         if result.finish_reason:

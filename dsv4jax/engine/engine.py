@@ -10,13 +10,13 @@ import numpy as np
 from jaxtyping import Int64
 
 from dsv4jax import cost
-from dsv4jax.cache.units import PAGE_TOKENS
+from dsv4jax.config.units import PAGE_TOKENS
 from dsv4jax.engine.core import EngineCore
-from dsv4jax.engine.draft_length import DraftLength
-from dsv4jax.engine.drafting_runner import DraftingRunner
-from dsv4jax.engine.leveller import Forecast, Leveller, hash_forecast
-from dsv4jax.engine.runner import DeviceRunner
-from dsv4jax.engine.sizing import plan_limits
+from dsv4jax.engine.runner.drafting import DraftingRunner
+from dsv4jax.engine.runner.runner import DeviceRunner
+from dsv4jax.engine.runner.sizing import plan_limits
+from dsv4jax.engine.scheduler.draft_length import DraftLength
+from dsv4jax.engine.scheduler.routing_order import LoadEstimator, RoutingAwareOrder, hash_forecast
 from dsv4jax.model.model import Model
 from dsv4jax.parallel.balance import imbalance, plan_placement
 from dsv4jax.parallel.placement import Placement
@@ -73,7 +73,7 @@ class Engine(EngineCore):
         )  # fmt: skip
         self._config, self._rebalancing = model.config, threading.Lock()
         self._runner = DraftingRunner(model, limits) if draft_tokens else DeviceRunner(model, limits, record_experts)
-        self._leveller = Leveller(self._forecast()) if admission == "routing" else None
+        self._leveller = RoutingAwareOrder(self._forecast()) if admission == "routing" else None
         self._planned_from = self.expert_counts()
         super().__init__(
             self._runner,
@@ -95,7 +95,7 @@ class Engine(EngineCore):
         if not isinstance(model, Model):
             raise TypeError(f"update_weights takes a Model, not {type(model).__name__}; nnx.merge makes one of a State")
         # In this order, so that no step on the old weights can fill the prefix cache after the drop.
-        self._runner.run.set_weights(model)
+        self._runner.executor.set_weights(model)
         self.drop_prefix_cache()
         self._refresh_forecast()
 
@@ -109,23 +109,23 @@ class Engine(EngineCore):
 
     def follow(self) -> None:
         """With several hosts, all but host 0 call this. It runs host 0's steps until that engine closes."""
-        self._runner.run.follow()
+        self._runner.executor.follow()
 
     def close(self) -> None:
         super().close()
-        self._runner.run.release()
+        self._runner.executor.release()
 
     def expert_counts(self) -> Int64[np.ndarray, "layers experts"]:
         """How often each expert has been chosen."""
-        return self._runner.tally.read()[:, : self._config.n_routed_experts]
+        return self._runner.expert_counters.read()[:, : self._config.n_routed_experts]
 
     def device_loads(self) -> Int64[np.ndarray, "layers devices"]:
         """How many rows each device's experts have computed."""
-        return self._runner.tally.read()[:, self._config.n_routed_experts :]
+        return self._runner.expert_counters.read()[:, self._config.n_routed_experts :]
 
     @property
     def placement(self) -> Placement:
-        return self._runner.run.model.ffn.placement
+        return self._runner.executor.model.ffn.placement
 
     def place_experts(self, placement: Placement) -> None:
         """Moves the experts, a layer at a time between steps. Requests go on meanwhile.
@@ -138,7 +138,7 @@ class Engine(EngineCore):
             raise ValueError(f"the placement needs {needed} places a device, and spare_experts leaves only {places}")
         for layer, experts in enumerate(placement.widened(places).experts):
             if not np.array_equal(experts, current.experts[layer]):
-                self._runner.run.place(layer, experts)
+                self._runner.executor.place(layer, experts)
         self._refresh_forecast()
 
     def rebalance(self) -> Placement | None:
@@ -163,8 +163,8 @@ class Engine(EngineCore):
             )
             return planned
 
-    def _forecast(self) -> Forecast:
-        return hash_forecast(np.asarray(self._runner.run.model.ffn.tid2eid[...]), self.placement)
+    def _forecast(self) -> LoadEstimator:
+        return hash_forecast(np.asarray(self._runner.executor.model.ffn.tid2eid[...]), self.placement)
 
     def _refresh_forecast(self) -> None:
         if self._leveller:

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from dsv4jax.engine.completion import Completion
-from dsv4jax.engine.job import Job
-from dsv4jax.engine.plan import LAST_SAMPLED, PendingStep, Runner
+from dsv4jax.engine.contract import PendingStep, Runner
+from dsv4jax.engine.frontend.output import OutputProcessor
 from dsv4jax.engine.request import Result
-from dsv4jax.engine.scheduler import Scheduler, Step
+from dsv4jax.engine.scheduler.scheduler import Scheduler, Step
+from dsv4jax.engine.scheduler.sequence import Job
 
-type Update = tuple[Completion, Result]
+type Update = tuple[OutputProcessor, Result]
 
 
 class Stepper:
@@ -17,18 +17,18 @@ class Stepper:
     def __init__(self, runner: Runner, scheduler: Scheduler):
         self._runner = runner
         self._scheduler = scheduler
-        self._open: dict[Job, Completion] = {}
+        self._open: dict[Job, OutputProcessor] = {}
         self._unread: tuple[Step, PendingStep] | None = None
 
     @property
     def idle(self) -> bool:
         return not self._open and self._unread is None
 
-    def add(self, completion: Completion) -> None:
+    def add(self, completion: OutputProcessor) -> None:
         self._open[completion.job] = completion
         self._scheduler.add(completion.job)
 
-    def abort(self, completion: Completion) -> list[Update]:
+    def abort(self, completion: OutputProcessor) -> list[Update]:
         if completion.finished:
             return []
         self._remove(completion.job)
@@ -56,7 +56,7 @@ class Stepper:
                 completion.record_experts(output.experts[row])
             if span.targets:
                 completion.score_prompt(span.start, output.targets[row])
-            if (depth := LAST_SAMPLED - span.tokens[0]) > 0:
+            if depth := span.draft_depth:
                 self._scheduler.record_guess(job, depth, tokens[row], *output.kept[row - 1 : row + 1])
                 if not output.kept[row]:
                     continue
@@ -64,7 +64,7 @@ class Stepper:
             elif span.sample:
                 self._scheduler.record(job, tokens[row])
                 result = completion.advance(output.sampled, row)
-            elif span.start + len(span.tokens) == job.max_length:
+            elif span.start + span.length == job.max_length:
                 result = completion.end("length")
             else:
                 continue

@@ -1,0 +1,1 @@
+"""The Flax modules of DeepSeek-V4 and its drafters."""

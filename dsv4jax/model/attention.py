@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int32
 
-from dsv4jax.cache.batch import Addresses
+from dsv4jax.cache.batch import AttentionMetadata
 from dsv4jax.cache.cache import Cache
-from dsv4jax.model.compressor import LongRange
-from dsv4jax.model.parts import Linear, Setup, Weights
+from dsv4jax.model.compressor import CompressedAttention
+from dsv4jax.model.parts import Linear, ModelContext, Weights
 from pallas_kernels.attention import Keys, sparse_attention
 from pallas_kernels.latent import store_latents
 from pallas_kernels.pools import LatentPool, Layer
@@ -18,7 +18,7 @@ from pallas_kernels.rotary import Rotation
 
 
 class Attention(nnx.Module):
-    def __init__(self, setup: Setup, weights: Weights):
+    def __init__(self, setup: ModelContext, weights: Weights):
         self.setup = setup
         self.wq_a_wkv = Linear(setup, weights["attn.wq_a_wkv"])
         self.q_norm = nnx.Param(weights["attn.q_norm"])
@@ -27,12 +27,14 @@ class Attention(nnx.Module):
         self.attn_sink = nnx.Param(weights["attn.attn_sink"])
         self.wo_a = Linear(setup, weights["attn.wo_a"])
         self.wo_b = Linear(setup, weights["attn.wo_b"])
-        self.long_range = nnx.Dict({str(r): LongRange(setup, weights, r) for r in setup.config.compressed_layers})
+        self.long_range = nnx.Dict(
+            {str(r): CompressedAttention(setup, weights, r) for r in setup.config.compressed_layers}
+        )
 
     def __call__(
         self,
         x: Float[Array, "tokens hidden"],
-        at: Addresses,
+        at: AttentionMetadata,
         cache: Cache,
         ratio: int,
         layer: Layer,
@@ -62,10 +64,10 @@ class Attention(nnx.Module):
                 schedule=at.compressed[ratio].schedule if ratio else None,
             )
         with jax.named_scope("attention_output"):
-            exchange = self.setup.exchange
-            grouped = self.wo_a(heads.reshape(tokens, config.o_groups // exchange.tensor, -1), layer)
-            part = self.wo_b(grouped.reshape(tokens, -1), layer, dtype=jnp.float32 if exchange.tensor > 1 else None)
-            y = exchange.add_up(part).astype(x.dtype)
+            topology = self.setup.topology
+            grouped = self.wo_a(heads.reshape(tokens, config.o_groups // topology.tp_size, -1), layer)
+            part = self.wo_b(grouped.reshape(tokens, -1), layer, dtype=jnp.float32 if topology.tp_size > 1 else None)
+            y = topology.all_reduce(part).astype(x.dtype)
         return y, dataclasses.replace(cache, window=window, compressed=pools), far.indices if far else None
 
     def store(

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Float32
 
-from dsv4jax.cache.batch import CompressedAddresses
+from dsv4jax.cache.batch import CompressedMetadata
 from dsv4jax.cache.cache import Compressed
 from dsv4jax.config import SPARSE_RATIO
-from dsv4jax.model.parts import Linear, Setup, Weights
+from dsv4jax.model.parts import Linear, ModelContext, Weights
 from pallas_kernels.attention import Keys
 from pallas_kernels.compressor import Groups, compress
 from pallas_kernels.indexer import select_entries
@@ -20,7 +20,7 @@ from pallas_kernels.pools import Layer, Pool
 class Compressor(nnx.Module):
     """Pools groups of tokens into entries, from its own columns of the layer's projection."""
 
-    def __init__(self, setup: Setup, weights: Weights, path: str, first_column: int):
+    def __init__(self, setup: ModelContext, weights: Weights, path: str, first_column: int):
         self.setup, self.first_column = setup, first_column
         self.ape = nnx.Param(weights[f"{path}.ape"])
         self.norm = nnx.Param(weights[f"{path}.norm"])
@@ -48,10 +48,10 @@ class Compressor(nnx.Module):
         )
 
 
-class LongRange(nnx.Module):
+class CompressedAttention(nnx.Module):
     """Keeps the compressed entries up to date, and says which of them each token reads."""
 
-    def __init__(self, setup: Setup, weights: Weights, ratio: int):
+    def __init__(self, setup: ModelContext, weights: Weights, ratio: int):
         self.setup, self.ratio, path = setup, ratio, f"attn.long_range.{ratio}"
         # Values and gates of the compressor, the same for the indexer's, then the indexer's head weights.
         self.projection = Linear(setup, weights[f"{path}.projection"])
@@ -64,7 +64,7 @@ class LongRange(nnx.Module):
         self,
         x: Float[Array, "tokens hidden"],
         query_latent: Float[Array, "tokens rank"],
-        at: CompressedAddresses,
+        at: CompressedMetadata,
         cache: Compressed,
         layer: Layer,
     ) -> tuple[Keys, Compressed]:

@@ -12,14 +12,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Float32, Int32
 
-from dsv4jax.cache.batch import Addresses, window_reads
+from dsv4jax.cache.batch import AttentionMetadata, window_reads
 from dsv4jax.cache.cache import Cache
-from dsv4jax.cache.units import MAX_DRAFT_TOKENS
+from dsv4jax.config.units import MAX_DRAFT_TOKENS
 from dsv4jax.model.attention import Attention
 from dsv4jax.model.mhc import HyperConnection, spread
 from dsv4jax.model.moe import MoE
-from dsv4jax.model.parts import Linear, Setup, Weights
-from dsv4jax.rope import rotation_at
+from dsv4jax.model.parts import Linear, ModelContext, Weights
+from dsv4jax.model.rope import rotation_at
 from pallas_kernels.mhc import Residual
 from pallas_kernels.pools import LatentPool
 from pallas_kernels.rotary import norm
@@ -53,10 +53,10 @@ class Drafter(nnx.Module):
 
     guesses: int  # that one call of `propose` makes
 
-    def __init__(self, setup: Setup, weights: Weights):
-        places = setup.config.n_routed_experts // setup.exchange.devices
-        exchange = dataclasses.replace(setup.exchange, places=places)
-        self.setup = setup = dataclasses.replace(setup, config=setup.config.draft_layers, exchange=exchange)
+    def __init__(self, setup: ModelContext, weights: Weights):
+        places = setup.config.n_routed_experts // setup.topology.devices
+        topology = dataclasses.replace(setup.topology, expert_slots=places)
+        self.setup = setup = dataclasses.replace(setup, config=setup.config.draft_layers, topology=topology)
         self.hc_attn = HyperConnection(setup, weights, "hc_attn")
         self.attn = Attention(setup, weights)
         self.hc_ffn = HyperConnection(setup, weights, "hc_ffn")
@@ -91,7 +91,7 @@ class Drafter(nnx.Module):
         """A position of -1 marks padding."""
         live, rotation = positions >= 0, rotation_at(self.setup.config, positions, compressed=False)
         reads, counts = jnp.where(live[:, None], reads, -1), jnp.where(live, reads.shape[1], 0)
-        at = Addresses(jnp.where(live, 0, -1), rotation, jnp.where(live, writes, -1), reads, counts, {})
+        at = AttentionMetadata(jnp.where(live, 0, -1), rotation, jnp.where(live, writes, -1), reads, counts, {})
         for layer in range(self.setup.config.num_hidden_layers):
             residual = self.hc_attn(residual, layer)
             y, cache, _ = self.attn(residual.branch, at, cache, 0, layer, layer)
@@ -105,7 +105,7 @@ class Mtp(Drafter):
 
     guesses = 1
 
-    def __init__(self, setup: Setup, weights: Weights):
+    def __init__(self, setup: ModelContext, weights: Weights):
         super().__init__(setup, weights)
         self.e_proj, self.enorm = Linear(self.setup, weights["e_proj"]), nnx.Param(weights["enorm"])
         self.h_proj, self.hnorm = Linear(self.setup, weights["h_proj"]), nnx.Param(weights["hnorm"])
@@ -136,7 +136,7 @@ class Mtp(Drafter):
 class DSpark(Drafter):
     """Three layers that guess a whole block at once. A bigram term then ties each guess to the one before."""
 
-    def __init__(self, setup: Setup, weights: Weights):
+    def __init__(self, setup: ModelContext, weights: Weights):
         super().__init__(setup, weights)
         assert setup.config.dspark_block_size is not None
         self.guesses = setup.config.dspark_block_size

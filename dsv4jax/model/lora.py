@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from dsv4jax.model.model import Model
 from dsv4jax.model.parts import Linear
-from dsv4jax.parallel.mesh import weight_spec
+from dsv4jax.parallel.mesh import partition_spec
 from pallas_kernels import gemm
 from pallas_kernels.gemm.reference import swiglu
 from pallas_kernels.pools import Layer
@@ -26,7 +26,7 @@ class Adapted(Linear):
     def __init__(self, base: Linear, path: str, rank: int, key: Array):
         super().__init__(base.setup, base.stack)
         *leading, outputs, inputs = base.stack.shape
-        a, b = (NamedSharding(base.setup.mesh, weight_spec(f"{path}.{name}")) for name in ("lora_a", "lora_b"))
+        a, b = (NamedSharding(base.setup.mesh, partition_spec(f"{path}.{name}")) for name in ("lora_a", "lora_b"))
         down = jax.random.normal(key, (*leading, rank, inputs)) / math.sqrt(inputs)
         self.lora_a = nnx.LoRAParam(jax.device_put(down, a))
         self.lora_b = nnx.LoRAParam(jnp.zeros((*leading, outputs, rank), device=b))

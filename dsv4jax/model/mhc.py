@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Float32
 
-from dsv4jax.model.parts import Setup, Weights
+from dsv4jax.model.parts import ModelContext, Weights
 from pallas_kernels.mhc import Residual, hyper_connect
 from pallas_kernels.pools import Layer
 from pallas_kernels.rotary import rms
@@ -20,7 +20,7 @@ def spread(x: Float[Array, "tokens hidden"], streams: int) -> Residual:
 class HyperConnection(nnx.Module):
     """Includes the norm in front of the sub-layer."""
 
-    def __init__(self, setup: Setup, weights: Weights, path: str):
+    def __init__(self, setup: ModelContext, weights: Weights, path: str):
         self.setup = setup
         self.fn = nnx.Param(weights[f"{path}.fn"])
         self.base = nnx.Param(weights[f"{path}.base"])

@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 from tokenizers import Tokenizer
 
-from dsv4jax.cache.batch import Addresses, Batch, address
+from dsv4jax.cache.batch import AttentionMetadata, Batch, address
 from dsv4jax.cache.cache import Cache
 from dsv4jax.config import DRAFTER, SPARSE_RATIO, Config
 from dsv4jax.model.attention import Attention
@@ -19,7 +19,7 @@ from dsv4jax.model.drafter import Drafter, DSpark, Mtp
 from dsv4jax.model.inputs import Rows, check_inputs
 from dsv4jax.model.mhc import HyperConnection, spread
 from dsv4jax.model.moe import MoE
-from dsv4jax.model.parts import Linear, Probe, Setup, Weights
+from dsv4jax.model.parts import Linear, ModelContext, StepOptions, Weights
 from dsv4jax.model.sequences import Output, Wanted, run_sequences
 from dsv4jax.parallel.placement import Placement
 from pallas_kernels.mhc import Residual
@@ -43,7 +43,11 @@ class Model(nnx.Module):
     """Made by `dsv4jax.load`."""
 
     def __init__(
-        self, setup: Setup, weights: Weights, tokenizer: Tokenizer | None = None, placement: Placement | None = None
+        self,
+        setup: ModelContext,
+        weights: Weights,
+        tokenizer: Tokenizer | None = None,
+        placement: Placement | None = None,
     ):
         self.setup, self.tokenizer = setup, tokenizer
         self.embed = nnx.Param(weights["embed"])
@@ -91,12 +95,12 @@ class Model(nnx.Module):
         one = run_sequences.eval_shape(self, check_inputs(self.config, [[0]], None, None, None), wanted)
         return jax.tree.map(lambda x: jnp.zeros(inputs.tokens.shape + x.shape[2:], x.dtype), one)
 
-    def step(self, batch: Batch, cache: Cache, probe: Probe | None = None) -> StepResult:
+    def step(self, batch: Batch, cache: Cache, probe: StepOptions | None = None) -> StepResult:
         """Runs one device's tokens through every layer. Call it inside `shard_map` over the model's mesh."""
         with jax.named_scope("addresses"):
-            heads = self.config.num_attention_heads // self.setup.exchange.tensor
+            heads = self.config.num_attention_heads // self.setup.topology.tp_size
             at, cache = address(self.config, batch, cache, self.setup.backend, heads)
-        ratios, records, probe = self.config.ratios, [], probe or Probe()
+        ratios, records, probe = self.config.ratios, [], probe or StepOptions()
         residual = spread(self.embedding(batch.tokens), self.config.hc_mult)
         targets = (self.config.dspark_target_layer_ids or ()) if probe.keep_features else ()
         taps = {layer + 1: jnp.zeros_like(residual.branch) for layer in targets}
@@ -122,18 +126,24 @@ class Model(nnx.Module):
         return StepResult(residual.branch, jnp.concatenate(experts), cache, streams, rows, features)
 
     def embedding(self, tokens: Int32[Array, "tokens"]) -> Float[Array, "tokens hidden"]:
-        table, exchange = self.embed[...], self.setup.exchange
-        if exchange.tensor == 1:
+        table, topology = self.embed[...], self.setup.topology
+        if topology.tp_size == 1:
             return table[tokens]
-        own = tokens - exchange.rank() * len(table)
-        return exchange.add_up(jnp.where(((own >= 0) & (own < len(table)))[:, None], table[own], 0))
+        own = tokens - topology.tp_rank() * len(table)
+        return topology.all_reduce(jnp.where(((own >= 0) & (own < len(table)))[:, None], table[own], 0))
 
     def logits(self, hidden: Float[Array, "tokens hidden"]) -> Float32[Array, "tokens vocabulary"]:
         with jax.named_scope("head"):
-            return self.setup.exchange.join(self.head(hidden, 0, dtype=jnp.float32))
+            return self.setup.topology.all_gather(self.head(hidden, 0, dtype=jnp.float32))
 
     def _layers(
-        self, at: Addresses, ratios: Sequence[int], tapped: dict[int, int], probe: Probe, carry: _Carry, _: None
+        self,
+        at: AttentionMetadata,
+        ratios: Sequence[int],
+        tapped: dict[int, int],
+        probe: StepOptions,
+        carry: _Carry,
+        _: None,
     ) -> tuple[_Carry, tuple[Array | None, ...]]:
         """Also returns each layer's experts, and whichever of its streams and selected rows the probe keeps.
 

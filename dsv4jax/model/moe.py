@@ -8,10 +8,10 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int, Int32
 
-from dsv4jax.model.parts import Fixed, Linear, Setup, Weights
+from dsv4jax.model.parts import Fixed, Linear, ModelContext, Weights
 from dsv4jax.parallel import relocate
 from dsv4jax.parallel.mesh import EXPERT, put
-from dsv4jax.parallel.placement import ROUTES, Placement
+from dsv4jax.parallel.placement import MAX_REPLICAS, Placement
 from pallas_kernels.experts import routed_experts
 from pallas_kernels.pools import Layer
 from pallas_kernels.router import route
@@ -19,7 +19,7 @@ from pallas_kernels.router.reference import weigh
 
 
 class MoE(nnx.Module):
-    def __init__(self, setup: Setup, weights: Weights, placement: Placement | None = None):
+    def __init__(self, setup: ModelContext, weights: Weights, placement: Placement | None = None):
         self.setup = setup
         self.gate = Linear(setup, weights["ffn.gate"])
         self.tid2eid = Fixed(weights["ffn.tid2eid"])
@@ -28,14 +28,14 @@ class MoE(nnx.Module):
         self.shared_w2 = Linear(setup, weights["ffn.shared_w2"])
         self.w13 = Linear(setup, weights["ffn.w13"])
         self.w2 = Linear(setup, weights["ffn.w2"])
-        c, devices = setup.config, setup.exchange.devices
+        c, devices = setup.config, setup.topology.devices
         placement = placement or Placement.in_order(c.num_hidden_layers, c.n_routed_experts, devices)
         self.routes = Fixed(self._everywhere(placement.routes()))
 
     @property
     def placement(self) -> Placement:
-        exchange = self.setup.exchange
-        return Placement.from_routes(np.asarray(self.routes[...]), exchange.devices, exchange.places)
+        topology = self.setup.topology
+        return Placement.from_routes(np.asarray(self.routes[...]), topology.devices, topology.expert_slots)
 
     def place(self, layer: int, experts: Int[np.ndarray, "devices places"]) -> None:
         """Rearranges one layer's experts in place, so the arrays that held them become invalid."""
@@ -50,9 +50,9 @@ class MoE(nnx.Module):
         for leaf in jax.tree.leaves((self.w13.stack, self.w2.stack)):
             relocate.rearrange.lower(leaf, 0, np.zeros(leaf.shape[1], np.int32), self.setup.mesh).compile()
 
-    def places_of(self, experts: Int32[Array, "*layers tokens k"], layer: Layer) -> Int32[Array, "*layers tokens k"]:
+    def to_physical(self, experts: Int32[Array, "*layers tokens k"], layer: Layer) -> Int32[Array, "*layers tokens k"]:
         """Where each choice is computed. Tokens take an expert's copies in turn."""
-        turn = (jnp.arange(experts.shape[-2])[:, None] + jax.lax.axis_index(EXPERT)) % ROUTES
+        turn = (jnp.arange(experts.shape[-2])[:, None] + jax.lax.axis_index(EXPERT)) % MAX_REPLICAS
         return jnp.where(experts >= 0, self.routes[...][layer, experts, turn], -1)
 
     def _everywhere(self, array: np.ndarray) -> Array:
@@ -87,11 +87,11 @@ class MoE(nnx.Module):
             w2=self.w2.stack,
             layer=layer,
             swiglu_limit=setup.swiglu_limit,
-            fill=1 / setup.exchange.devices,
+            fill=1 / setup.topology.devices,
             backend=setup.backend,
         )
         with jax.named_scope("routed_experts"):
-            routed = setup.exchange(x, self.places_of(experts, layer), weights, run_local)
+            routed = setup.topology(x, self.to_physical(experts, layer), weights, run_local)
         with jax.named_scope("shared_expert"):
             shared = self.shared_w2(self.shared_w13(x, layer, swiglu_limit=setup.swiglu_limit), layer)
         return (routed + shared).astype(x.dtype), experts

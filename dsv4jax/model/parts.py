@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
 from dsv4jax.config import Config
-from dsv4jax.parallel.exchange import Exchange
+from dsv4jax.parallel.topology import Topology
 from pallas_kernels import gemm
 from pallas_kernels.backend import Backend
 from pallas_kernels.pools import Layer
@@ -21,12 +21,12 @@ type Weights = Mapping[str, Any]  # arrays and `gemm.Weight`s, by their path in 
 
 
 @dataclasses.dataclass(frozen=True)
-class Setup:
+class ModelContext:
     """Everything about a model but its weights."""
 
     config: Config
     mesh: Mesh
-    exchange: Exchange
+    topology: Topology
     dtype: np.dtype
     quantize_cache: bool
     backend: Backend
@@ -41,7 +41,7 @@ class Setup:
 
 
 @dataclasses.dataclass(frozen=True)
-class Probe:
+class StepOptions:
     """What a step should keep beside its result, and the choices that it should take as given."""
 
     keep_streams: bool = False
@@ -57,7 +57,7 @@ class Fixed(nnx.Variable):
 
 
 class Linear(nnx.Module):
-    def __init__(self, setup: Setup, weight: gemm.Weight):
+    def __init__(self, setup: ModelContext, weight: gemm.Weight):
         self.setup = setup
         self.weight = nnx.Param(weight) if weight.format == "dense" else Fixed(weight)
 

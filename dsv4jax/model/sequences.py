@@ -12,12 +12,12 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from dsv4jax.cache.batch import Batch, window_writes
 from dsv4jax.cache.cache import Cache, Capacity, latent_pool
-from dsv4jax.cache.units import MAX_DRAFT_TOKENS, PAGE_TOKENS, WINDOW_BLOCK_TOKENS
 from dsv4jax.config import SPARSE_RATIO
+from dsv4jax.config.units import MAX_DRAFT_TOKENS, PAGE_TOKENS, WINDOW_BLOCK_TOKENS
 from dsv4jax.model.drafter import Proposal, Start
 from dsv4jax.model.inputs import Inputs
-from dsv4jax.model.parts import Probe
-from dsv4jax.parallel.mesh import BY_REQUEST, EXPERT, weight_specs
+from dsv4jax.model.parts import StepOptions
+from dsv4jax.parallel.mesh import BY_REQUEST, EXPERT, partition_specs
 from pallas_kernels.backend import Backend
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ def _run(model: "Model", inputs: Inputs, wanted: Wanted) -> Output:
     run = jax.shard_map(
         functools.partial(_on_device, wanted=wanted),
         mesh=mesh,
-        in_specs=(weight_specs(model), BY_REQUEST),
+        in_specs=(partition_specs(model), BY_REQUEST),
         out_specs=BY_REQUEST,
         check_vma=False,
     )
@@ -118,7 +118,9 @@ def _on_device(model: "Model", inputs: Inputs, wanted: Wanted) -> Output:
         entries = _tidy(by_layer(inputs.selections), visible)[..., :entries_each]
         rows = jnp.where(entries < 0, -1, first_row + entries)
     experts = None if inputs.experts is None else by_layer(inputs.experts)
-    result = model.step(batch, cache, Probe(wanted.streams, wanted.selections, wanted.drafts, True, experts, rows))
+    result = model.step(
+        batch, cache, StepOptions(wanted.streams, wanted.selections, wanted.drafts, True, experts, rows)
+    )
 
     output = Output(by_sequence(model.logits(result.hidden), 0))
     if result.streams is not None:

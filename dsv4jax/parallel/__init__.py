@@ -1,0 +1,1 @@
+"""The mesh, its collectives, and the placement of experts on it."""

@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Float, Int
 
-from dsv4jax.parallel.placement import ROUTES, Placement
+from dsv4jax.parallel.placement import MAX_REPLICAS, Placement
 
 # A decode step mostly reads weights: on an H100, one more FP4 expert costs as much as this many more rows.
 ROWS_PER_READ = 75
@@ -43,7 +43,7 @@ def _rates(counts: np.ndarray, k: int) -> np.ndarray:
 
 
 def _copies(rates: np.ndarray, extra: int, devices: int) -> np.ndarray:
-    copies, most = np.ones(len(rates), int), min(devices, ROUTES)
+    copies, most = np.ones(len(rates), int), min(devices, MAX_REPLICAS)
     for _ in range(min(extra, len(rates) * (most - 1))):
         copies[np.argmax(np.where(copies < most, rates / copies, -1))] += 1
     return copies

@@ -34,16 +34,16 @@ _WEIGHTS = {  # the first match counts
 _BLOCK = 128  # packed matrices split only between whole blocks
 
 
-def weight_spec(path: str, ndim: int | None = None) -> PartitionSpec:
+def partition_spec(path: str, ndim: int | None = None) -> PartitionSpec:
     """How the weight at `path`, or an array of `ndim` axes in it, is split. What the table omits is on every device."""
     spec = next((spec for name, spec in _WEIGHTS.items() if f".{name}." in f".{path}."), PartitionSpec())
     return PartitionSpec(*spec[:ndim])
 
 
-def weight_specs(model: Any) -> Any:
+def partition_specs(model: Any) -> Any:
     """A tree like `model` with each array's `PartitionSpec`."""
     return jax.tree.map_with_path(
-        lambda path, leaf: weight_spec(jax.tree_util.keystr(path, simple=True, separator="."), leaf.ndim), model
+        lambda path, leaf: partition_spec(jax.tree_util.keystr(path, simple=True, separator="."), leaf.ndim), model
     )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 VERSION = 1
-ROUTES = 24  # an expert's tokens are dealt over this many routes, which 1, 2, 3, 4, 6 or 8 copies share evenly
+MAX_REPLICAS = 24  # an expert's tokens are dealt over this many routes, which 1, 2, 3, 4, 6 or 8 copies share evenly
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,9 +26,9 @@ class Placement:
             raise ValueError(f"experts must be integers [layers, devices, places], not {ids.dtype}{list(ids.shape)}")
         if ids.min() < -1 or not 0 <= ids.max() < ids[0].size:
             raise ValueError(f"expert ids must run from -1 to under {ids[0].size}, not {ids.min()} to {ids.max()}")
-        for layer, expert in np.argwhere((self.copies < 1) | (self.copies > ROUTES))[:1]:
+        for layer, expert in np.argwhere((self.copies < 1) | (self.copies > MAX_REPLICAS))[:1]:
             copies = self.copies[layer, expert]
-            raise ValueError(f"expert {expert} of layer {layer} has {copies} places, and needs 1 to {ROUTES}")
+            raise ValueError(f"expert {expert} of layer {layer} has {copies} places, and needs 1 to {MAX_REPLICAS}")
         if counts is not None and (counts.shape != self.copies.shape or counts.dtype.kind != "i" or counts.min() < 0):
             raise ValueError(f"counts must be {list(self.copies.shape)} integers from 0, not {list(counts.shape)}")
 
@@ -60,7 +60,7 @@ class Placement:
         """The place, counted over all devices, to which each route of each expert leads."""
         ids, copies = self.experts.reshape(len(self.experts), -1), self.copies[..., None]
         by_expert = np.argsort(np.where(ids < 0, ids.shape[1], ids), stable=True)
-        chosen = copies.cumsum(1) - copies + np.arange(ROUTES) % copies
+        chosen = copies.cumsum(1) - copies + np.arange(MAX_REPLICAS) % copies
         return np.take_along_axis(by_expert[..., None], chosen, 1).astype(np.int32)
 
     def spread(self, counts: Float[np.ndarray, "layers experts"]) -> Float[np.ndarray, "layers devices places"]:

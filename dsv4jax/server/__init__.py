@@ -1,0 +1,1 @@
+"""The HTTP server and its protocols. Nothing here imports JAX."""

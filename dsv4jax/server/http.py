@@ -13,9 +13,9 @@ from aiohttp.typedefs import Handler
 
 from dsv4jax.server import sse
 from dsv4jax.server.errors import ApiError
-from dsv4jax.server.limits import MAX_BODY_BYTES
 from dsv4jax.server.metrics import Metrics
 from dsv4jax.server.service import PATHS, Service
+from dsv4jax.server.wire.limits import MAX_BODY_BYTES
 
 _log = logging.getLogger(__name__)
 

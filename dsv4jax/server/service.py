@@ -10,14 +10,14 @@ from typing import Any
 
 from dsv4jax.engine.core import EngineCore
 from dsv4jax.engine.request import EngineFailed, InvalidRequest, Overloaded, SamplingParams
-from dsv4jax.server import chat, completions, messages, responses, tokenize
-from dsv4jax.server.conversation import ChatFormat
+from dsv4jax.server.chat_format.prompt import ChatFormat
 from dsv4jax.server.errors import ApiError, invalid
-from dsv4jax.server.fields import Fields, parse_body
 from dsv4jax.server.generation import Generation, Mailbox
-from dsv4jax.server.job import Job
 from dsv4jax.server.metrics import Metrics
-from dsv4jax.server.vocabulary import Vocabulary
+from dsv4jax.server.routes import chat, completions, messages, responses, tokenize
+from dsv4jax.server.wire.fields import Fields, parse_body
+from dsv4jax.server.wire.reply import PreparedRequest
+from dsv4jax.server.wire.vocabulary import Vocabulary
 from dsv4jax.server.workers import Workers
 
 type Body = dict[str, Any]
@@ -82,7 +82,7 @@ class Service:
             large = isinstance(body, bytes) and len(body) > _LARGE_BODY_BYTES
             workers = self._large_workers if large else self._workers
             job = await workers.run(self._start, path, body, generation)
-            if not isinstance(job, Job):
+            if not isinstance(job, PreparedRequest):
                 yield job
                 return
             async with contextlib.aclosing(self._events(job, generation)) as events:
@@ -110,10 +110,10 @@ class Service:
     def _mailbox(self) -> Mailbox:
         return Mailbox(asyncio.get_running_loop())
 
-    def _start(self, path: str, body: bytes | Mapping[str, Any], generation: Generation) -> Job | Body:
+    def _start(self, path: str, body: bytes | Mapping[str, Any], generation: Generation) -> PreparedRequest | Body:
         try:
             job = self._prepare(path, parse_body(body))
-            if isinstance(job, Job):
+            if isinstance(job, PreparedRequest):
                 generation.submit(job.sequences, eager=job.stream or job.watch)
             return job
         except InvalidRequest as error:
@@ -123,7 +123,7 @@ class Service:
         except EngineFailed as error:
             raise ApiError(503, str(error)) from None
 
-    def _prepare(self, path: str, fields: Fields) -> Job | Body:
+    def _prepare(self, path: str, fields: Fields) -> PreparedRequest | Body:
         if (model := fields.take("model", str)) and model != self.model:
             raise ApiError(404, f"The model {reprlib.repr(model)} is not served here; {self.model!r} is", "model")
         match path:
@@ -148,7 +148,7 @@ class Service:
             raise ApiError(400, "This model has no tokenizer with V4's chat markers; use /v1/completions")
         return self._format
 
-    async def _events(self, job: Job, generation: Generation) -> AsyncGenerator[str]:
+    async def _events(self, job: PreparedRequest, generation: Generation) -> AsyncGenerator[str]:
         while generation.running:
             events = ""
             for index, result in (await generation.read()).items():

@@ -5,7 +5,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.backend import Backend, resolve
-from pallas_kernels.gemm import reference, tuning
+from pallas_kernels.gemm import planner, reference
 from pallas_kernels.gemm.problem import Config, Problem
 from pallas_kernels.gemm.weights import BLOCK, Format, Weight, check_scales, dequantize, pack, unpack
 from pallas_kernels.tuning import look_up
@@ -100,8 +100,8 @@ def _product(
         from pallas_kernels.gemm.hopper import product
     else:
         from pallas_kernels.gemm.triton import product
-    config = config or look_up(backend, "gemm", name, problem, Config) or tuning.plan(name, problem, backend.gpu)
-    if reason := tuning.obstacle(name, problem, config, backend.gpu):
+    config = config or look_up(backend, "gemm", name, problem, Config) or planner.plan(name, problem, backend.gpu)
+    if reason := planner.obstacle(name, problem, config, backend.gpu):
         raise ValueError(f"the {name} kernel cannot run {problem} with {config}: {reason}")
     options = {"problem": problem, "config": config, "swiglu_limit": swiglu_limit, "out_dtype": out_dtype}
     return product(x, w, layer, group_sizes, gpu=backend.gpu, **options).reshape(*x.shape[:-1], problem.width)

@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding
 
-from dsv4jax.checkpoint.layout import stacks
-from dsv4jax.checkpoint.load import check_tensors, make_setup
+from dsv4jax.checkpoint.layout import weight_specs
+from dsv4jax.checkpoint.load import check_tensors, make_context
 from dsv4jax.checkpoint.safetensors import Tensor
 from dsv4jax.config import FLASH, PRO, Config
 from dsv4jax.cost import GPUS, CostModel
-from dsv4jax.parallel.mesh import weight_spec
+from dsv4jax.parallel.mesh import partition_spec
 from pallas_kernels import gemm
 
 
@@ -37,7 +37,7 @@ def read_list(release_data, name):
 def bytes_per_device(setup, stored):
     """Of the arrays that `assemble` would make, packed by the kernels' own code."""
     total = 0
-    for stack in stacks(setup.config):
+    for stack in weight_specs(setup.config):
         shape = (len(stack.layers), *[stack.experts] * bool(stack.experts), *stack.layer_shape)
         leaves = [jax.ShapeDtypeStruct(shape, setup.dtype if stack.kind == "embedding" else np.float32)]
         if stack.kind == "matrix":
@@ -50,7 +50,7 @@ def bytes_per_device(setup, stored):
             }[stored.format(stack)]
             arrays = [jax.ShapeDtypeStruct((*leading, *trailing), dtype) for trailing, dtype in release]
             leaves = jax.tree.leaves(jax.eval_shape(functools.partial(gemm.pack, stored.format(stack)), *arrays))
-        sharding = NamedSharding(setup.mesh, weight_spec(stack.path))
+        sharding = NamedSharding(setup.mesh, partition_spec(stack.path))
         total += sum(np.prod(sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
     return total
 
@@ -66,13 +66,13 @@ def bytes_per_device(setup, stored):
 )
 def test_every_real_tensor_has_its_place(release_data, config, listing, count, gigabytes):
     setup, tensors = (
-        make_setup(read_config(release_data, config), 8, "bfloat16", True, "xla"),
+        make_context(read_config(release_data, config), 8, "bfloat16", True, "xla"),
         read_list(release_data, listing),
     )
     stored = check_tensors(setup, tensors)  # raises for a tensor that is missing, misshapen or left over
     assert len(tensors) == count
     assert bytes_per_device(setup, stored) / 1e9 == pytest.approx(gigabytes, rel=0.005)
-    costs = CostModel(setup.config, GPUS["H100"], 8, stored.format(next(s for s in stacks(FLASH) if s.experts)))
+    costs = CostModel(setup.config, GPUS["H100"], 8, stored.format(next(s for s in weight_specs(FLASH) if s.experts)))
     assert costs.weight_bytes() / 1e9 == pytest.approx(gigabytes, rel=0.005)
 
 
@@ -80,7 +80,7 @@ def test_real_headers_map_too(release_data):
     headers = json.loads((release_data / "headers/flash-0731-real-headers.json").read_text())
     real = {name: Tensor(name, h["dtype"], tuple(h["shape"]), Path(h["shard"]), 0) for name, h in headers.items()}
     assert all(real[name].nbytes == np.diff(h["data_offsets"]) for name, h in headers.items())
-    setup = make_setup(read_config(release_data, "Flash-0731"), 8, "bfloat16", True, "xla")
+    setup = make_context(read_config(release_data, "Flash-0731"), 8, "bfloat16", True, "xla")
     assert not check_tensors(setup, read_list(release_data, "flash-0731") | real).unused
 
 

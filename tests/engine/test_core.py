@@ -13,10 +13,10 @@ import pytest
 
 from checkpoints.byte_tokenizer import byte_tokenizer
 from dsv4jax.engine.core import EngineCore
-from dsv4jax.engine.grammar import Grammar
+from dsv4jax.engine.frontend.detokenizer import TextStream
+from dsv4jax.engine.frontend.grammar import Grammar
 from dsv4jax.engine.request import EngineFailed, InvalidRequest, Overloaded, Result, SamplingParams
-from dsv4jax.engine.text import TextStream
-from tests.engine.fake_runner import EOS, FakeRunner, make_limits, reference
+from tests.support.fake_runner import EOS, FakeRunner, make_limits, reference
 
 TOKENIZER = byte_tokenizer()
 ENDLESS = SamplingParams(max_tokens=None, ignore_eos=True)

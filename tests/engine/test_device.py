@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import dsv4jax
-from dsv4jax.engine.runner import DeviceRunner
-from dsv4jax.engine.sizing import plan_limits
-from tests.engine.recorder import Recorder
+from dsv4jax.engine.runner.runner import DeviceRunner
+from dsv4jax.engine.runner.sizing import plan_limits
 from tests.golden.case import relative_errors
+from tests.support.recorder import Recorder
 
 pytestmark = pytest.mark.xdist_group("device")
 

@@ -5,10 +5,10 @@ import pytest
 
 import dsv4jax
 from dsv4jax import cost
-from dsv4jax.checkpoint.load import make_setup, open_checkpoint
+from dsv4jax.checkpoint.load import make_context, open_checkpoint
 from dsv4jax.config import FLASH
-from dsv4jax.engine.draft_length import DraftLength
-from dsv4jax.engine.sizing import plan_limits
+from dsv4jax.engine.runner.sizing import plan_limits
+from dsv4jax.engine.scheduler.draft_length import DraftLength
 
 WITH_MTP = dataclasses.replace(FLASH, num_nextn_predict_layers=1)
 
@@ -39,7 +39,7 @@ def test_a_drafter_that_was_given_up_gets_another_chance():
 )
 def test_impossible_lengths_are_refused(config, drafts, message):
     with pytest.raises(ValueError, match=message):
-        plan_limits(make_setup(config, 1, "bfloat16", True, "xla"), None, None, None, None, drafts)
+        plan_limits(make_context(config, 1, "bfloat16", True, "xla"), None, None, None, None, drafts)
 
 
 def test_a_checkpoint_without_a_drafter_says_so():

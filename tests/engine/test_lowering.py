@@ -11,13 +11,14 @@ import pytest
 from bench.step_cases import CONFIGS
 from dsv4jax.cache.cache import Capacity
 from dsv4jax.checkpoint.assemble import assemble
-from dsv4jax.checkpoint.layout import stacks
-from dsv4jax.checkpoint.load import make_setup
+from dsv4jax.checkpoint.layout import weight_specs
+from dsv4jax.checkpoint.load import make_context
 from dsv4jax.checkpoint.seeded import SeededWeights
 from dsv4jax.config import FLASH, PRO
-from dsv4jax.engine import programs, speculation
+from dsv4jax.engine.device import speculation
+from dsv4jax.engine.device import step as programs
 from dsv4jax.model.model import Model
-from dsv4jax.parallel.mesh import BY_REQUEST, parse_mesh, weight_specs
+from dsv4jax.parallel.mesh import BY_REQUEST, parse_mesh, partition_specs
 from pallas_kernels.backend import H100, Backend
 
 jax_triton = pytest.importorskip("jax_triton")
@@ -29,9 +30,9 @@ class Shapes(SeededWeights):
 
 
 def abstract_model(config, mesh):
-    setup = make_setup(config, mesh, "bfloat16", True, Backend("pallas", H100))
+    setup = make_context(config, mesh, "bfloat16", True, Backend("pallas", H100))
     source = Shapes(config.n_routed_experts, setup.dtype)
-    return Model(setup, jax.eval_shape(lambda: assemble(stacks(config), source, setup.mesh, setup.dtype)))
+    return Model(setup, jax.eval_shape(lambda: assemble(weight_specs(config), source, setup.mesh, setup.dtype)))
 
 
 def without_the_plugin(*args, name, out_type, **_):
@@ -59,7 +60,7 @@ def lower_on_each_device(model, program, *input_shape):
         state = programs.State.zeros(model.setup, Capacity(128, 8192, 512, 2**20), 4096, model.drafter is not None)
         return program(model, state, words)
 
-    specs = {"in_specs": (weight_specs(model), BY_REQUEST), "out_specs": BY_REQUEST, "check_vma": False}
+    specs = {"in_specs": (partition_specs(model), BY_REQUEST), "out_specs": BY_REQUEST, "check_vma": False}
     return lower(
         jax.shard_map(on_device, mesh=model.setup.mesh, **specs), model, jax.ShapeDtypeStruct(input_shape, np.int32)
     )

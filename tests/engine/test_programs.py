@@ -9,11 +9,12 @@ import pytest
 
 import dsv4jax
 from dsv4jax.cache.cache import Capacity
-from dsv4jax.checkpoint.load import make_setup
+from dsv4jax.checkpoint.load import make_context
 from dsv4jax.config import FLASH
-from dsv4jax.engine import programs, sizing
-from dsv4jax.engine.compiled import Compiled
-from dsv4jax.engine.runner import token_buckets
+from dsv4jax.engine.device import step as programs
+from dsv4jax.engine.runner import sizing
+from dsv4jax.engine.runner.executor import Executor
+from dsv4jax.engine.runner.runner import token_buckets
 from pallas_kernels.backend import H100, Backend
 
 
@@ -31,7 +32,7 @@ def mixed_requests(count):
 
 
 def output_addresses(engine):
-    return [x.addressable_data(0).unsafe_buffer_pointer() for x in engine._runner.run._reused.values()]
+    return [x.addressable_data(0).unsafe_buffer_pointer() for x in engine._runner.executor._reused.values()]
 
 
 def test_nothing_compiles_after_warm_up_or_on_a_second_start(tmp_path, caplog):
@@ -42,14 +43,14 @@ def test_nothing_compiles_after_warm_up_or_on_a_second_start(tmp_path, caplog):
     first = make()
     first.warm_up(cache_dir=tmp_path)
     addresses = output_addresses(first)
-    with jax.no_tracing(), mock.patch.object(Compiled, "lower", side_effect=AssertionError("compiled")):
+    with jax.no_tracing(), mock.patch.object(Executor, "lower", side_effect=AssertionError("compiled")):
         assert all(result.finish_reason in ("stop", "length") for result in first.generate(*mixed_requests(200)))
     assert addresses and output_addresses(first) == addresses  # or a GPU would record its graphs again in every step
 
     (damaged,) = tmp_path.rglob("set_tables.pickle")
     damaged.write_bytes(damaged.read_bytes()[:100])
     second = make()
-    with mock.patch.object(Compiled, "lower", autospec=True, side_effect=Compiled.lower) as lower:
+    with mock.patch.object(Executor, "lower", autospec=True, side_effect=Executor.lower) as lower:
         second.warm_up(cache_dir=tmp_path)
     assert [call.args[1] for call in lower.call_args_list] == ["set_tables"] and "Compiling again" in caplog.text
     assert second.generate(*greedy) == first.generate(*greedy)
@@ -63,7 +64,7 @@ def test_buckets_rise_to_the_chunk_size(chunk_size, on_gpu):
 
 
 def limits_on_a_gpu(free_gigabytes, max_context=None, cache_tokens=None):
-    setup = make_setup(FLASH, 8, "bfloat16", True, Backend("pallas", H100))
+    setup = make_context(FLASH, 8, "bfloat16", True, Backend("pallas", H100))
     with mock.patch.object(sizing, "_free_gpu_bytes", return_value=int(free_gigabytes * 1e9)):
         return setup, sizing.plan_limits(setup, None, max_context, None, cache_tokens)
 

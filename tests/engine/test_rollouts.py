@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import dsv4jax
-from tests.small import SMALL_NANO
+from tests.support.small import SMALL_NANO
 
 pytestmark = pytest.mark.xdist_group("rollouts")
 
@@ -61,12 +61,12 @@ def test_an_update_swaps_every_weight_without_compiling(model, engine):
 
     changed = jax.tree.map_with_path(change, model)
     (before,) = engine.generate(PROMPTS[:1], PARAMS)
-    compiled = dict(engine._runner.run._executables)
+    compiled = dict(engine._runner.executor._executables)
     engine.update_weights(changed)
     (after,) = engine.generate(PROMPTS[:1], PARAMS)
     engine.update_weights(model)
     assert after.cached_tokens == 0 and after.token_ids != before.token_ids
-    assert engine._runner.run._executables == compiled
+    assert engine._runner.executor._executables == compiled
     np.testing.assert_allclose(replay(changed, PROMPTS[0], after, -1)[0], after.logprobs, atol=1e-3)
 
 

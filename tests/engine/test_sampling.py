@@ -3,15 +3,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4jax.engine import sampling
+from dsv4jax.engine.device import sampler
+from dsv4jax.engine.device.sampler import PenaltyState, SamplingTensors
 from dsv4jax.engine.request import SamplingParams
-from dsv4jax.engine.sampling import History, Settings
 
-truncate, draw = jax.jit(sampling.truncate), jax.jit(sampling.draw)
+truncate, draw = jax.jit(sampler.truncate), jax.jit(sampler.draw)
 
 
 def settings(params, size):
-    return Settings.decode(jnp.asarray([Settings.encode(p, seed, size) for seed, p in enumerate(params)]))
+    return SamplingTensors.decode(jnp.asarray([SamplingTensors.encode(p, seed, size) for seed, p in enumerate(params)]))
 
 
 def softmax(x):
@@ -64,8 +64,8 @@ def test_no_temperature_is_greedy(temperature, top_p):
 
 def test_penalties_and_bias():
     params = SamplingParams(presence_penalty=0.5, frequency_penalty=0.25, repetition_penalty=2, logit_bias={4: 3})
-    history = History(np.int32([[0, 1, 4, 3, 0]] * 2), np.float32([[0, 0, 0, 0, 3]] * 2))
-    got = sampling.adjust(jnp.float32([[4, 4, 4, -4, 4]] * 2), settings([params, SamplingParams()], 5), history)
+    history = PenaltyState(np.int32([[0, 1, 4, 3, 0]] * 2), np.float32([[0, 0, 0, 0, 3]] * 2))
+    got = sampler.adjust(jnp.float32([[4, 4, 4, -4, 4]] * 2), settings([params, SamplingParams()], 5), history)
     np.testing.assert_array_equal(got, [[4, 2, 2 - 0.5 - 0.5, -8 - 0.25 - 0.5, 7], [4, 4, 4, -4, 4]])
 
 
@@ -73,7 +73,7 @@ def test_the_likeliest_of_a_large_vocabulary():
     logits = np.random.default_rng(0).standard_normal((3, 5000), np.float32)
     logits[0, 130:145] += 10  # most of them in one group
     ids, bits = np.split(
-        np.asarray(jax.jit(sampling.report, static_argnums=2)(logits, np.int32([7, 8, 4999]), 20)), 2, 1
+        np.asarray(jax.jit(sampler.report, static_argnums=2)(logits, np.int32([7, 8, 4999]), 20)), 2, 1
     )
     np.testing.assert_array_equal(ids[:, 1:], np.argsort(-logits)[:, :20])
     expected = np.take_along_axis(logits - np.logaddexp.reduce(logits, 1, keepdims=True), ids, 1)

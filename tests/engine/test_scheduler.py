@@ -7,14 +7,14 @@ import random
 import numpy as np
 import pytest
 
-from dsv4jax.engine.draft_length import DraftLength
-from dsv4jax.engine.intake import Intake
-from dsv4jax.engine.leveller import MAX_OVERTAKES, Leveller
-from dsv4jax.engine.pages import min_window_blocks, pages_for
+from dsv4jax.engine.contract import min_window_blocks, pages_for
+from dsv4jax.engine.frontend.intake import Intake
 from dsv4jax.engine.request import Result, SamplingParams
-from dsv4jax.engine.scheduler import Scheduler
+from dsv4jax.engine.scheduler.draft_length import DraftLength
+from dsv4jax.engine.scheduler.routing_order import MAX_OVERTAKES, RoutingAwareOrder
+from dsv4jax.engine.scheduler.scheduler import Scheduler
 from dsv4jax.engine.stepper import Stepper
-from tests.engine.fake_runner import EOS, FakeRunner, make_limits, reference
+from tests.support.fake_runner import EOS, FakeRunner, make_limits, reference
 
 VOCAB = 512
 
@@ -117,7 +117,7 @@ def test_random_traffic_keeps_the_books_and_the_answers(seed):
         limits = dataclasses.replace(limits, pages=limits.pages * 2, window_blocks=limits.window_blocks + 4)
     if seed % 3 == 0:
         limits = dataclasses.replace(limits, draft_tokens=rng.choice([1, 3, 8]))
-    leveller = Leveller(lambda tokens: np.eye(2)[tokens[-1] % 2]) if seed % 5 == 0 else None
+    leveller = RoutingAwareOrder(lambda tokens: np.eye(2)[tokens[-1] % 2]) if seed % 5 == 0 else None
     rig = Rig(limits, prefix_cache=seed % 8 != 7, leveller=leveller)
     requests = []
     for _ in range(60):
@@ -165,7 +165,7 @@ def test_long_prompts_all_finish_on_the_smallest_pools():
 def test_one_prefill_gets_whole_chunks_on_the_smallest_pools():
     rig = Rig(smallest_limits(slots=1, chunk_size=300, max_context=3001))
     rig.run(ids(3000), 1)
-    assert [len(span.tokens) for (span,) in rig.runner.steps] == [300] * 10
+    assert [span.length for (span,) in rig.runner.steps] == [300] * 10
 
 
 @pytest.mark.parametrize("prefix_cache", [True, False])
@@ -313,11 +313,11 @@ def test_dropping_the_cache_also_covers_running_requests():
 def test_requests_follow_their_prefix_until_its_device_is_overloaded():
     rig = Rig(make_limits(devices=2, slots=32))
     rig.run(ids(300))
-    home = rig.runner.admissions[0].device
+    home = rig.runner.admissions[0].dp_rank
     for seed in range(24):
         rig.add(ids(300) + ids(5, seed), 50)
         rig.step()
-    devices = [admission.device for admission in rig.runner.admissions[1:]]
+    devices = [admission.dp_rank for admission in rig.runner.admissions[1:]]
     assert devices[:4] == [home] * 4
     assert 10 <= devices.count(home) <= 14
 
@@ -347,7 +347,7 @@ def test_interleaved_conversations_hit_under_memory_pressure(pages, share, toget
 
 def test_routing_aware_admission_mixes_unlike_requests_and_bounds_the_delay():
     loads = {2: np.array([1.0, 0]), 3: np.array([0, 1.0]), 4: np.array([9.0, 9.0])}
-    rig = Rig(make_limits(slots=2), leveller=Leveller(lambda tokens: loads[tokens[0]]))
+    rig = Rig(make_limits(slots=2), leveller=RoutingAwareOrder(lambda tokens: loads[tokens[0]]))
     requests = [rig.add([kind]) for kind in [4, *[2] * 5, *[3] * 5, *[2, 3] * 40]]
     rig.finish()
     order = [admission.prompt[0] for admission in rig.runner.admissions]

@@ -9,11 +9,11 @@ import pytest
 
 import dsv4jax
 from dsv4jax.engine.core import EngineCore
-from dsv4jax.engine.draft_length import DraftLength
-from dsv4jax.engine.drafting_runner import DraftingRunner
-from dsv4jax.engine.sizing import plan_limits
-from tests.engine.recorder import poison
+from dsv4jax.engine.runner.drafting import DraftingRunner
+from dsv4jax.engine.runner.sizing import plan_limits
+from dsv4jax.engine.scheduler.draft_length import DraftLength
 from tests.golden.case import relative_errors
+from tests.support.recorder import poison
 
 pytestmark = pytest.mark.xdist_group("speculation")
 
@@ -27,21 +27,21 @@ class Rigged(DraftingRunner):
     answers, wrong = None, ()
 
     def launch(self, admissions, spans):
-        self.seeds = getattr(self, "seeds", {}) | {(a.device, a.slot): a.seed for a in admissions}
+        self.seeds = getattr(self, "seeds", {}) | {(a.dp_rank, a.slot): a.seed for a in admissions}
         return super().launch(admissions, spans)
 
     def _draft(self, spans):
         super()._draft(spans)
-        drafts, shape = self.run.state.drafts, (self.limits.devices, self.limits.slots, -1)
+        drafts, shape = self.executor.state.drafts, (self.limits.dp_size, self.limits.slots, -1)
         tokens, positions = (np.array(x).reshape(shape) for x in (drafts.tokens, drafts.positions))
-        for span in (span for span in spans if span.tokens[0] < -1):
-            place, depth = (span.device, span.slot), -2 - span.tokens[0]
+        for span in (span for span in spans if span.draft_depth):
+            place, depth = (span.dp_rank, span.slot), span.draft_depth - 1
             position = int(positions[place][0]) + 2 + depth
             self.guesses[position - depth - 2, depth] = tokens[place][depth]
             if self.answers:
                 tokens[place][depth] = (self.answers[self.seeds[place]][position] + (position in self.wrong)) % 256
         tokens = jax.device_put(tokens.reshape(drafts.tokens.shape), drafts.tokens.sharding)
-        self.run.state = self.run.state._replace(drafts=drafts._replace(tokens=tokens))
+        self.executor.state = self.executor.state._replace(drafts=drafts._replace(tokens=tokens))
 
 
 @pytest.fixture(scope="module")
@@ -59,13 +59,13 @@ def runners(golden):
 
 def run(runner, prompts, drafting, answers=None, wrong=(), pages=None, **options):
     """Starts from a cache full of NaN. Returns the results and the engine's statistics."""
-    state, limits = runner.run.state, runner.limits
-    everything = [np.ones((limits.devices, n), bool) for n in (limits.pages, limits.window_blocks, limits.slots)]
+    state, limits = runner.executor.state, runner.limits
+    everything = [np.ones((limits.dp_size, n), bool) for n in (limits.pages, limits.window_blocks, limits.slots)]
     spoilt = state._replace(
-        cache=poison(runner.run.model.config, state.cache, *everything),
+        cache=poison(runner.executor.model.config, state.cache, *everything),
         drafts=state.drafts._replace(window=jax.tree.map(lambda x: x * np.nan, state.drafts.window)),
     )
-    runner.run.state = jax.device_put(spoilt, jax.tree.map(lambda x: x.sharding, state))
+    runner.executor.state = jax.device_put(spoilt, jax.tree.map(lambda x: x.sharding, state))
     runner.answers, runner.wrong, runner.guesses = answers, wrong, {}
     length = DraftLength(limits.draft_tokens, lambda *_: 1.0) if drafting else None
     runner.limits = dataclasses.replace(limits, pages=pages or limits.pages)
@@ -75,7 +75,9 @@ def run(runner, prompts, drafting, answers=None, wrong=(), pages=None, **options
         dsv4jax.SamplingParams(**{"seed": i, "ignore_eos": True, "logprobs": 0} | options) for i in range(len(prompts))
     ]
     results = engine.generate(prompts, params)
-    assert np.isfinite(np.asarray(runner.run.state.drafts.features)).all(), "the drafter read a row that nothing wrote"
+    assert np.isfinite(np.asarray(runner.executor.state.drafts.features)).all(), (
+        "the drafter read a row that nothing wrote"
+    )
     return results, engine.stats()
 
 
@@ -143,7 +145,7 @@ def test_the_engines_guesses_are_the_drafters(golden, runners, name):
     runner, prompt = runners(name), golden(name).tokens[:123].tolist()
     (plain,), _ = run(runner, [prompt], False, max_tokens=24, temperature=0)
     run(runner, [prompt], True, [[*prompt, *plain.token_ids, *[0] * 8]], (127, 133), max_tokens=24, temperature=0)
-    out = runner.run.model([prompt + plain.token_ids], return_drafts=True)
+    out = runner.executor.model([prompt + plain.token_ids], return_drafts=True)
     expected = np.asarray(out.draft_logits)[0].argmax(-1)
     checked = [guess == expected[place] for place, guess in runner.guesses.items() if place[1] < expected.shape[1]]
     assert len(checked) >= 5 and all(checked)
@@ -165,6 +167,6 @@ def test_sampling_keeps_the_distribution(runners):
     results, stats = run(runner, [[7]] * 48, True, [[1] * 20] * 48, max_tokens=8, temperature=4.0, logit_bias=bias)
     assert 20 < stats.accepted_tokens_total < stats.draft_tokens_total / 2
     sequences = np.array([[7, *result.token_ids] for result in results])
-    chances = np.asarray(jax.nn.softmax(runner.run.model(sequences[:, :-1]).logits[..., :4] / 4.0)).reshape(-1, 4)
+    chances = np.asarray(jax.nn.softmax(runner.executor.model(sequences[:, :-1]).logits[..., :4] / 4.0)).reshape(-1, 4)
     counts = np.bincount(sequences[:, 1:].ravel(), minlength=4)
     assert (np.abs(counts - chances.sum(0)) < 3.5 * np.sqrt((chances * (1 - chances)).sum(0))).all()

@@ -9,9 +9,9 @@ import pytest
 import dsv4jax
 from dsv4jax.config import FLASH, PRO
 from dsv4jax.model.model import repeating_runs
-from dsv4jax.parallel.exchange import Exchange
+from dsv4jax.model.rope import frequencies, rotation_at
 from dsv4jax.parallel.mesh import BY_REQUEST, make_mesh
-from dsv4jax.rope import frequencies, rotation_at
+from dsv4jax.parallel.topology import Topology
 from pallas_kernels import gemm, quantizers
 from pallas_kernels.mhc import Residual, hyper_connect
 from pallas_kernels.router import route
@@ -67,7 +67,7 @@ def test_the_exchange_drops_no_token(experts):
         return x * jnp.where(local >= 0, (ids + 1) * weights, 0).sum(1, keepdims=True)
 
     def on_device(*arrays):
-        return Exchange(8, 2)(*arrays, scale_by_expert_id)
+        return Topology(8, 2)(*arrays, scale_by_expert_id)
 
     got = jax.jit(jax.shard_map(on_device, mesh=mesh, in_specs=BY_REQUEST, out_specs=BY_REQUEST))(x, chosen, weights)
     np.testing.assert_allclose(got, x * ((chosen + 1) * weights).sum(1, keepdims=True), rtol=1e-5)

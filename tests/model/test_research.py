@@ -12,7 +12,7 @@ import dsv4jax
 from pallas_kernels.backend import H100, Backend
 from pallas_kernels.rotary import norm, rms
 from tests.golden.case import relative_errors
-from tests.small import SMALL_NANO
+from tests.support.small import SMALL_NANO
 
 pytestmark = [pytest.mark.xdist_group("research")]
 

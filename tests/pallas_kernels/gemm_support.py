@@ -83,7 +83,7 @@ def run(op, *args, backend, **options):
     """Runs `op` under jit. Without a GPU, Triton's interpreter runs its kernels, with plain code for their assembly."""
     with contextlib.ExitStack() as stack:
         if backend == "triton" and not ON_GPU:
-            from tests import triton_cpu
+            from tests.support import triton_cpu
 
             stack.enter_context(triton_cpu.interpreted())
             stack.enter_context(mock.patch.multiple("pallas_kernels.gemm.triton", _fma=_fma, _finished=lambda x: x))

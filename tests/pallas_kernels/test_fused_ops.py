@@ -16,7 +16,7 @@ from pallas_kernels.mhc import Residual, hyper_connect
 from pallas_kernels.pools import IndexPool, LatentPool
 from pallas_kernels.router import route
 from tests.pallas_kernels.gemm_support import error
-from tests.triton_cpu import compile_launches, interpreted
+from tests.support.triton_cpu import compile_launches, interpreted
 
 ON_GPU = jax.default_backend() == "gpu"
 KERNELS = resolve("triton") if ON_GPU else Backend("triton", H100)

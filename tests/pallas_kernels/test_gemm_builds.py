@@ -12,7 +12,7 @@ from pallas_kernels import gemm
 from pallas_kernels import tuning as tables
 from pallas_kernels.backend import H100, RTX_PRO_6000, Backend, Gpu
 from pallas_kernels.experts import routed_experts
-from pallas_kernels.gemm import Config, tuning
+from pallas_kernels.gemm import Config, planner
 from pallas_kernels.gemm.problem import Problem
 from tests.pallas_kernels.gemm_support import abstract_weight
 
@@ -67,7 +67,7 @@ def test_the_ragged_hopper_kernel_lowers_inside_shard_map():
     ],
 )
 def test_the_triton_kernels_compile_within_shared_memory(capability, format, tokens):
-    from tests.triton_cpu import compile_launches
+    from tests.support.triton_cpu import compile_launches
 
     fn, args = experts_call(format, tokens, Backend("triton", OTHER_GPUS.get(capability, H100)))
     assert len(compile_launches(fn, *args)) == 4
@@ -78,15 +78,15 @@ def test_every_shape_has_a_plan(kernel, gpu):
     shapes = [(128, 128), (384, 256), (1536, 7168), (6144, 7168), (7168, 3072), (129280, 4096)]
     for format, rows, (n, k) in itertools.product(("dense", "mxfp4"), (1, 129, 5000), shapes):
         for problem in (Problem(format, rows, 1, n, k), Problem(format, rows, 48, n, k, True, True, 1 / 8)):
-            assert tuning.obstacle(kernel, problem, tuning.plan(kernel, problem, gpu), gpu) is None
+            assert planner.obstacle(kernel, problem, planner.plan(kernel, problem, gpu), gpu) is None
 
 
 def test_plans_follow_the_rows_and_fill_the_gpu():
     decode = Problem("mxfp4", 480, 32, 4096, 4096, ragged=True, swiglu=True, fill=1 / 8)
-    assert tuning.plan("pallas", decode, H100).block_rows <= 16
-    assert tuning.plan("pallas", dataclasses.replace(decode, rows=6 * 32768), H100).block_rows == 128
+    assert planner.plan("pallas", decode, H100).block_rows <= 16
+    assert planner.plan("pallas", dataclasses.replace(decode, rows=6 * 32768), H100).block_rows == 128
     narrow = Problem("fp8", 10, 1, 1536, 4096)
-    config = tuning.plan("pallas", narrow, H100)
+    config = planner.plan("pallas", narrow, H100)
     assert 90 <= narrow.grid(config, H100) * config.splits <= 2 * H100.sm_count
 
 
@@ -118,4 +118,4 @@ def test_a_table_comes_before_the_planner(tmp_path):
 def test_the_shipped_configs_can_run():
     for entry in tables.load(tables.SHIPPED).values():
         if entry.op == "gemm":
-            assert tuning.obstacle(entry.kernel, Problem(**entry.shape), Config(**entry.config), H100) is None
+            assert planner.obstacle(entry.kernel, Problem(**entry.shape), Config(**entry.config), H100) is None

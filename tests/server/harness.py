@@ -17,7 +17,7 @@ from dsv4jax.engine.core import EngineCore
 from dsv4jax.server.http import Server
 from dsv4jax.server.metrics import Metrics
 from dsv4jax.server.service import Service
-from tests.engine.fake_runner import EOS, FakeRunner, make_limits
+from tests.support.fake_runner import EOS, FakeRunner, make_limits
 
 MODEL = "test-model"
 DSML = "｜DSML｜"

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from tests.engine.fake_runner import EOS
 from tests.server.harness import DSML, HI, NO_THINKING, calls, invoke, tool
+from tests.support.fake_runner import EOS
 
 TOOLS = [tool("weather")]
 

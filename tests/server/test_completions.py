@@ -7,8 +7,8 @@ import pytest
 
 from dsv4jax.engine.request import SamplingParams
 from dsv4jax.server.errors import ApiError
-from tests.engine.fake_runner import EOS, reference
 from tests.server.harness import MODEL, Backend
+from tests.support.fake_runner import EOS, reference
 
 IDS = {"return_token_ids": True, "ignore_eos": True}
 

@@ -8,8 +8,8 @@ import anthropic
 import openai
 import pytest
 
-from dsv4jax.engine.pages import min_window_blocks, pages_for
-from dsv4jax.server.vocabulary import Vocabulary
+from dsv4jax.engine.contract import min_window_blocks, pages_for
+from dsv4jax.server.wire.vocabulary import Vocabulary
 from tests.server.harness import HI, MODEL, events, wait_until
 
 TEXT = "/v1/completions"

@@ -6,10 +6,10 @@ import pytest
 
 from checkpoints.byte_tokenizer import byte_tokenizer
 from dsv4jax.engine.request import Result
-from dsv4jax.server import chat
-from dsv4jax.server.conversation import ChatFormat
-from dsv4jax.server.fields import Fields
-from dsv4jax.server.vocabulary import Vocabulary
+from dsv4jax.server.chat_format.prompt import ChatFormat
+from dsv4jax.server.routes import chat
+from dsv4jax.server.wire.fields import Fields
+from dsv4jax.server.wire.vocabulary import Vocabulary
 from tests.server.harness import HI, MODEL, calls, events, invoke, summary, tool
 
 ARGUMENTS = [{"city": "北京 😀 </", "days": [1, 2]}, {"city": "Oslo"}]

@@ -5,7 +5,7 @@ import anthropic
 import openai
 import pytest
 
-from dsv4jax.server.limits import MAX_PATTERN_BYTES, MAX_SCHEMA_BYTES
+from dsv4jax.server.wire.limits import MAX_PATTERN_BYTES, MAX_SCHEMA_BYTES
 from tests.server.harness import HI, MODEL, tool
 
 TEXT, CHAT, RESPONSES, MESSAGES = "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"

@@ -1,0 +1,1 @@
+"""`dsv4jax check`: tests a node before it serves."""

@@ -1,0 +1,5 @@
+"""The model's shape, and the units in which its KV cache is allocated. Nothing here imports JAX."""
+
+from dsv4jax.config.model import DRAFTER, FLASH, PRO, SPARSE_RATIO, Config, Yarn
+
+__all__ = ["DRAFTER", "FLASH", "PRO", "SPARSE_RATIO", "Config", "Yarn"]

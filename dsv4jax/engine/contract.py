@@ -1,0 +1,141 @@
+"""The contract between the scheduler, which owns all bookkeeping, and the runner, which owns the devices."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+from jaxtyping import Float32, Int32, Integer
+
+from dsv4jax.config.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS
+from dsv4jax.engine.request import SamplingParams
+
+_DRAFT_ROWS = 128  # checking more positions than this on a device costs more than drafting gains
+# A ratio-4 compressor pools two groups of tokens, so a step reads this far back even when the window is shorter.
+_COMPRESSOR_REACH = 8
+
+
+def pages_for(tokens: int) -> int:
+    """How many pages hold this many positions. `pages_for(max_context)` is the smallest legal page pool."""
+    return -(-tokens // PAGE_TOKENS)
+
+
+def window_reach(window: int) -> int:
+    """How many positions before its own a token reads from window blocks."""
+    return max(window - 1, _COMPRESSOR_REACH)
+
+
+def min_window_blocks(slots: int, chunk_size: int, window: int) -> int:
+    """The smallest legal window pool of one device: every slot can decode while one prefills a whole chunk."""
+    per_slot = -(-window_reach(window) // WINDOW_BLOCK_TOKENS) + 1
+    return slots * per_slot + -(-(chunk_size - 1) // WINDOW_BLOCK_TOKENS)
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """Slots, pages, window blocks and the chunk are counted per device, and ids run from 0 on each.
+
+    With a tensor axis, the scheduler's device is a whole group.
+    """
+
+    dp_size: int
+    slots: int
+    pages: int
+    window_blocks: int
+    chunk_size: int  # most tokens in one step; may be smaller than `slots`
+    max_context: int  # prompt and output together
+    window: int  # a step at position p reads window blocks back to position p - window + 1
+    vocab_size: int
+    draft_tokens: int = 0
+
+    @property
+    def rows(self) -> int:
+        """Most spans in one step."""
+        return max(self.slots, min(self.slots * (1 + self.draft_tokens), _DRAFT_ROWS))
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Admission:
+    """Gives a slot to a request, before the step that carries its first span."""
+
+    dp_rank: int
+    slot: int
+    params: SamplingParams
+    seed: int  # a draw depends only on this and on the token's position
+    prompt: Sequence[int]
+    output: Sequence[int]  # generated before a preemption
+    pages: Sequence[int]  # as in `Span`; needed for the part of the prompt that is cached
+    window_blocks: Sequence[int]
+
+
+@dataclasses.dataclass(slots=True)
+class Span:
+    """Consecutive tokens of one request. Read during `launch` only.
+
+    A step holds at most one span per slot, and then one for each guess that follows it.
+    """
+
+    dp_rank: int
+    slot: int
+    start: int  # position of the first token
+    tokens: Sequence[int]  # empty if `draft_depth` is set
+    pages: Sequence[int]  # indexed by position // PAGE_TOKENS
+    window_blocks: Sequence[int]  # indexed by position // WINDOW_BLOCK_TOKENS; entries out of reach are not read
+    sample: bool  # draw a token after the last one
+    targets: Sequence[int] = ()  # for prompt logprobs: the ids that follow the first len(targets) tokens
+    allowed: Int32[np.ndarray, "words"] | None = None  # bit i % 32 of word i // 32 lets token i be drawn
+    drafts_in_flight: int = 0  # guesses of the unread step: it starts that much later, at most, if they were accepted
+    following: int = 0  # the id after `tokens`, if it is known
+    # Set if the span is one token that the device holds, and that the host may not have read yet.
+    # Depth 0 is the token that this slot sampled last, and depth i is the i-th draft token after that one.
+    draft_depth: int | None = None
+    # For a request with a grammar, on its span of depth 0. Given the step's draft tokens, it returns a mask like
+    # `allowed` for the draw after each of them. The runner calls it during `launch`, once the drafter has run.
+    allowed_after_drafts: Callable[[Sequence[int]], Sequence[Int32[np.ndarray, "words"]]] | None = None
+
+    @property
+    def length(self) -> int:
+        """How many positions the span computes."""
+        return len(self.tokens) or 1
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Scores:
+    """Log probabilities of some tokens. The likeliest alternatives mean something only if the request asked."""
+
+    tokens: Int32[np.ndarray, "n"]
+    logprobs: Float32[np.ndarray, "n"]
+    top_tokens: Int32[np.ndarray, "n top"]
+    top_logprobs: Float32[np.ndarray, "n top"]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Experts:
+    """What consecutive tokens of one request chose."""
+
+    start: int
+    ids: Integer[np.ndarray, "tokens layers k"]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class StepOutput:
+    sampled: Scores  # a row for each span, in order; meaningless where the span did not sample
+    targets: dict[int, Scores]  # by the span's place in the step
+    experts: Sequence[Experts] = ()  # for each span, if the runner records them
+    kept: Sequence[bool] = ()  # for each span, if the runner drafts: False from a request's first wrong guess on
+
+
+class PendingStep(Protocol):
+    def wait(self) -> StepOutput: ...
+
+
+class Runner(Protocol):
+    @property
+    def limits(self) -> Limits: ...
+
+    def launch(self, admissions: Sequence[Admission], spans: Sequence[Span]) -> PendingStep:
+        """Queues one step and returns at once.
+
+        Steps run in order, so whatever is freed after a launch may be handed to another request in the next.
+        """
+        ...

@@ -1,0 +1,1 @@
+"""The programs that each device runs. Everything here is traced."""

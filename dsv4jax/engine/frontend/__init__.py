@@ -1,0 +1,1 @@
+"""Turns prompts into requests, and sampled tokens into results. Nothing here imports JAX."""

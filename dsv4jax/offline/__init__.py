@@ -1,0 +1,1 @@
+"""`dsv4jax offline`: runs a file of requests."""

@@ -1,0 +1,1 @@
+"""`dsv4jax plan`: predicts the capacity and cost of a deployment."""

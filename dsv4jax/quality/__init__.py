@@ -1,0 +1,1 @@
+"""`dsv4jax quality`: compares two ways of loading a model."""

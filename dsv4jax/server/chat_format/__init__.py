@@ -1,0 +1,1 @@
+"""DeepSeek's chat format: writing prompts and parsing replies."""

@@ -1,0 +1,234 @@
+"""A runner with no JAX, which checks that each step reads back exactly what the request's own past wrote."""
+
+import copy
+import dataclasses
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from dsv4jax.config.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS
+from dsv4jax.engine.contract import (
+    Admission,
+    Limits,
+    Scores,
+    Span,
+    StepOutput,
+    min_window_blocks,
+    pages_for,
+    window_reach,
+)
+from dsv4jax.engine.request import MAX_TOP_LOGPROBS, SamplingParams
+
+EOS = 1
+
+
+def make_limits(devices=1, slots=4, chunk_size=256, max_context=2048, window=128, vocab_size=512, **pools) -> Limits:
+    """Unless given, the pools are large enough that nothing is preempted."""
+    pools.setdefault("pages", slots * pages_for(max_context) + slots)
+    pools.setdefault("window_blocks", min_window_blocks(slots, chunk_size, window) + 4 * slots)
+    return Limits(
+        devices, slots, chunk_size=chunk_size, max_context=max_context, window=window, vocab_size=vocab_size, **pools
+    )
+
+
+def _mix(state: int, value: int) -> int:
+    return hash((state, value, 0x9E3779B9)) & (2**62 - 1)
+
+
+def _draw(state: int, params: SamplingParams, seed: int, vocab_size: int) -> int:
+    return (_mix(state, seed if params.temperature else 0) >> 8) % vocab_size
+
+
+def _logprob(state: int, token: int) -> float:
+    return -(_mix(state, token) % 1024) / 128
+
+
+def reference(prompt: Sequence[int], params: SamplingParams, vocab_size: int) -> tuple[list[int], list[float]]:
+    """The output, stops aside, and the logprobs of all tokens but the first, worked out with no cache."""
+    tokens, logprobs, state = list(prompt), [], 0
+    for position in range(len(prompt) + params.max_tokens - 1):
+        state = _mix(state, tokens[position])
+        if position + 1 == len(tokens):
+            tokens.append(_draw(state, params, params.seed or 0, vocab_size))
+        logprobs.append(_logprob(state, tokens[position + 1]))
+    return tokens[len(prompt) :], logprobs
+
+
+@dataclasses.dataclass
+class _Slot:
+    admission: Admission
+    tokens: list[int]
+    script: Sequence[int] | None
+    states: list[int] = dataclasses.field(default_factory=lambda: [0])  # states[p] is a hash of the first p tokens
+    position: int | None = None  # where the next span must start
+    cursor: int = 0  # of the span last resolved
+
+
+@dataclasses.dataclass
+class _Pending:
+    runner: "FakeRunner"
+    output: StepOutput
+
+    def wait(self) -> StepOutput:
+        self.runner.gate.wait()
+        time.sleep(self.runner.delay_s)
+        if self.runner.error is not None:
+            raise self.runner.error
+        self.runner.unread -= 1
+        return self.output
+
+
+class FakeRunner:
+    """Each position stores a hash of all tokens so far in its page and its window block, and the next token is drawn
+    from the hash read back. A wrong, stale, shared or missing page, block or slot fails an assertion.
+
+    With `script`, a request instead gets the ids that the callback returns for its prompt, then end of sequence.
+    A token that the grammar forbids is replaced by an allowed one. Set `delay_s` to slow steps down, clear `gate` to
+    stall them, and set `error` to make them raise. Three guesses in four are right.
+    """
+
+    def __init__(
+        self,
+        limits: Limits | None = None,
+        *,
+        script: Callable[[list[int]], Sequence[int]] | None = None,
+        eos_token_id: int = EOS,
+        delay_s: float = 0.0,
+    ):
+        self.limits = limits = limits or make_limits()
+        self.script = script
+        self.eos_token_id = eos_token_id
+        self.delay_s = delay_s
+        self.error: Exception | None = None
+        self.gate = threading.Event()
+        self.gate.set()
+        self.admissions: list[Admission] = []
+        self.steps: list[list[Span]] = []
+        self.unread = 0
+        self.overlapped = 0  # steps launched while another was unread
+        self._slots: dict[tuple[int, int], _Slot] = {}
+        self._pages = np.full((limits.dp_size, limits.pages, PAGE_TOKENS), -1)
+        self._blocks = np.full((limits.dp_size, limits.window_blocks, WINDOW_BLOCK_TOKENS), -1)
+
+    def launch(self, admissions: Sequence[Admission], spans: Sequence[Span]) -> _Pending:
+        self._check_shape(spans)
+        guesses = [(row, span) for row, span in enumerate(spans) if span.draft_depth]
+        spans = [self._resolve(span) for span in spans if not span.draft_depth]
+        for admission in admissions:
+            script = None if self.script is None else self.script(list(admission.prompt))
+            self._slots[admission.dp_rank, admission.slot] = _Slot(
+                admission, [*admission.prompt, *admission.output], script
+            )
+        self.admissions += admissions
+        self.steps.append([copy.copy(span) for span in spans])
+        self.overlapped += self.unread > 0
+        self.unread += 1
+
+        # A device runs its spans at once: none may rely on another's writes, or overwrite what another reads.
+        slots = [self._slots[span.dp_rank, span.slot] for span in spans]
+        for span, slot in zip(spans, slots, strict=True):
+            self._take(span, slot)
+            self._check_memory(span, slot, span.start)
+        for span, slot in zip(spans, slots, strict=True):
+            self._write(span, slot)
+        sampled, targets = [], {}
+        for row, (span, slot) in enumerate(zip(spans, slots, strict=True)):
+            self._check_memory(span, slot, slot.position)
+            sampled.append((slot.states[slot.position], self._sample(span, slot) if span.sample else 0))
+            if len(span.targets):
+                targets[row] = self._scores(list(zip(slot.states[span.start + 1 :], span.targets, strict=False)))
+        kept = [True] * len(sampled)
+        for row, span in guesses:  # in rising order, so each lands in its own row
+            span, slot = self._resolve(span, kept[row - 1]), self._slots[span.dp_rank, span.slot]
+            kept.insert(row, kept[row - 1] and _mix(slot.states[-1], 0) % 4 > 0)
+            targets = {index + (index >= row): scores for index, scores in targets.items()}
+            sampled.insert(row, self._check_guess(span, slot, kept[row]))
+        return _Pending(self, StepOutput(self._scores(sampled), targets, kept=kept))
+
+    def _resolve(self, span: Span, reached: bool = True) -> Span:
+        """Moves a span to where its request really stands."""
+        if span.draft_depth is None:
+            return span
+        slot = self._slots[span.dp_rank, span.slot]
+        slot.cursor = slot.position if reached else slot.cursor + 1
+        assert span.start <= slot.cursor <= span.start + span.drafts_in_flight
+        return dataclasses.replace(span, start=slot.cursor, draft_depth=0)
+
+    def _check_guess(self, span: Span, slot: _Slot, right: bool) -> tuple[int, int]:
+        if right:
+            self._take(span, slot)
+            self._write(span, slot)
+            self._check_memory(span, slot, slot.position)
+            return slot.states[slot.position], self._sample(span, slot)
+        for memory, table in ((self._pages, span.pages), (self._blocks, span.window_blocks)):
+            item, row = divmod(span.start, memory.shape[-1])
+            memory[span.dp_rank, table[item], row] = -1
+        return 0, 0
+
+    def _check_shape(self, spans: Sequence[Span]) -> None:
+        assert spans and self.unread <= 1
+        places = {(span.dp_rank, span.slot, span.draft_depth or 0) for span in spans}
+        assert len(places) == len(spans), "two spans share a slot"
+        for span in spans:
+            assert 0 <= span.dp_rank < self.limits.dp_size and 0 <= span.slot < self.limits.slots
+            assert span.start < span.start + span.length <= self.limits.max_context
+        for device in range(self.limits.dp_size):
+            assert sum(span.length for span in spans if span.dp_rank == device) <= self.limits.chunk_size
+            assert sum(span.dp_rank == device for span in spans) <= self.limits.rows
+
+    def _take(self, span: Span, slot: _Slot) -> None:
+        assert span.start == slot.position or (slot.position is None and span.start % PAGE_TOKENS == 0)
+        slot.position = end = span.start + span.length
+        tokens = list(span.tokens) or slot.tokens[-1:]
+        assert tokens == slot.tokens[span.start : end], "the span does not continue the slot's request"
+        assert span.draft_depth is None or end > len(slot.admission.prompt) + len(slot.admission.output)
+        assert not span.sample or end == len(slot.tokens)
+        for token in slot.tokens[len(slot.states) - 1 : end]:
+            slot.states.append(_mix(slot.states[-1], token))
+
+    def _write(self, span: Span, slot: _Slot) -> None:
+        positions = np.arange(span.start, slot.position)
+        for memory, table in ((self._pages, span.pages), (self._blocks, span.window_blocks)):
+            items, rows = np.divmod(positions, memory.shape[-1])
+            memory[span.dp_rank, np.asarray(table)[items], rows] = slot.states[span.start + 1 : slot.position + 1]
+
+    def _check_memory(self, span: Span, slot: _Slot, end: int) -> None:
+        reach = max(span.start - window_reach(self.limits.window), 0)
+        for name, memory, table, start in (
+            ("page", self._pages, span.pages, 0),
+            ("window block", self._blocks, span.window_blocks, reach),
+        ):
+            size = memory.shape[-1]
+            for index in range(start // size, -(-end // size)):
+                # A hash covers all before it, so the last row written vouches for the item.
+                last = min((index + 1) * size, end) - 1
+                item = table[index]
+                assert item >= 0 and memory[span.dp_rank, item, last % size] == slot.states[last + 1], (
+                    f"{name} {item} does not hold position {last} of slot {span.slot} on device {span.dp_rank}"
+                )
+                assert memory[span.dp_rank, item, 0] == slot.states[index * size + 1], f"{name} {item} was overwritten"
+
+    def _sample(self, span: Span, slot: _Slot) -> int:
+        admission = slot.admission
+        token = drawn = _draw(slot.states[slot.position], admission.params, admission.seed, self.limits.vocab_size)
+        if slot.script is not None:
+            done = len(slot.tokens) - len(admission.prompt)
+            token = slot.script[done] if done < len(slot.script) else self.eos_token_id
+        if span.allowed is not None:
+            assert span.allowed.shape == (-(-self.limits.vocab_size // 32),)
+            allowed = np.unpackbits(span.allowed.view(np.uint8), bitorder="little")
+            if not allowed[token]:
+                choices = np.flatnonzero(allowed)
+                token = int(choices[drawn % len(choices)])
+        slot.tokens.append(token)
+        return token
+
+    def _scores(self, rows: list[tuple[int, int]]) -> Scores:
+        """The token itself is made the likeliest, and the ids after it the next likeliest."""
+        tokens = np.array([token for _, token in rows], np.int32)
+        logprobs = np.array([_logprob(state, token) for state, token in rows], np.float32)
+        ranks = np.arange(MAX_TOP_LOGPROBS, dtype=np.int32)
+        top_tokens = (tokens[:, None] + ranks) % self.limits.vocab_size
+        return Scores(tokens, logprobs, top_tokens, logprobs[:, None] - ranks.astype(np.float32))

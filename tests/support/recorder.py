@@ -1,0 +1,90 @@
+"""A runner that passes everything to the real one, poisons what a step must not read, and keeps every logit."""
+
+import collections
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dsv4jax.cache.cache import carried_rows, ring_rows
+from dsv4jax.engine.core import EngineCore
+from dsv4jax.engine.request import SamplingParams
+from pallas_kernels import gemm
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def poison(config, cache, pages, blocks, slots):
+    """Fills the marked pages, window blocks and slots, each [devices, count], with NaN."""
+
+    def spoil(x, rows):
+        return jnp.where(rows.ravel()[:, None], 255 if x.dtype == jnp.uint8 else jnp.nan, x).astype(x.dtype)
+
+    def pool(pool, marked):
+        return jax.tree.map(lambda x: spoil(x, jnp.repeat(marked, x.shape[1] // marked.size, 1)), pool)
+
+    compressed = {}
+    for ratio, kind in cache.compressed.items():
+        rows = jnp.repeat(slots, ring_rows(config, ratio), 1), jnp.repeat(blocks, carried_rows(config, ratio), 1)
+        state = spoil(kind.state, jnp.concatenate(rows, 1))
+        compressed[ratio] = type(kind)(pool(kind.entries, pages), pool(kind.index_keys, pages), state)
+    return dataclasses.replace(cache, window=pool(cache.window, blocks), compressed=compressed)
+
+
+class Recorder:
+    def __init__(self, model, runner, padding_token=0, **limits):
+        self.runner, self.config, self.padding_token = runner, model.config, padding_token
+        self.limits = dataclasses.replace(runner.limits, **limits)
+        self.head = np.asarray(gemm.dequantize(model.head.stack, jnp.float32))[0]
+        self.seeds, self.logits = {}, collections.defaultdict(dict)
+        self.engine = EngineCore(self, tokenizer=None, eos_token_id=1, step_timeout_s=900)
+        self.poison(*(~mask for mask in self.masks()))
+
+    def masks(self):
+        limits = self.runner.limits
+        return [np.zeros((limits.dp_size, n), bool) for n in (limits.pages, limits.window_blocks, limits.slots)]
+
+    def poison(self, *masks):
+        state = self.runner.executor.state
+        shardings = jax.tree.map(lambda x: x.sharding, state.cache)
+        self.runner.executor.state = state._replace(
+            cache=jax.device_put(poison(self.config, state.cache, *masks), shardings)
+        )
+
+    def launch(self, admissions, spans):
+        pages, blocks, slots = self.masks()
+        for admission in admissions:
+            self.seeds[admission.dp_rank, admission.slot] = admission.seed
+            slots[admission.dp_rank, admission.slot] = True
+        for span in spans:
+            for position in range(span.start, span.start + span.length):
+                pages[span.dp_rank, span.pages[position // 256]] |= position % 256 == 0
+                blocks[span.dp_rank, span.window_blocks[position // 128]] |= position % 128 == 0
+        if blocks.any() or slots.any():
+            self.poison(pages, blocks, slots)
+
+        def encode(spans, bucket):
+            words, *rest = type(self.runner).encode(self.runner, spans, bucket)
+            tokens, positions = np.split(words.reshape(self.limits.dp_size, -1)[:, : 2 * bucket], 2, axis=1)
+            tokens[positions < 0] = self.padding_token
+            self.firsts = rest[1]
+            return words, *rest
+
+        self.runner.encode = encode
+        pending = self.runner.launch(admissions, spans)
+        del self.runner.encode
+        hidden = np.array(self.runner.executor.state.hidden[...]).reshape(self.limits.dp_size, -1, self.head.shape[1])
+        for span, first in zip(spans, self.firsts, strict=True):
+            logits = hidden[span.dp_rank, first : first + span.length].astype(np.float32) @ self.head.T
+            self.logits[self.seeds[span.dp_rank, span.slot]].update(enumerate(logits, span.start))
+        return pending
+
+    def run(self, prompts, **options):
+        """The results, and for each the logits of the positions that were computed."""
+        self.logits.clear()
+        params = [
+            SamplingParams(**{"max_tokens": 1, "seed": i, "ignore_eos": True, **options}) for i in range(len(prompts))
+        ]
+        results = self.engine.generate([list(map(int, prompt)) for prompt in prompts], params)
+        return results, [np.stack([x for _, x in sorted(self.logits[p.seed].items())]) for p in params]
