@@ -43,6 +43,7 @@ class Engine(EngineCore):
         record_experts: gives each result its `experts`, for a transfer per step and host memory per cached token.
         draft_tokens: most guesses of the model's drafter that a step checks for one request.
         admission: `routing` lets a request pass a few older ones if that levels the devices' expert loads.
+        graph_collectives: captures NCCL's collectives in the CUDA graphs.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class Engine(EngineCore):
         record_experts: bool = False,
         draft_tokens: int = 0,
         admission: Literal["arrival", "routing"] = "arrival",
+        graph_collectives: bool = True,
     ):
         if admission not in ("arrival", "routing"):
             raise ValueError(f"admission must be arrival or routing, not {admission!r}")
@@ -72,7 +74,11 @@ class Engine(EngineCore):
             limits.slots, limits.max_context, limits.pages * PAGE_TOKENS,
         )  # fmt: skip
         self._config, self._rebalancing = model.config, threading.Lock()
-        self._runner = DraftingRunner(model, limits) if draft_tokens else DeviceRunner(model, limits, record_experts)
+        self._runner = (
+            DraftingRunner(model, limits, graph_collectives)
+            if draft_tokens
+            else DeviceRunner(model, limits, record_experts, graph_collectives)
+        )
         self._leveller = RoutingAwareOrder(self._forecast()) if admission == "routing" else None
         self._planned_from = self.expert_counts()
         super().__init__(

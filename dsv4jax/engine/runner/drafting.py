@@ -19,7 +19,7 @@ from dsv4jax.model.model import Model
 
 
 class DraftingRunner(DeviceRunner):
-    def __init__(self, model: Model, limits: Limits):
+    def __init__(self, model: Model, limits: Limits, graph_collectives: bool = True):
         assert model.drafter is not None
         self._guesses, self._setup = model.drafter.guesses, model.setup
         # A pass of the drafter is bound by reading the head, so coarse buckets cost little.
@@ -28,7 +28,7 @@ class DraftingRunner(DeviceRunner):
         self._draft_buckets = sizes[::-2][::-1]
         # A launch costs the host about as long as a pass takes, so drafts of full length get one program.
         self._draft_sizes = list(itertools.product(self._draft_buckets, sorted({1, self._most_passes})))
-        super().__init__(model, limits)
+        super().__init__(model, limits, graph_collectives=graph_collectives)
 
     def _warm_up_steps(self) -> None:
         for rows, passes in self._draft_sizes:

@@ -15,26 +15,11 @@ from jaxtyping import Int
 
 from dsv4jax.engine.device.step import State
 from dsv4jax.engine.runner.compile_cache import CompileCache, program_name
+from dsv4jax.engine.runner.xla_options import compile_options
 from dsv4jax.model.model import Model
 from dsv4jax.parallel.mesh import BY_EXPERT, BY_REQUEST, partition_specs, put
 from dsv4jax.progress import progress_bar
 
-GPU_OPTIONS = {
-    # Collectives join the CUDA graphs. The loop over layers stays outside, and replays its body's graph: one graph for
-    # the whole step measured no faster.
-    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,COLLECTIVES",
-    # Kernels that share no buffer become parallel branches: the shared expert runs beside the router, for one.
-    "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
-    # XLA's own fusions here are tiny, and timing their variants would only slow the start.
-    "xla_gpu_experimental_enable_fusion_autotuner": False,
-    # The first counts a pool that a kernel updates in place twice, and would recompute values to make room. The second
-    # turns slices into copies that the host issues, between two graphs.
-    "xla_disable_hlo_passes": "rematerialization,dynamic-slice-annotator",
-    # A kernel that reads its input through such a fusion cuts the graph in two.
-    "xla_gpu_enable_dynamic_slice_fusion": False,
-    # Hosts would have to compile at the same time, and one may find its programs stored.
-    "xla_gpu_shard_autotuning": False,
-}
 _HOLE_BYTES = 2**18
 
 
@@ -51,7 +36,10 @@ class Program(NamedTuple):
 
 
 class Executor:
-    def __init__(self, model: Model, make_state: Callable[[], State], programs: dict[Hashable, Program]):
+    def __init__(
+        self, model: Model, make_state: Callable[[], State], programs: dict[Hashable, Program], graph_collectives: bool
+    ):
+        self._options = compile_options(graph_collectives)
         self._setup, self._mesh, self._programs = model.setup, model.setup.mesh, programs
         # Flattening the model at every call would cost more host time than the dispatch.
         self._weights, self._structure = jax.tree.flatten(model)
@@ -149,7 +137,7 @@ class Executor:
         """All that the programs depend on beside the source code."""
         shapes = [(leaf.shape, leaf.dtype.name) for leaf in (*self._weights, *jax.tree.leaves(self.state))]
         table = self._setup.backend.tuning_table
-        return repr((self._setup, shapes, GPU_OPTIONS, table and Path(table).read_bytes()))
+        return repr((self._setup, shapes, self._options, table and Path(table).read_bytes()))
 
     def lower(self, key: Hashable) -> jax.stages.Lowered:
         program = self._programs[key]
@@ -188,7 +176,7 @@ class Executor:
         return outputs
 
     def _compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-        return lowered.compile(GPU_OPTIONS if self._setup.on_gpu else None)
+        return lowered.compile(self._options if self._setup.on_gpu else None)
 
     def _on_each_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
         return jax.shard_map(function, mesh=self._mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)

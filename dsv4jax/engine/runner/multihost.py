@@ -27,8 +27,10 @@ class MultiHostExecutor(Executor):
     """A call travels as a line of JSON and then its NumPy inputs' bytes. An input that is on the devices already, as
     a constant or as the latest output of its kind of program, travels by name."""
 
-    def __init__(self, model: Model, make_state: Callable[[], State], programs: dict[Hashable, Program]):
-        super().__init__(model, make_state, programs)
+    def __init__(
+        self, model: Model, make_state: Callable[[], State], programs: dict[Hashable, Program], graph_collectives: bool
+    ):
+        super().__init__(model, make_state, programs, graph_collectives)
         self._keys, self._named = {program_name(key): key for key in programs}, dict[str, jax.Array]()
         digest = hashlib.sha256(repr((self._description(), self._keys)).encode()).hexdigest()
         if len(set(digests := hosts.gather(digest))) > 1:

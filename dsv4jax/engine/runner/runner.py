@@ -68,7 +68,7 @@ class Pending:
 class DeviceRunner:
     """The `Runner` for a real model."""
 
-    def __init__(self, model: Model, limits: Limits, record_experts: bool = False):
+    def __init__(self, model: Model, limits: Limits, record_experts: bool = False, graph_collectives: bool = True):
         self.limits, mesh = limits, model.setup.mesh
         self._expert_log = ExpertLog(model.config, limits) if record_experts else None
         self._step = "recording_step" if record_experts else "step"  # stored programs are found by name
@@ -76,7 +76,9 @@ class DeviceRunner:
         capacity = Capacity(limits.slots, limits.pages, limits.window_blocks, limits.max_context)
         self._programs = self._describe_programs()
         zeros = functools.partial(State.zeros, model.setup, capacity, limits.chunk_size, limits.draft_tokens > 0)
-        self.executor = (MultiHostExecutor if mesh.is_multi_process else Executor)(model, zeros, self._programs)
+        self.executor = (MultiHostExecutor if mesh.is_multi_process else Executor)(
+            model, zeros, self._programs, graph_collectives
+        )
         self.expert_counters = ExpertCounters(self.executor.state.counts.shape, limits.dp_size)
         self._settings = np.zeros((limits.dp_size, limits.slots, len(SamplingTensors._fields)), np.int32)
         self._plain = np.ones((limits.dp_size, limits.slots), bool)

@@ -1,0 +1,28 @@
+"""The options with which XLA compiles the engine's programs for a GPU."""
+
+_GRAPH_COMMANDS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL"
+
+
+def compile_options(graph_collectives: bool) -> dict[str, str | bool]:
+    """Returns the argument of `Lowered.compile` for a GPU. Programs for a CPU are compiled without options.
+
+    Args:
+        graph_collectives: Whether NCCL's collectives are captured in the CUDA graphs. If not, each collective ends a
+            graph and is launched by the host, which is XLA's default.
+    """
+    return {
+        # The loop over layers stays outside the CUDA graphs, and replays the graph of its body. One graph for the whole
+        # step is no faster.
+        "xla_gpu_enable_command_buffer": f"{_GRAPH_COMMANDS},COLLECTIVES" if graph_collectives else _GRAPH_COMMANDS,
+        # Kernels that share no buffer become parallel branches: the shared expert runs beside the router, for one.
+        "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
+        # XLA's own fusions here are tiny, and timing their variants would only slow the start.
+        "xla_gpu_experimental_enable_fusion_autotuner": False,
+        # The first pass counts a pool that a kernel updates in place twice, and would recompute values to make room.
+        # The second turns slices into copies that the host issues, between two graphs.
+        "xla_disable_hlo_passes": "rematerialization,dynamic-slice-annotator",
+        # A kernel that reads its input through such a fusion cuts the graph in two.
+        "xla_gpu_enable_dynamic_slice_fusion": False,
+        # Hosts would have to compile at the same time, and one may find its programs in the compile cache.
+        "xla_gpu_shard_autotuning": False,
+    }
