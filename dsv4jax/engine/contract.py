@@ -133,6 +133,11 @@ class Runner(Protocol):
     @property
     def limits(self) -> Limits: ...
 
+    @property
+    def compiling(self) -> bool:
+        """Whether this host or another is compiling a program. The watchdog polls it from a thread of its own."""
+        ...
+
     def launch(self, admissions: Sequence[Admission], spans: Sequence[Span]) -> PendingStep:
         """Queues one step and returns at once.
 

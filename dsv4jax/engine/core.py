@@ -122,14 +122,24 @@ class EngineCore:
             raise EngineFailed(self._failure)
         return results
 
-    def submit(self, prompt: Prompt, params: SamplingParams, on_result: Callable[[Result], None]) -> Handle:
+    def submit(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        on_result: Callable[[Result], None],
+        cancelled: threading.Event | None = None,
+    ) -> Handle:
         """Queues a request, to run once `start` has been called. Slow for a long prompt or a large grammar.
 
         `on_result` gets each new piece of the completion on one of the engine's threads, and must not block.
-        The last piece has a `finish_reason`.
+        The last piece has a `finish_reason`. If `cancelled` is set before the request is queued, this call gives up:
+        it passes `on_result` one result, whose `finish_reason` is "abort", and returns a handle that does nothing.
         """
         self._check_room()  # before the slow part too, so that a refusal is quick
         completion = self._intake.prepare(prompt, params, on_result)
+        if cancelled is not None and cancelled.is_set():
+            on_result(Result(finish_reason="abort"))
+            return Handle(lambda: None)
         with self._lock:
             self._check_room()
             self._enqueue([completion])

@@ -13,6 +13,7 @@ MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIAS = 1024  # entries
 MAX_STOPS = 64  # stop strings, and stop token ids
 MAX_STOP_CHARS = 1024
+MAX_CACHE_SALT_CHARS = 1024
 _INT32_MAX = 2**31 - 1
 _GREEDY_BELOW = 1e-5  # dividing float32 logits by much less would overflow
 
@@ -22,6 +23,32 @@ type TopLogprobs = dict[int, float]  # token id to log probability, likeliest fi
 
 class InvalidRequest(ValueError):
     """The request can never be served. The message names the cause."""
+
+
+class PromptTooLong(InvalidRequest):
+    """The prompt, together with the output that was asked for, does not fit in the context.
+
+    Attributes:
+        prompt_tokens: The length of the prompt.
+        max_tokens: The request's `max_tokens`, which may be None.
+        max_context: The most tokens that the prompt and the output may have together.
+    """
+
+    def __init__(self, prompt_tokens: int, max_tokens: int | None, max_context: int):
+        self.prompt_tokens = prompt_tokens
+        self.max_tokens = max_tokens
+        self.max_context = max_context
+        limit = f"the maximum context length is {max_context}"
+        if prompt_tokens >= max_context:
+            super().__init__(f"prompt has {prompt_tokens} tokens, but {limit}, output included")
+        else:
+            super().__init__(
+                f"prompt has {prompt_tokens} tokens and max_tokens is {max_tokens}, but {limit}; "
+                f"max_tokens can be at most {max_context - prompt_tokens}"
+            )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.prompt_tokens, self.max_tokens, self.max_context)
 
 
 class Overloaded(RuntimeError):
@@ -62,6 +89,12 @@ def _stop_strings(value: Any) -> tuple[str, ...]:
     return stops
 
 
+def _cache_salt(value: Any) -> str | None:
+    if value is not None and not (isinstance(value, str) and 0 < len(value) <= MAX_CACHE_SALT_CHARS):
+        raise _refuse("cache_salt", f"a string of 1 to {MAX_CACHE_SALT_CHARS} characters", value)
+    return value
+
+
 def _logit_bias(value: Any) -> dict[int, float]:
     if not isinstance(value, Mapping) or len(value) > MAX_LOGIT_BIAS:
         raise _refuse("logit_bias", f"a mapping of at most {MAX_LOGIT_BIAS} token ids to numbers", value)
@@ -91,6 +124,11 @@ class SamplingParams:
     logprobs: int | None = None  # how many alternatives to report beside each generated token's log probability
     prompt_logprobs: int | None = None  # the same for the prompt
     grammar: str | None = None  # an llguidance grammar that the whole output must match
+    min_tokens: int = 0  # until the output has this many tokens, no stop token is drawn and no stop string counts
+    priority: int = 0  # a lower value is admitted sooner and preempted later
+    cache_salt: str | None = None  # only requests with the same salt share the prefix cache
+    skip_special_tokens: bool = True  # leaves special tokens out of the text
+    include_stop_str_in_output: bool = False  # keeps the stop string, or the stop token's text, in the text
 
     def __post_init__(self) -> None:
         temperature = _number("temperature", self.temperature, 0, 1000)
@@ -108,6 +146,9 @@ class SamplingParams:
                 for token in _short_list("stop_token_ids", self.stop_token_ids, "token ids")
             ),
             "logit_bias": _logit_bias(self.logit_bias),
+            "min_tokens": _integer("min_tokens", self.min_tokens, 0, _INT32_MAX),
+            "priority": _integer("priority", self.priority, -(2**63), 2**63 - 1),
+            "cache_salt": _cache_salt(self.cache_salt),
         }
         for field, low, high in (
             ("max_tokens", 0, _INT32_MAX),
@@ -119,8 +160,11 @@ class SamplingParams:
                 checked[field] = _integer(field, value, low, high)
         if self.top_p == 0:
             raise _refuse("top_p", "above 0", self.top_p)
-        if not isinstance(self.ignore_eos, bool):
-            raise _refuse("ignore_eos", "true or false", self.ignore_eos)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise _refuse("min_tokens", f"at most max_tokens, which is {self.max_tokens}", self.min_tokens)
+        for field in ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output"):
+            if not isinstance(getattr(self, field), bool):
+                raise _refuse(field, "true or false", getattr(self, field))
         if not isinstance(self.grammar, str | None):
             raise _refuse("grammar", "a string", self.grammar)
         for field, value in checked.items():
@@ -145,6 +189,8 @@ class Result:
     error: str | None = None
     # With `record_experts`, in the last one: the choices of every token but the final one, prompt included.
     experts: Int16[np.ndarray, "tokens layers k"] | None = dataclasses.field(default=None, compare=False, repr=False)
+    # In the first one: the seconds from `submit` until the request was first admitted. None if it never was.
+    queue_s: float | None = dataclasses.field(default=None, compare=False)
 
     def extend(self, delta: "Result") -> None:
         """Adds the next piece of a stream to this one."""
@@ -152,6 +198,8 @@ class Result:
         self.text += delta.text
         self.cached_tokens += delta.cached_tokens
         self.finish_reason, self.error, self.experts = delta.finish_reason, delta.error, delta.experts
+        if delta.queue_s is not None:
+            self.queue_s = delta.queue_s
         if delta.logprobs is None and delta.prompt_logprobs is None:
             return
         for field in ("logprobs", "top_logprobs", "prompt_logprobs", "prompt_top_logprobs"):

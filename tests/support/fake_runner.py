@@ -101,6 +101,7 @@ class FakeRunner:
         self.script = script
         self.eos_token_id = eos_token_id
         self.delay_s = delay_s
+        self.compiling = False
         self.error: Exception | None = None
         self.gate = threading.Event()
         self.gate.set()

@@ -13,7 +13,7 @@ from dsv4jax.engine.contract import Limits
 from dsv4jax.engine.frontend.detokenizer import TextStream
 from dsv4jax.engine.frontend.grammar import Grammar, GrammarCompiler, GrammarError
 from dsv4jax.engine.frontend.output import OutputProcessor
-from dsv4jax.engine.request import InvalidRequest, Result, SamplingParams
+from dsv4jax.engine.request import InvalidRequest, PromptTooLong, Result, SamplingParams
 from dsv4jax.engine.scheduler.sequence import Job
 
 type Prompt = str | Sequence[int] | np.ndarray
@@ -73,18 +73,9 @@ class Intake:
         context = self._limits.max_context
         if not prompt_length:
             raise InvalidRequest("prompt is empty")
-        if prompt_length + (max_tokens != 0) > context:
-            raise InvalidRequest(
-                f"prompt has {prompt_length} tokens, but the maximum context length is {context}, output included"
-            )
-        if max_tokens is None:
-            return context
-        if prompt_length + max_tokens > context:
-            raise InvalidRequest(
-                f"prompt has {prompt_length} tokens and max_tokens is {max_tokens}, but the maximum context length is "
-                f"{context}; max_tokens can be at most {context - prompt_length}"
-            )
-        return prompt_length + max_tokens
+        if prompt_length + (1 if max_tokens is None else max_tokens) > context:
+            raise PromptTooLong(prompt_length, max_tokens, context)
+        return context if max_tokens is None else prompt_length + max_tokens
 
     def _check_vocabulary(self, field: str, ids: Sequence[int]) -> None:
         size = self._limits.vocab_size
