@@ -12,6 +12,7 @@ from dsv4jax.checkpoint.save import convert
 from dsv4jax.cli.command import command
 
 _MODEL = flags.DEFINE_string("model", None, "A checkpoint folder, a Hugging Face id, or `nano`.", required=True)
+_REVISION = flags.DEFINE_string("revision", None, "A branch, a tag or a commit hash of a Hugging Face id.")
 _OUTPUT = flags.DEFINE_string("output", None, "A folder that is new or empty.", required=True)
 _FORMAT = flags.DEFINE_enum("format", "orbax", ["orbax", "safetensors"], "What to write.")
 _WEIGHT_FORMAT = flags.DEFINE_enum("weight_format", None, FORMATS, "Of the routed experts. By default, as stored.")
@@ -28,6 +29,7 @@ def main() -> None:
         weight_format=_WEIGHT_FORMAT.value,  # type: ignore[arg-type]
         dtype=_DTYPE.value,
         progress=True,
+        revision=_REVISION.value,
     )
 
 

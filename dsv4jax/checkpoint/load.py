@@ -3,12 +3,9 @@
 import dataclasses
 import logging
 import os
-import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
@@ -16,14 +13,17 @@ from tokenizers import Tokenizer
 
 from dsv4jax.checkpoint import safetensors
 from dsv4jax.checkpoint.assemble import Source, assemble
-from dsv4jax.checkpoint.folder import MANIFEST, ORBAX_FOLDER, refuse_incomplete
+from dsv4jax.checkpoint.encoder import ENCODER_FILE, bundled_encoder
+from dsv4jax.checkpoint.folder import MANIFEST, ORBAX_FOLDER
+from dsv4jax.checkpoint.hub import fetch, resolve_revision
 from dsv4jax.checkpoint.layout import weight_specs
+from dsv4jax.checkpoint.metadata import TOKENIZER, read_config, read_tokenizer
 from dsv4jax.checkpoint.names import release_names
 from dsv4jax.checkpoint.placed import Placed
 from dsv4jax.checkpoint.quantize import Requantized
 from dsv4jax.checkpoint.seeded import SeededWeights
 from dsv4jax.checkpoint.stored import StoredWeights
-from dsv4jax.config import FLASH, PRO, SPARSE_RATIO, Config
+from dsv4jax.config import PRESETS, SPARSE_RATIO, Config
 from dsv4jax.model.model import Model
 from dsv4jax.model.parts import ModelContext
 from dsv4jax.parallel.mesh import TENSOR, make_mesh
@@ -35,8 +35,8 @@ from pallas_kernels.quantizers import FP4_BLOCK, FP8_BLOCK
 
 logger = logging.getLogger(__name__)
 
-PRESETS = {"flash": FLASH, "pro": PRO}
-_NANO = Path(__file__).parents[1] / "nano"
+__all__ = ["PRESETS", "check_tensors", "load", "make_context", "open_checkpoint", "read_config"]
+
 _DRAFTER_FIELD = "num_nextn_predict_layers"
 
 
@@ -54,6 +54,7 @@ def load(
     spare_experts: int = 0,
     placement: Placement | str | os.PathLike[str] | None = None,
     progress: bool = False,
+    revision: str | None = None,
 ) -> Model:
     """Loads DeepSeek-V4, with its weights packed as they are stored.
 
@@ -72,13 +73,14 @@ def load(
         spare_experts: places on each device and layer for extra copies of busy experts.
         placement: which device holds which experts, or a file of that. By default they are in order.
         progress: shows a progress bar.
+        revision: a branch, a tag or a commit hash of a Hugging Face id. Every file comes from that one commit.
     """
     if type(spare_experts) is not int or spare_experts < 0:
         raise ValueError(f"spare_experts must be an integer from 0, not {spare_experts!r}")
     if not isinstance(placement, Placement | None):
         placement = Placement.load(placement)
     setup, weights, tokenizer = open_checkpoint(
-        source, mesh, dtype, quantize_cache, backend, random_weights, config_overrides, drafter
+        source, mesh, dtype, quantize_cache, backend, random_weights, config_overrides, drafter, revision
     )
     if weight_format is not None:
         weights = Requantized(weights, weight_specs(setup.config), weight_format, setup.dtype)
@@ -106,15 +108,18 @@ def open_checkpoint(
     random_weights: bool = False,
     config_overrides: Mapping[str, Any] | None = None,
     drafter: bool | None = None,
+    revision: str | None = None,
 ) -> tuple[ModelContext, Source, Tokenizer | None]:
     """All of `load` that comes before reading a weight."""
     folder, tokenizer, overrides = None, None, config_overrides or {}
+    commit = resolve_revision(source, revision)
     if random_weights and isinstance(source, str) and source in PRESETS:
         config = PRESETS[source]
     else:
-        folder = _fetch(source, "config.json", "tokenizer.json", MANIFEST)
-        refuse_incomplete(folder)
-        config, tokenizer = read_config(folder), _read_tokenizer(folder / "tokenizer.json")
+        config = read_config(source, commit)
+        folder = fetch(source, commit, TOKENIZER, MANIFEST, ENCODER_FILE)
+        config = dataclasses.replace(config, chat_encoder=bundled_encoder(folder) or config.chat_encoder)
+        tokenizer = read_tokenizer(folder)
     fewer_layers = "num_hidden_layers" in overrides
     if drafter is None and _DRAFTER_FIELD in overrides:
         drafter = config.override({_DRAFTER_FIELD: overrides[_DRAFTER_FIELD]}).drafter is not None
@@ -131,9 +136,9 @@ def open_checkpoint(
     elif folder and (folder / MANIFEST).exists():
         from dsv4jax.checkpoint.orbax import OrbaxWeights  # takes seconds to import
 
-        weights = OrbaxWeights(_fetch(source, f"{ORBAX_FOLDER}/*"), list(weight_specs(config)), setup.dtype)
+        weights = OrbaxWeights(fetch(source, commit, f"{ORBAX_FOLDER}/*"), list(weight_specs(config)), setup.dtype)
     else:
-        tensors = safetensors.read_headers(_fetch(source, "*.safetensors", safetensors.INDEX))
+        tensors = safetensors.read_headers(fetch(source, commit, "*.safetensors", safetensors.INDEX))
         if not any(name.startswith("mtp.") for name in tensors):  # transformers drops them, and keeps the field
             setup = dataclasses.replace(setup, config=config.override({_DRAFTER_FIELD: 0}))
         weights = check_tensors(setup, tensors, fewer_layers)
@@ -174,35 +179,3 @@ def check_tensors(
             f"DeepSeek-V4 with this config has no place for {len(unused)} tensors: {', '.join(unused[:5])}"
         )
     return stored
-
-
-def _fetch(source: str | os.PathLike[str], *patterns: str) -> Path:
-    """The folder that `source` names, once it holds the files that match `patterns`."""
-    folder = _NANO if source == "nano" else Path(source).expanduser()
-    if folder.is_dir():
-        return folder
-    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) or folder.exists():
-        raise FileNotFoundError(f"{source} is not a folder, a Hugging Face id such as owner/name, or nano")
-    try:
-        return Path(huggingface_hub.snapshot_download(source, allow_patterns=list(patterns)))
-    except OSError as error:
-        raise OSError(f"{source} is not a folder, and Hugging Face did not supply it: {error}") from error
-
-
-def read_config(source: str | os.PathLike[str]) -> Config:
-    file = _fetch(source, "config.json") / "config.json"
-    raw = safetensors.read_json(file)
-    try:
-        return Config.from_json(raw)
-    except ValueError as error:
-        raise ValueError(f"{file}: {error}") from None
-
-
-def _read_tokenizer(file: Path) -> Tokenizer | None:
-    if not file.exists():
-        return None
-    safetensors.refuse_lfs_pointer(file)
-    try:
-        return Tokenizer.from_str(file.read_text("utf-8-sig"))
-    except Exception as error:  # the package raises nothing narrower
-        raise ValueError(f"{file} is not a tokenizer: {error}") from None

@@ -55,9 +55,10 @@ def convert(
     weight_format: Format | None = None,
     dtype: DTypeLike = "bfloat16",
     progress: bool = False,
+    revision: str | None = None,
 ) -> None:
     """Equals `save(load(source), folder)`, but needs memory for one layer only."""
-    setup, weights, tokenizer = open_checkpoint(source, 1, dtype, False, "xla")
+    setup, weights, tokenizer = open_checkpoint(source, 1, dtype, False, "xla", revision=revision)
     _write(setup, weights, tokenizer, folder, format, weight_format, progress)
 
 

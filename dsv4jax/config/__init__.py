@@ -1,5 +1,5 @@
 """The model's shape, and the units in which its KV cache is allocated. Nothing here imports JAX."""
 
-from dsv4jax.config.model import DRAFTER, FLASH, PRO, SPARSE_RATIO, Config, Yarn
+from dsv4jax.config.model import DRAFTER, FLASH, PRESETS, PRO, SPARSE_RATIO, Config, Encoder, Yarn
 
-__all__ = ["DRAFTER", "FLASH", "PRO", "SPARSE_RATIO", "Config", "Yarn"]
+__all__ = ["DRAFTER", "FLASH", "PRESETS", "PRO", "SPARSE_RATIO", "Config", "Encoder", "Yarn"]

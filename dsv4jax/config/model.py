@@ -7,6 +7,8 @@ from typing import Any, Literal, Self
 
 from dsv4jax.config.units import MAX_DRAFT_TOKENS, PAGE_TOKENS
 
+type Encoder = Literal["first", "0731"]
+
 SPARSE_RATIO = 4  # layers of this ratio overlap their groups and have an indexer
 DRAFTER = "drafter."  # begins the paths of a drafter's weights
 
@@ -84,6 +86,7 @@ class Config:
     dspark_noise_token_id: int | None = None
     dspark_target_layer_ids: tuple[int, ...] | None = None
     dspark_markov_rank: int | None = None
+    chat_encoder: Encoder | None = None  # ours: `load` notes the bundled encoder here, so that a save keeps it
 
     def __post_init__(self) -> None:
         _check_numbers(self)
@@ -153,7 +156,7 @@ class Config:
         for key, only in _FIXED.items():
             if raw.get(key, only) != only:
                 raise ValueError(f"{key} is {raw[key]!r}, but DeepSeek-V4 has {only!r}")
-        optional = dict.fromkeys([*_DSPARK, "rope_scaling"]) | {"num_nextn_predict_layers": 0}
+        optional = dict.fromkeys([*_DSPARK, "rope_scaling", "chat_encoder"]) | {"num_nextn_predict_layers": 0}
         raw = {**optional, **raw, **_from_transformers(raw)}
         raw["eos_token_id"] = cls.eos_token_id if raw.get("eos_token_id") is None else raw["eos_token_id"]
         names = [field.name for field in dataclasses.fields(cls)]
@@ -229,3 +232,4 @@ PRO = Config(
     moe_intermediate_size=3072,
     routed_scaling_factor=2.5,
 )
+PRESETS = {"flash": FLASH, "pro": PRO}

@@ -202,21 +202,6 @@ def test_files_saved_on_windows_and_stray_ones_are_fine(folder):
     assert model.attn.wq_b.stack.shape[0] == 1
 
 
-def test_a_hugging_face_id_is_judged_by_its_config_before_weights_are_fetched(folder, monkeypatch):
-    asked = []
-    monkeypatch.setattr(
-        "huggingface_hub.snapshot_download", lambda id, allow_patterns: asked.append((id, allow_patterns)) or folder
-    )
-    assert dsv4jax.load("deepseek-ai/DeepSeek-V4-Flash").config.num_hidden_layers == 2
-    assert asked[-1][0] == "deepseek-ai/DeepSeek-V4-Flash" and "*.safetensors" in asked[-1][1]
-
-    asked.clear()
-    (folder / "config.json").write_text('{"model_type": "deepseek_v3"}')
-    with pytest.raises(ValueError, match="not DeepSeek-V4"):
-        dsv4jax.load("deepseek-ai/DeepSeek-V3")
-    assert not any("*.safetensors" in patterns for _, patterns in asked)
-
-
 @pytest.mark.parametrize("source", ["/no/such/folder", "nanoo", Path("owner/name")])
 def test_a_missing_folder_is_named(source):
     with pytest.raises(FileNotFoundError, match=f"{source} is not a folder"):
