@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import jax_triton
 
 from pallas_kernels.backend import Gpu
+from pallas_kernels.toolchain import triton_options
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +51,7 @@ def _call(
         kernel=kernel,
         out_type=out,
         compute_capability=gpu.compute_capability,
+        backend_options=triton_options(gpu),
         **options,
         **constants,
     )
