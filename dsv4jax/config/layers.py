@@ -1,0 +1,144 @@
+"""What each layer of a model is: the KV cache that it writes and reads, how it selects entries, and how it routes.
+
+`layer_specs` is the one place where a config's `compress_ratios` are given their meaning. Other code asks a
+`LayerSpec` or a `CacheGroup` for the property that it depends on, and never compares a ratio with a number.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Literal, Protocol
+
+SPARSE_RATIO = 4  # In DeepSeek-V4, the layers of this ratio overlap their groups and have an indexer.
+
+
+class LayerFields(Protocol):
+    """The fields of a config that decide what its layers are."""
+
+    @property
+    def num_hidden_layers(self) -> int: ...
+
+    @property
+    def compress_ratios(self) -> tuple[int, ...]: ...
+
+    @property
+    def num_hash_layers(self) -> int: ...
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LayerSpec:
+    """One decoder layer. The defaults describe a layer that reads only its sliding window.
+
+    Attributes:
+        index: The layer's number, from 0.
+        ratio: How many tokens give one entry of the compressed KV cache that the layer reads, or 0 if it reads none.
+            A ratio of 1 is a real cache, with an entry for every token.
+        overlap: Whether an entry also pools the group of tokens before its own.
+        kv_source: The layer whose compressor writes those entries: this layer or an earlier one. None if `ratio` is 0.
+        index_source: The layer whose indexer selects the entries that a token reads: this layer or an earlier one. A
+            layer that names itself here and another in `kv_source` selects afresh from that layer's cache. None if
+            a token reads every entry that it can see.
+        router: `hash` looks a token's experts up by its id, and `score` takes the experts with the highest scores.
+        rope: The rotary table. `plain` has the base `rope_theta`; `compressed` has `compress_rope_theta`, and YaRN.
+        engram: Whether an n-gram lookup is added to the residual streams before the layer.
+    """
+
+    index: int
+    ratio: int = 0
+    overlap: bool = False
+    kv_source: int | None = None
+    index_source: int | None = None
+    router: Literal["hash", "score"] = "score"
+    rope: Literal["plain", "compressed"] = "plain"
+    engram: bool = False
+
+    def __post_init__(self) -> None:
+        if (self.kv_source is None) != (self.ratio == 0):
+            raise ValueError(f"layer {self.index} needs a kv_source exactly if its ratio is above 0: {self}")
+        if self.kv_source is None and (self.overlap or self.is_sparse):
+            raise ValueError(f"layer {self.index} has no compressed entries to overlap or to select from: {self}")
+        if any(source is not None and not 0 <= source <= self.index for source in (self.kv_source, self.index_source)):
+            raise ValueError(f"layer {self.index} can take its entries and selection only from itself or below: {self}")
+
+    @property
+    def is_compressed(self) -> bool:
+        """Whether the layer reads compressed entries beside its sliding window."""
+        return self.kv_source is not None
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether the layer reads a selection of the compressed entries, rather than all of them."""
+        return self.index_source is not None
+
+    @property
+    def has_compressor(self) -> bool:
+        """Whether the layer writes compressed entries of its own."""
+        return self.kv_source == self.index
+
+    @property
+    def has_indexer(self) -> bool:
+        """Whether the layer makes a selection of its own."""
+        return self.index_source == self.index
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CacheGroup:
+    """The compressed KV caches of one ratio. They are stacked in one pool, and share their addresses in a step.
+
+    Attributes:
+        ratio: How many tokens give one entry.
+        overlap: Whether an entry also pools the group of tokens before its own.
+        has_index_keys: Whether each entry has a key for the indexer beside it.
+        layers: The layers that write a cache of this group, in the order of the stack.
+    """
+
+    ratio: int
+    overlap: bool
+    has_index_keys: bool
+    layers: tuple[int, ...]
+
+    @property
+    def span(self) -> int:
+        """How many tokens one entry pools."""
+        return 2 * self.ratio if self.overlap else self.ratio
+
+    def compressor_columns(self, width: int) -> int:
+        """The number of values and gates that each token gives a compressor whose entries have `width` channels."""
+        return (4 if self.overlap else 2) * width
+
+    def state_columns(self, head_dim: int, index_head_dim: int) -> int:
+        """The number of values and gates of one token, over the attention's compressor and the indexer's."""
+        return self.compressor_columns(head_dim + (index_head_dim if self.has_index_keys else 0))
+
+
+def layer_specs(config: LayerFields) -> tuple[LayerSpec, ...]:
+    """Describes each layer of a DeepSeek-V4 config, in which no layer shares a cache or a selection with another."""
+    specs = []
+    for index, ratio in enumerate(config.compress_ratios[: config.num_hidden_layers]):
+        sparse = ratio == SPARSE_RATIO
+        spec = LayerSpec(
+            index=index,
+            ratio=ratio,
+            overlap=sparse,
+            kv_source=index if ratio else None,
+            index_source=index if sparse else None,
+            router="hash" if index < config.num_hash_layers else "score",
+            rope="compressed" if ratio else "plain",
+        )
+        specs.append(spec)
+    return tuple(specs)
+
+
+def cache_groups(layers: Sequence[LayerSpec]) -> dict[int, CacheGroup]:
+    """Groups the compressed KV caches of `layers` by ratio, from the lowest ratio to the highest."""
+    groups = {}
+    for ratio in sorted({layer.ratio for layer in layers if layer.is_compressed}):
+        readers = [layer for layer in layers if layer.ratio == ratio]
+        if len({(layer.overlap, layer.is_sparse) for layer in readers}) > 1:
+            raise ValueError(f"the layers of ratio {ratio} must agree on whether they overlap and whether they select")
+        groups[ratio] = CacheGroup(
+            ratio=ratio,
+            overlap=readers[0].overlap,
+            has_index_keys=readers[0].is_sparse,
+            layers=tuple(layer.index for layer in readers if layer.has_compressor),
+        )
+    return groups
