@@ -1,118 +1,170 @@
-"""Which of the release's tensors make up each of the model's weights."""
+"""Says which of the release's tensors make up each of the model's weights.
+
+A weight's path is a file format: it is a key in Orbax checkpoints, and a target for LoRA.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from dsv4jax.config import DRAFTER, SPARSE_RATIO, Config
+from dsv4jax.config import DRAFTER, CacheGroup, Config
 from pallas_kernels.gemm import Format
 
 ROW_MULTIPLE = 128  # a compressor's projection is padded with zero rows to whole kernel tiles
 
+type Shape = tuple[int, ...]
+
 
 @dataclasses.dataclass(frozen=True)
 class WeightSpec:
-    """One weight of the model: for each of `layers`, its `parts` joined along their first axis."""
+    """One weight of the model. It stacks, for each of `layers`, its `parts` joined along their first axis.
+
+    Attributes:
+        path: Where the weight is in the model, as in `attn.wq_b`.
+        kind: A `matrix` is packed for the GEMM kernels. The other kinds are plain arrays.
+        parts: Maps release names to shapes. A name has `{l}` for the layer and `{e}` for the expert. A matrix's name
+            leaves out the suffixes of its tensors, such as `.weight` and `.scale`.
+        layers: The layers that have the weight.
+        released_as: The format of a matrix in DeepSeek's release.
+        experts: If above 0, each of this many experts has a matrix.
+        groups: If above 0, the rows are cut into this many matrices.
+        padding: The number of zero rows after the last part.
+        over_vocabulary: Whether the weight is one large table, with a row for each token.
+    """
 
     path: str
     kind: Literal["float32", "ids", "embedding", "matrix"]
-    parts: dict[str, tuple[int, ...]]  # release name, with {l} and {e} for layer and expert, to shape
+    parts: dict[str, Shape]
     layers: Sequence[int] = (0,)
     released_as: Format = "dense"
-    experts: int = 0  # a matrix per expert
-    groups: int = 0  # the rows are cut into this many matrices
-    padding: int = 0  # rows
+    experts: int = 0
+    groups: int = 0
+    padding: int = 0
+    over_vocabulary: bool = False
 
     @property
-    def layer_shape(self) -> tuple[int, ...]:
-        """Of one layer's parts once joined."""
+    def layer_shape(self) -> Shape:
+        """Gives the shape of one layer's parts once they are joined. For experts, it is that of one expert."""
         shapes = list(self.parts.values())
-        return (sum(shape[0] for shape in shapes) + self.padding, *shapes[0][1:])
+        rows = sum(shape[0] for shape in shapes) + self.padding
+        return (rows, *shapes[0][1:])
 
 
-def weight_specs(c: Config) -> Iterator[WeightSpec]:
-    hidden, layers = c.hidden_size, range(c.num_hidden_layers)
-    yield WeightSpec("embed", "embedding", {"embed.weight": (c.vocab_size, hidden)})
-    yield WeightSpec("head", "matrix", {"head": (c.vocab_size, hidden)})
-    for path, prefix, norm in (
-        ("hc_attn", "layers.{l}.", "attn_norm"),
-        ("hc_ffn", "layers.{l}.", "ffn_norm"),
-        ("hc_head", "", "norm"),
-    ):
-        where, outputs, scales = (layers, (2 + c.hc_mult) * c.hc_mult, 3) if prefix else (range(1), c.hc_mult, 1)
-        for name, shape in (("fn", (outputs, c.hc_mult * hidden)), ("base", (outputs,)), ("scale", (scales,))):
-            yield WeightSpec(f"{path}.{name}", "float32", {f"{prefix}{path}_{name}": shape}, where)
-        yield WeightSpec(f"{path}.norm", "float32", {f"{prefix}{norm}.weight": (hidden,)}, where)
-    yield from _attention(c, "layers.{l}.attn", layers)
-    for ratio, compressed in c.compressed_layers.items():
-        yield from _long_range(c, "layers.{l}.attn", compressed, ratio)
-    yield from _moe(c, "layers.{l}.ffn", layers)
-    if c.drafter:
-        yield from (dataclasses.replace(stack, path=DRAFTER + stack.path) for stack in _drafter(c))
+def weight_specs(config: Config) -> Iterator[WeightSpec]:
+    """Yields every weight of the model, and of its drafter if it has one."""
+    table = (config.vocab_size, config.hidden_size)
+    yield WeightSpec("embed", "embedding", {"embed.weight": table}, over_vocabulary=True)
+    yield WeightSpec("head", "matrix", {"head": table}, over_vocabulary=True)
+    yield from _stack_of_layers(config, layer="layers.{l}.", top="")
+    if config.drafter:
+        for spec in _drafter(config):
+            yield dataclasses.replace(spec, path=DRAFTER + spec.path)
 
 
-def _drafter(c: Config) -> Iterator[WeightSpec]:
-    hidden, last = c.hidden_size, f"mtp.{c.draft_layers.num_hidden_layers - 1}."
-    for stack in weight_specs(c.draft_layers):
-        if stack.path not in ("embed", "head"):  # it borrows the model's
-            names = (n.replace("layers.", "mtp.") if n.startswith("layers.") else last + n for n in stack.parts)
-            yield dataclasses.replace(stack, parts=dict(zip(names, stack.parts.values(), strict=True)))
-    if c.drafter == "mtp":
-        for source in "eh":
-            yield WeightSpec(f"{source}_proj", "matrix", {f"mtp.0.{source}_proj": (hidden, hidden)}, released_as="fp8")
-            yield WeightSpec(f"{source}norm", "float32", {f"mtp.0.{source}norm.weight": (hidden,)})
+def _array(path: str, name: str, shape: Shape, *, layers: Sequence[int] = (0,)) -> WeightSpec:
+    return WeightSpec(path, "float32", {name: shape}, layers=layers)
+
+
+def _fp8(path: str, parts: dict[str, Shape], *, layers: Sequence[int] = (0,), groups: int = 0) -> WeightSpec:
+    return WeightSpec(path, "matrix", parts, layers=layers, released_as="fp8", groups=groups)
+
+
+def _stack_of_layers(config: Config, *, layer: str, top: str) -> Iterator[WeightSpec]:
+    """Yields the weights of the layers, whose names begin with `layer`, and of the final collapse, with `top`."""
+    layers = range(config.num_hidden_layers)
+    yield from _hyper_connection(config, "hc_attn", prefix=layer, norm="attn_norm", layers=layers)
+    yield from _hyper_connection(config, "hc_ffn", prefix=layer, norm="ffn_norm", layers=layers)
+    yield from _hyper_connection(config, "hc_head", prefix=top, norm="norm", layers=range(1))
+    yield from _attention(config, f"{layer}attn")
+    for group in config.cache_groups.values():
+        yield from _compressed_attention(config, f"{layer}attn", group)
+    yield from _moe(config, f"{layer}ffn")
+
+
+def _drafter(config: Config) -> Iterator[WeightSpec]:
+    """Yields the drafter's own weights. It borrows the model's embedding and head."""
+    hidden = config.hidden_size
+    last = f"mtp.{config.draft_layers.num_hidden_layers - 1}."
+    yield from _stack_of_layers(config.draft_layers, layer="mtp.{l}.", top=last)
+    if config.drafter == "mtp":
+        for projection, norm in (("e_proj", "enorm"), ("h_proj", "hnorm")):
+            yield _fp8(projection, {f"mtp.0.{projection}": (hidden, hidden)})
+            yield _array(norm, f"mtp.0.{norm}.weight", (hidden,))
         return
-    assert c.dspark_target_layer_ids and c.dspark_markov_rank
-    taps, rank = len(c.dspark_target_layer_ids), c.dspark_markov_rank
-    yield WeightSpec("main_proj", "matrix", {"mtp.0.main_proj": (hidden, taps * hidden)}, released_as="fp8")
-    yield WeightSpec("main_norm", "float32", {"mtp.0.main_norm.weight": (hidden,)})
-    yield WeightSpec("markov_w1", "embedding", {f"{last}markov_head.markov_w1.weight": (c.vocab_size, rank)})
-    yield WeightSpec("markov_w2", "matrix", {f"{last}markov_head.markov_w2": (c.vocab_size, rank)})
-    yield WeightSpec("confidence", "float32", {f"{last}confidence_head.proj.weight": (1, hidden + rank)})
+    assert config.dspark_target_layer_ids and config.dspark_markov_rank
+    features = len(config.dspark_target_layer_ids) * hidden
+    table = (config.vocab_size, config.dspark_markov_rank)
+    yield _fp8("main_proj", {"mtp.0.main_proj": (hidden, features)})
+    yield _array("main_norm", "mtp.0.main_norm.weight", (hidden,))
+    yield WeightSpec("markov_w1", "embedding", {f"{last}markov_head.markov_w1.weight": table}, over_vocabulary=True)
+    yield WeightSpec("markov_w2", "matrix", {f"{last}markov_head.markov_w2": table}, over_vocabulary=True)
+    yield _array("confidence", f"{last}confidence_head.proj.weight", (1, hidden + config.dspark_markov_rank))
 
 
-def _attention(c: Config, name: str, layers: Sequence[int]) -> Iterator[WeightSpec]:
-    hidden, width, rank = c.hidden_size, c.num_attention_heads * c.head_dim, c.o_groups * c.o_lora_rank
-    latents = {f"{name}.wq_a": (c.q_lora_rank, hidden), f"{name}.wkv": (c.head_dim, hidden)}
-    yield WeightSpec("attn.wq_a_wkv", "matrix", dict(latents), layers, "fp8")
-    yield WeightSpec("attn.q_norm", "float32", {f"{name}.q_norm.weight": (c.q_lora_rank,)}, layers)
-    yield WeightSpec("attn.kv_norm", "float32", {f"{name}.kv_norm.weight": (c.head_dim,)}, layers)
-    yield WeightSpec("attn.wq_b", "matrix", {f"{name}.wq_b": (width, c.q_lora_rank)}, layers, "fp8")
-    yield WeightSpec("attn.attn_sink", "float32", {f"{name}.attn_sink": (c.num_attention_heads,)}, layers)
-    yield WeightSpec(
-        "attn.wo_a", "matrix", {f"{name}.wo_a": (rank, width // c.o_groups)}, layers, "fp8", groups=c.o_groups
-    )
-    yield WeightSpec("attn.wo_b", "matrix", {f"{name}.wo_b": (hidden, rank)}, layers, "fp8")
+def _hyper_connection(
+    config: Config, path: str, *, prefix: str, norm: str, layers: Sequence[int]
+) -> Iterator[WeightSpec]:
+    streams = config.hc_mult
+    only_reads = path == "hc_head"  # the others also have weights to write the streams, and a matrix to mix them
+    outputs = streams if only_reads else (2 + streams) * streams
+    shapes = {"fn": (outputs, streams * config.hidden_size), "base": (outputs,), "scale": (1 if only_reads else 3,)}
+    for name, shape in shapes.items():
+        yield _array(f"{path}.{name}", f"{prefix}{path}_{name}", shape, layers=layers)
+    yield _array(f"{path}.norm", f"{prefix}{norm}.weight", (config.hidden_size,), layers=layers)
 
 
-def _long_range(c: Config, name: str, layers: Sequence[int], ratio: int) -> Iterator[WeightSpec]:
-    path, compressors = f"attn.long_range.{ratio}", [("compressor", f"{name}.compressor", c.head_dim)]
-    if ratio == SPARSE_RATIO:
-        compressors.append(("index_compressor", f"{name}.indexer.compressor", c.index_head_dim))
-    projection: dict[str, tuple[int, ...]] = {}
-    for ours, theirs, width in compressors:
-        channels = c.span(ratio) // ratio * width
-        projection |= {f"{theirs}.{matrix}": (channels, c.hidden_size) for matrix in ("wkv", "wgate")}
-        yield WeightSpec(f"{path}.{ours}.ape", "float32", {f"{theirs}.ape": (ratio, channels)}, layers)
-        yield WeightSpec(f"{path}.{ours}.norm", "float32", {f"{theirs}.norm.weight": (width,)}, layers)
-    if ratio == SPARSE_RATIO:
-        projection[f"{name}.indexer.weights_proj"] = (c.index_n_heads, c.hidden_size)
-        queries = (c.index_n_heads * c.index_head_dim, c.q_lora_rank)
-        yield WeightSpec(f"{path}.index_wq_b", "matrix", {f"{name}.indexer.wq_b": queries}, layers, "fp8")
+def _attention(config: Config, name: str) -> Iterator[WeightSpec]:
+    layers = range(config.num_hidden_layers)
+    hidden = config.hidden_size
+    all_heads = config.num_attention_heads * config.head_dim
+    output_rank = config.o_groups * config.o_lora_rank
+    latents: dict[str, Shape] = {f"{name}.wq_a": (config.q_lora_rank, hidden), f"{name}.wkv": (config.head_dim, hidden)}
+    wo_a = (output_rank, all_heads // config.o_groups)
+    yield _fp8("attn.wq_a_wkv", latents, layers=layers)
+    yield _array("attn.q_norm", f"{name}.q_norm.weight", (config.q_lora_rank,), layers=layers)
+    yield _array("attn.kv_norm", f"{name}.kv_norm.weight", (config.head_dim,), layers=layers)
+    yield _fp8("attn.wq_b", {f"{name}.wq_b": (all_heads, config.q_lora_rank)}, layers=layers)
+    yield _array("attn.attn_sink", f"{name}.attn_sink", (config.num_attention_heads,), layers=layers)
+    yield _fp8("attn.wo_a", {f"{name}.wo_a": wo_a}, layers=layers, groups=config.o_groups)
+    yield _fp8("attn.wo_b", {f"{name}.wo_b": (hidden, output_rank)}, layers=layers)
+
+
+def _compressed_attention(config: Config, name: str, group: CacheGroup) -> Iterator[WeightSpec]:
+    path = f"attn.long_range.{group.ratio}"
+    layers = group.layers
+    compressors = [(f"{path}.compressor", f"{name}.compressor", config.head_dim)]
+    if group.has_index_keys:
+        compressors.append((f"{path}.index_compressor", f"{name}.indexer.compressor", config.index_head_dim))
+
+    # Everything that reads the layer's input is joined into one GEMM.
+    projection: dict[str, Shape] = {}
+    for own_path, own_name, width in compressors:
+        channels = 2 * width if group.overlap else width
+        projection[f"{own_name}.wkv"] = (channels, config.hidden_size)
+        projection[f"{own_name}.wgate"] = (channels, config.hidden_size)
+        yield _array(f"{own_path}.ape", f"{own_name}.ape", (group.ratio, channels), layers=layers)
+        yield _array(f"{own_path}.norm", f"{own_name}.norm.weight", (width,), layers=layers)
+    if group.has_index_keys:
+        projection[f"{name}.indexer.weights_proj"] = (config.index_n_heads, config.hidden_size)
+        queries = (config.index_n_heads * config.index_head_dim, config.q_lora_rank)
+        yield _fp8(f"{path}.index_wq_b", {f"{name}.indexer.wq_b": queries}, layers=layers)
     padding = -sum(rows for rows, _ in projection.values()) % ROW_MULTIPLE
-    yield WeightSpec(f"{path}.projection", "matrix", projection, layers, padding=padding)
+    yield WeightSpec(f"{path}.projection", "matrix", projection, layers=layers, padding=padding)
 
 
-def _moe(c: Config, name: str, layers: Sequence[int]) -> Iterator[WeightSpec]:
-    hidden, inner, experts = c.hidden_size, c.moe_intermediate_size, c.n_routed_experts
-    table = (c.vocab_size, c.num_experts_per_tok)
-    yield WeightSpec("ffn.gate", "matrix", {f"{name}.gate": (experts, hidden)}, layers)
-    yield WeightSpec("ffn.tid2eid", "ids", {f"{name}.gate.tid2eid": table}, layers[: c.num_hash_layers])
-    yield WeightSpec("ffn.bias", "float32", {f"{name}.gate.bias": (experts,)}, layers[c.num_hash_layers :])
-    for matrices, shape in ((("w1", "w3"), (inner, hidden)), (("w2",), (hidden, inner))):
-        path = "w" + "".join(matrix[1] for matrix in matrices)
-        yield WeightSpec(
-            f"ffn.shared_{path}", "matrix", {f"{name}.shared_experts.{m}": shape for m in matrices}, layers, "fp8"
-        )
-        routed = {f"{name}.experts.{{e}}.{m}": shape for m in matrices}
-        yield WeightSpec(f"ffn.{path}", "matrix", dict(routed), layers, "mxfp4", experts=experts)
+def _moe(config: Config, name: str) -> Iterator[WeightSpec]:
+    layers = range(config.num_hidden_layers)
+    by_hash = tuple(layer.index for layer in config.layers if layer.router == "hash")
+    by_score = tuple(layer.index for layer in config.layers if layer.router == "score")
+    hidden = config.hidden_size
+    inner = config.moe_intermediate_size
+    experts = config.n_routed_experts
+    table = (config.vocab_size, config.num_experts_per_tok)
+    yield WeightSpec("ffn.gate", "matrix", {f"{name}.gate": (experts, hidden)}, layers=layers)
+    yield WeightSpec("ffn.tid2eid", "ids", {f"{name}.gate.tid2eid": table}, layers=by_hash)
+    yield _array("ffn.bias", f"{name}.gate.bias", (experts,), layers=by_score)
+    for path, matrices, shape in (("w13", ("w1", "w3"), (inner, hidden)), ("w2", ("w2",), (hidden, inner))):
+        shared: dict[str, Shape] = {f"{name}.shared_experts.{matrix}": shape for matrix in matrices}
+        routed: dict[str, Shape] = {f"{name}.experts.{{e}}.{matrix}": shape for matrix in matrices}
+        yield _fp8(f"ffn.shared_{path}", shared, layers=layers)
+        yield WeightSpec(f"ffn.{path}", "matrix", routed, layers=layers, released_as="mxfp4", experts=experts)

@@ -1,44 +1,27 @@
 """The model's shape. Fields carry the names that the release's config.json uses."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
+from dsv4jax.config.layers import CacheGroup, LayerSpec, cache_groups, layer_specs
+from dsv4jax.config.parsing import ARCHITECTURE, FIXED_FIELDS, MODEL_TYPE, read_fields, read_yarn
 from dsv4jax.config.units import MAX_DRAFT_TOKENS, PAGE_TOKENS
 
 type Encoder = Literal["first", "0731"]
 
-SPARSE_RATIO = 4  # layers of this ratio overlap their groups and have an indexer
 DRAFTER = "drafter."  # begins the paths of a drafter's weights
 
-# A config may state these, but the architecture has only one value for each.
-_FIXED = {
-    "num_key_value_heads": 1,
-    "n_shared_experts": 1,
-    "scoring_func": "sqrtsoftplus",
-    "norm_topk_prob": True,
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
-    "tie_word_embeddings": False,
-}
 _MAY_BE_ZERO = ("num_hash_layers", "eos_token_id", "swiglu_limit", "hc_eps", "num_nextn_predict_layers")
-_DSPARK = ("dspark_block_size", "dspark_noise_token_id", "dspark_target_layer_ids", "dspark_markov_rank")
 _DSPARK_LAYERS = 3
-
-
-def _check_numbers(fields: Any) -> None:
-    for field in dataclasses.fields(fields):
-        value = getattr(fields, field.name)
-        if field.type in (int, float):
-            number = type(value) in (int, field.type) and math.isfinite(value)
-            if not number or value < 0 or (value == 0 and field.name not in _MAY_BE_ZERO):
-                raise ValueError(f"{field.name} must be a positive {field.type.__name__}, not {value!r}")
 
 
 @dataclasses.dataclass(frozen=True)
 class Yarn:
+    """The parameters of YaRN, which stretches the rotary frequencies of the layers that compress."""
+
     factor: float = 16.0
     original_max_position_embeddings: int = 65536
     beta_fast: float = 32.0
@@ -50,7 +33,7 @@ class Yarn:
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """The defaults are Flash's."""
+    """The sizes and constants of a DeepSeek-V4 model. The defaults are Flash's."""
 
     vocab_size: int = 129280
     hidden_size: int = 4096
@@ -82,141 +65,183 @@ class Config:
     max_position_embeddings: int = 1048576
     eos_token_id: int = 1
     num_nextn_predict_layers: int = 0  # above 0 if the model has its drafter
-    dspark_block_size: int | None = None  # these four are set in the 0731 release
+    dspark_block_size: int | None = None  # these four are set if the drafter is DSpark
     dspark_noise_token_id: int | None = None
     dspark_target_layer_ids: tuple[int, ...] | None = None
     dspark_markov_rank: int | None = None
-    chat_encoder: Encoder | None = None  # ours: `load` notes the bundled encoder here, so that a save keeps it
+    dspark_n_routed_experts: int | None = None  # these two are set if DSpark differs from the model, as after pruning
+    dspark_num_experts_per_tok: int | None = None
+    chat_encoder: Encoder | None = None  # our own field: `load` notes the bundled encoder, so that a save keeps it
 
     def __post_init__(self) -> None:
         _check_numbers(self)
-        if len(self.compress_ratios) < self.num_hidden_layers:
-            raise ValueError(f"compress_ratios has {len(self.ratios)} entries for {self.num_hidden_layers} layers")
-        if any(type(r) is not int or r < 0 or (r and PAGE_TOKENS % r) for r in self.ratios):
-            raise ValueError(f"compress_ratios must be 0 or divide {PAGE_TOKENS}, not {list(self.ratios)}")
-        if self.num_attention_heads % self.o_groups:
-            raise ValueError(f"o_groups {self.o_groups} does not divide num_attention_heads {self.num_attention_heads}")
+        self._check_attention()
         if self.num_experts_per_tok > self.n_routed_experts:
             raise ValueError(f"num_experts_per_tok {self.num_experts_per_tok} exceeds {self.n_routed_experts} experts")
-        widths = (self.head_dim, self.index_head_dim) if SPARSE_RATIO in self.ratios else (self.head_dim,)
-        if self.qk_rope_head_dim % 2 or self.qk_rope_head_dim > min(widths):
-            raise ValueError(f"qk_rope_head_dim {self.qk_rope_head_dim} must be even, and fit heads of {min(widths)}")
         if self.drafter == "dspark":
-            allowed = {
-                "dspark_block_size": ([self.dspark_block_size], range(1, MAX_DRAFT_TOKENS + 1)),
-                "dspark_noise_token_id": ([self.dspark_noise_token_id], range(self.vocab_size)),
-                "dspark_target_layer_ids": (self.dspark_target_layer_ids or [None], range(self.num_hidden_layers)),
-                "dspark_markov_rank": ([self.dspark_markov_rank], range(1, self.vocab_size + 1)),
-            }
-            for name, (values, within) in allowed.items():
-                if any(type(value) is not int or value not in within for value in values):
-                    raise ValueError(f"{name} must lie in {within}, not {getattr(self, name)!r}")
+            self._check_dspark()
+        if self.chat_encoder not in (None, "first", "0731"):
+            raise ValueError(f"chat_encoder must be 'first' or '0731', not {self.chat_encoder!r}")
+
+    @functools.cached_property
+    def layers(self) -> tuple[LayerSpec, ...]:
+        """Describes each of the model's layers. The drafter's are in `draft_layers.layers`."""
+        return layer_specs(self)
+
+    @functools.cached_property
+    def cache_groups(self) -> Mapping[int, CacheGroup]:
+        """Maps each compression ratio of the model to its group of KV caches."""
+        return cache_groups(self.layers)
 
     @property
     def drafter(self) -> Literal["mtp", "dspark"] | None:
-        return None if not self.num_nextn_predict_layers else "mtp" if self.dspark_block_size is None else "dspark"
+        """Names the kind of the model's drafter, if it has one."""
+        if not self.num_nextn_predict_layers:
+            return None
+        return "mtp" if self.dspark_block_size is None else "dspark"
 
     @property
     def draft_layers(self) -> Self:
-        """The drafter's layers, as a model of their own."""
-        count = _DSPARK_LAYERS if self.drafter == "dspark" else 1
+        """Describes the drafter's layers as a model of their own."""
+        count = 1
+        experts = self.n_routed_experts
+        experts_per_token = self.num_experts_per_tok
+        if self.drafter == "dspark":
+            count = _DSPARK_LAYERS
+            experts = self.dspark_n_routed_experts or experts
+            experts_per_token = self.dspark_num_experts_per_tok or experts_per_token
         return dataclasses.replace(
-            self, num_hidden_layers=count, compress_ratios=(0,) * count, num_hash_layers=0, num_nextn_predict_layers=0
+            self,
+            num_hidden_layers=count,
+            compress_ratios=(0,) * count,
+            n_routed_experts=experts,
+            num_experts_per_tok=experts_per_token,
+            num_hash_layers=0,
+            num_nextn_predict_layers=0,
         )
 
     @property
     def feature_shape(self) -> tuple[int, int]:
-        """Of what the drafter reads of a token: its final streams, or for DSpark their mean after some layers."""
-        return len(self.dspark_target_layer_ids or range(self.hc_mult)), self.hidden_size
+        """Gives the shape of what the drafter reads of a token.
+
+        MTP reads the token's final residual streams. DSpark reads their mean after each of its target layers.
+        """
+        vectors = len(self.dspark_target_layer_ids) if self.dspark_target_layer_ids else self.hc_mult
+        return vectors, self.hidden_size
 
     @property
     def ratios(self) -> tuple[int, ...]:
-        """Each layer's compression ratio; 0 for a layer that reads its window only."""
+        """Gives each layer's compression ratio, which is 0 for a layer that reads only its sliding window."""
         return self.compress_ratios[: self.num_hidden_layers]
 
     @property
     def compressed_layers(self) -> dict[int, tuple[int, ...]]:
-        """For each ratio but 0, the layers that have it."""
-        return {r: tuple(i for i, x in enumerate(self.ratios) if x == r) for r in sorted(set(self.ratios) - {0})}
+        """Maps each compression ratio to the layers that write a KV cache of that ratio."""
+        return {ratio: group.layers for ratio, group in self.cache_groups.items()}
 
     def span(self, ratio: int) -> int:
-        """How many tokens one compressed entry pools."""
-        return 2 * ratio if ratio == SPARSE_RATIO else ratio
+        """Returns how many tokens one compressed entry of this ratio pools."""
+        return self.cache_groups[ratio].span
 
     def compressor_columns(self, ratio: int) -> int:
-        """The width of a token's values and gates, over all compressors of a layer."""
-        return 4 * (self.head_dim + self.index_head_dim) if ratio == SPARSE_RATIO else 2 * self.head_dim
+        """Returns the width of a token's values and gates, over all compressors of a layer of this ratio."""
+        return self.cache_groups[ratio].state_columns(self.head_dim, self.index_head_dim)
 
     @classmethod
     def from_json(cls, raw: Mapping[str, Any]) -> Self:
-        """Reads a parsed config.json, as released or as transformers saves it."""
-        kind, classes = raw.get("model_type"), raw.get("architectures") or ["DeepseekV4ForCausalLM"]
-        if kind != "deepseek_v4" or "DeepseekV4ForCausalLM" not in classes:
-            raise ValueError(f"not DeepSeek-V4: model_type is {kind!r} and architectures {raw.get('architectures')}")
-        for key, only in _FIXED.items():
-            if raw.get(key, only) != only:
-                raise ValueError(f"{key} is {raw[key]!r}, but DeepSeek-V4 has {only!r}")
-        optional = dict.fromkeys([*_DSPARK, "rope_scaling", "chat_encoder"]) | {"num_nextn_predict_layers": 0}
-        raw = {**optional, **raw, **_from_transformers(raw)}
-        raw["eos_token_id"] = cls.eos_token_id if raw.get("eos_token_id") is None else raw["eos_token_id"]
-        names = [field.name for field in dataclasses.fields(cls)]
-        if missing := [name for name in names if name not in raw]:
+        """Reads a parsed config.json, as released or as transformers saves it.
+
+        Args:
+            raw: the file's object. A field that changes the model's function is either honoured or refused.
+        """
+        defaults = {field.name: field.default for field in dataclasses.fields(cls)}
+        optional = {name: None for name, default in defaults.items() if default is None}
+        values = optional | {"num_nextn_predict_layers": 0} | read_fields(raw, defaults.keys())
+        if values.get("eos_token_id") is None:
+            values["eos_token_id"] = cls.eos_token_id
+        missing = [name for name in defaults if name not in values]
+        if missing:
             raise ValueError(f"the config lacks {', '.join(missing)}")
-        return cls(**_parse({name: raw[name] for name in names}))
+        return cls(**_from_json_types(values))
 
     def to_json(self) -> dict[str, Any]:
-        """As the release's config.json has it."""
+        """Returns the config as the release's config.json would state it."""
         raw = {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
-        raw["compress_ratios"] = [*self.ratios, *(self.draft_layers.ratios if self.drafter else ())]
-        raw["rope_scaling"] = self.rope_scaling and dataclasses.asdict(self.rope_scaling) | {"type": "yarn"}
-        identity = {"architectures": ["DeepseekV4ForCausalLM"], "model_type": "deepseek_v4", "topk_method": "noaux_tc"}
-        return {**identity, **_FIXED, **raw}
+        draft_ratios = self.draft_layers.ratios if self.drafter else ()
+        raw["compress_ratios"] = [*self.ratios, *draft_ratios]
+        raw["rope_scaling"] = None if self.rope_scaling is None else raw["rope_scaling"] | {"type": "yarn"}
+        identity = {"architectures": [ARCHITECTURE], "model_type": MODEL_TYPE}
+        return {**identity, **FIXED_FIELDS, **raw}
 
     def override(self, changes: Mapping[str, Any]) -> Self:
-        """A copy with some fields changed, given as in config.json."""
-        if unknown := sorted(changes.keys() - {field.name for field in dataclasses.fields(self)}):
+        """Returns a copy with some fields changed.
+
+        Args:
+            changes: the new values, as config.json would state them.
+        """
+        unknown = sorted(changes.keys() - {field.name for field in dataclasses.fields(self)})
+        if unknown:
             raise ValueError(f"the config has no field {', '.join(unknown)}")
-        return dataclasses.replace(self, **_parse(changes))
+        return dataclasses.replace(self, **_from_json_types(changes))
+
+    def _check_attention(self) -> None:
+        if len(self.compress_ratios) < self.num_hidden_layers:
+            raise ValueError(f"compress_ratios has {len(self.ratios)} entries for {self.num_hidden_layers} layers")
+        for ratio in self.ratios:
+            if type(ratio) is not int or ratio < 0 or (ratio and PAGE_TOKENS % ratio):
+                raise ValueError(f"compress_ratios must be 0 or divide {PAGE_TOKENS}, not {list(self.ratios)}")
+        if self.num_attention_heads % self.o_groups:
+            raise ValueError(f"o_groups {self.o_groups} does not divide num_attention_heads {self.num_attention_heads}")
+        narrowest = self.head_dim
+        if any(layer.has_indexer for layer in self.layers):
+            narrowest = min(narrowest, self.index_head_dim)
+        if self.qk_rope_head_dim % 2 or self.qk_rope_head_dim > narrowest:
+            raise ValueError(f"qk_rope_head_dim {self.qk_rope_head_dim} must be even, and fit heads of {narrowest}")
+
+    def _check_dspark(self) -> None:
+        def check(name: str, value: Any, allowed: range) -> None:
+            if type(value) is not int or value not in allowed:
+                raise ValueError(f"{name} must lie in {allowed}, not {getattr(self, name)!r}")
+
+        check("dspark_block_size", self.dspark_block_size, range(1, MAX_DRAFT_TOKENS + 1))
+        check("dspark_noise_token_id", self.dspark_noise_token_id, range(self.vocab_size))
+        check("dspark_markov_rank", self.dspark_markov_rank, range(1, self.vocab_size + 1))
+        for layer in self.dspark_target_layer_ids or [None]:
+            check("dspark_target_layer_ids", layer, range(self.num_hidden_layers))
+        if self.dspark_n_routed_experts is not None:
+            fewest = self.num_experts_per_tok if self.dspark_num_experts_per_tok is None else 1
+            check("dspark_n_routed_experts", self.dspark_n_routed_experts, range(fewest, 2**31))
+        if self.dspark_num_experts_per_tok is not None:
+            experts = self.dspark_n_routed_experts or self.n_routed_experts
+            check("dspark_num_experts_per_tok", self.dspark_num_experts_per_tok, range(1, experts + 1))
 
 
-def _parse(fields: Mapping[str, Any]) -> dict[str, Any]:
-    parsed = dict(fields)
+def _check_numbers(config: Config | Yarn) -> None:
+    for field in dataclasses.fields(config):
+        if field.type not in (int, float):
+            continue
+        value = getattr(config, field.name)
+        is_number = type(value) is int or (field.type is float and type(value) is float and math.isfinite(value))
+        if not is_number or value < 0 or (value == 0 and field.name not in _MAY_BE_ZERO):
+            kind = "int" if field.type is int else "float"
+            raise ValueError(f"{field.name} must be a positive {kind}, not {value!r}")
+
+
+def _from_json_types(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Replaces JSON's lists and objects by the hashable types that a `Config` holds."""
+    typed = dict(values)
     for name in ("compress_ratios", "dspark_target_layer_ids"):
-        if isinstance(fields.get(name), list | tuple):
-            parsed[name] = tuple(fields[name])
-        elif name in fields and not (name in _DSPARK and fields[name] is None):
-            raise ValueError(f"{name} must be a list, not {fields[name]!r}")
-    if (scaling := fields.get("rope_scaling")) is not None:
-        kind = scaling.get("rope_type", scaling.get("type")) if isinstance(scaling, Mapping) else scaling
-        if kind not in ("yarn", "default") or kind is scaling:
-            raise ValueError(f"rope_scaling must be YaRN, not {kind!r}")
-        known = {field.name: scaling[field.name] for field in dataclasses.fields(Yarn) if field.name in scaling}
-        scaled = kind == "yarn" and known.get("original_max_position_embeddings") != 0
-        parsed["rope_scaling"] = Yarn(**known) if scaled else None
-    return parsed
-
-
-def _from_transformers(raw: Mapping[str, Any]) -> dict[str, Any]:
-    """The release's fields that transformers saves under other names."""
-    fields: dict[str, Any] = {}
-    if "layer_types" in raw and "compress_ratios" not in raw:
-        rates = {"sliding_attention": 0, **raw.get("compress_rates", {})}
-        if unknown := sorted(set(raw["layer_types"]) - rates.keys()):
-            raise ValueError(f"compress_rates has no entry for the layer type {', '.join(unknown)}")
-        if any((kind == "compressed_sparse_attention") != (rates[kind] == SPARSE_RATIO) for kind in raw["layer_types"]):
-            raise ValueError(f"compress_rates must be {SPARSE_RATIO} for sparse attention alone, not {rates}")
-        fields["compress_ratios"] = [rates[kind] for kind in raw["layer_types"]]
-    if "mlp_layer_types" in raw:
-        kinds = raw["mlp_layer_types"]
-        fields["num_hash_layers"] = hashed = kinds.count("hash_moe")
-        if kinds != ["hash_moe"] * hashed + ["moe"] * (len(kinds) - hashed):
-            raise ValueError(f"mlp_layer_types must be hash_moe layers and then moe layers, not {kinds}")
-    if "compress" in (ropes := raw.get("rope_parameters") or {}):
-        fields["rope_theta"], fields["compress_rope_theta"] = (ropes[k]["rope_theta"] for k in ("main", "compress"))
-        fields["rope_scaling"] = ropes["compress"]
-    if "qk_rope_head_dim" not in raw and "partial_rotary_factor" in raw and "head_dim" in raw:
-        fields["qk_rope_head_dim"] = int(raw["head_dim"] * raw["partial_rotary_factor"])
-    return fields
+        if name not in values or (name == "dspark_target_layer_ids" and values[name] is None):
+            continue
+        if not isinstance(values[name], list | tuple):
+            raise ValueError(f"{name} must be a list, not {values[name]!r}")
+        typed[name] = tuple(values[name])
+    if "rope_scaling" in values:
+        yarn = read_yarn(values["rope_scaling"])
+        typed["rope_scaling"] = None if yarn is None else Yarn(**yarn)
+    if isinstance(values.get("eos_token_id"), list) and len(values["eos_token_id"]) == 1:
+        typed["eos_token_id"] = values["eos_token_id"][0]
+    return typed
 
 
 FLASH = Config()

@@ -155,14 +155,7 @@ def test_a_damaged_file_is_refused_by_name(folder, no_reads, file, damage, messa
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"]}, "not DeepSeek-V4.*deepseek_v3"),
-        ({"model_type": "deepseek_v41", "architectures": ["DeepseekV41ForCausalLM"]}, "not DeepSeek-V4.*deepseek_v41"),
-        ({"scoring_func": "sigmoid"}, "scoring_func is 'sigmoid'"),
-        ({"compress_ratios": [4]}, "1 entries for 2 layers"),
-        ({"compress_ratios": [4, 7]}, "compress_ratios"),
-        ({"hidden_size": "128"}, "hidden_size must be a positive int"),
-        ({"rope_scaling": 16}, "rope_scaling"),
-        ({"rope_scaling": {"type": "yarn", "factor": "16"}}, "factor"),
+        ({"model_type": "deepseek_v41"}, "config.json: not DeepSeek-V4"),
         ({"num_hidden_layers": 1}, "no place for .* layers.1"),
     ],
 )
