@@ -1,4 +1,4 @@
-"""DeepSeek-V4 in JAX."""
+"""DeepSeek-V4 in JAX: a model to load, train and save, an engine that generates with it, and a server."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -8,20 +8,39 @@ if TYPE_CHECKING:
     from dsv4jax.checkpoint.save import save
     from dsv4jax.config import Config
     from dsv4jax.engine.engine import Engine
-    from dsv4jax.engine.request import Result, SamplingParams
+    from dsv4jax.engine.request import EngineFailed, InvalidRequest, Overloaded, Result, SamplingParams
     from dsv4jax.model.lora import add_lora
     from dsv4jax.model.model import Model
     from dsv4jax.model.sequences import Output
     from dsv4jax.parallel.placement import Placement
 
-__all__ = ["Config", "Engine", "Model", "Output", "Placement", "Result", "SamplingParams", "add_lora", "load", "save"]
+__version__ = "0.1.0"
 
-# Imported on first use, so that the scheduler and the server can be imported without JAX.
-_HOMES = {
+__all__ = [
+    "Config",
+    "Engine",
+    "EngineFailed",
+    "InvalidRequest",
+    "Model",
+    "Output",
+    "Overloaded",
+    "Placement",
+    "Result",
+    "SamplingParams",
+    "add_lora",
+    "load",
+    "save",
+]
+
+# Each name is imported on first use, so that the scheduler and the server can be imported without JAX.
+_MODULES = {
     "Config": "config",
     "Engine": "engine.engine",
+    "EngineFailed": "engine.request",
+    "InvalidRequest": "engine.request",
     "Model": "model.model",
     "Output": "model.sequences",
+    "Overloaded": "engine.request",
     "Placement": "parallel.placement",
     "Result": "engine.request",
     "SamplingParams": "engine.request",
@@ -32,6 +51,10 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

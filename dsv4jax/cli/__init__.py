@@ -1,1 +1,1 @@
-"""What the commands share: their flags, and how they report bad input."""
+"""What the commands share: their flags and command lines, and how the server starts and stops."""

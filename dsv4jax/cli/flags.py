@@ -1,5 +1,11 @@
-"""The flags that choose a model and size its engine, shared by the commands."""
+"""The flags that choose a model and size its engine, and the functions that build both from them.
 
+Bad input raises `ValueError` or `OSError`.
+"""
+
+from __future__ import annotations
+
+import contextlib
 import dataclasses
 import functools
 import json
@@ -7,155 +13,111 @@ import logging
 import math
 import os
 from pathlib import Path
+from typing import Any
 
-import jax
-import tokenizers
 from absl import flags
+from etils import epy
 
 import dsv4jax
-from dsv4jax.checkpoint.load import PRESETS, read_config
-from dsv4jax.diagnose.one_rank import one_rank
-from dsv4jax.engine.contract import Limits
-from dsv4jax.engine.runner.sizing import MEMORY_SHARE, plan_limits
-from dsv4jax.parallel import hosts
-from dsv4jax.parallel.mesh import parse_mesh
-from pallas_kernels import tuning
-from pallas_kernels.backend import Backend, resolve
 
-_log = logging.getLogger(__name__)
+# These take seconds to import. A command shows its help, refuses a misspelt flag and handles signals before that.
+with epy.lazy_imports():
+    import jax
+    import tokenizers
+
+    from dsv4jax import config as configs
+    from dsv4jax.checkpoint import encoder, hub, load, metadata
+    from dsv4jax.engine import contract
+    from dsv4jax.engine.runner import sizing
+    from dsv4jax.parallel import hosts, mesh
+    from pallas_kernels import backend as backends
+    from pallas_kernels import tuning
+
+logger = logging.getLogger(__name__)
 
 _CACHE_HOME = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
 
+# The model.
 MODEL = flags.DEFINE_string("model", "nano", "A checkpoint folder, a Hugging Face id, or `nano`, the bundled model.")
+REVISION = flags.DEFINE_string("revision", None, "The branch, tag or commit of a Hugging Face id.")
+TOKENIZER = flags.DEFINE_string("tokenizer", None, "A tokenizer.json to use instead of the checkpoint's.")
+CHAT_ENCODER = flags.DEFINE_enum(
+    "chat_encoder", "auto", ["auto", "first", "0731"], "Which release's prompt format to use; auto asks the checkpoint."
+)
+CONFIG_OVERRIDES = flags.DEFINE_string("config_overrides", None, "A JSON object of config.json fields to replace.")
+RANDOM_WEIGHTS = flags.DEFINE_bool("random_weights", False, "Read only the config, and make seeded random weights.")
+DTYPE = flags.DEFINE_enum("dtype", "bfloat16", ["bfloat16", "float32"], "The type of the activations.")
+QUANTIZE_CACHE = flags.DEFINE_bool("quantize_cache", True, "Keep an FP8 KV cache and FP4 indexer keys, as released.")
+
+# Devices and hosts.
 MESH = flags.DEFINE_string("mesh", "1", "Devices: 8, or expert x tensor as in 2x4. With no GPU they are simulated.")
-HOSTS = flags.DEFINE_integer("hosts", 1, "Processes that share the mesh, for serve and check.", lower_bound=1)
-HOST_INDEX = flags.DEFINE_integer("host_index", None, "Of this one among --hosts. Host 0 takes the requests.")
-_COORDINATOR = flags.DEFINE_string(
-    "coordinator", None, "With --hosts: host 0's address, and a free port, as host:port."
+HOSTS = flags.DEFINE_integer("hosts", 1, "How many processes share the mesh, for serve and check.", lower_bound=1)
+HOST_INDEX = flags.DEFINE_integer("host_index", None, "Which of the --hosts this is. Host 0 takes the requests.")
+COORDINATOR = flags.DEFINE_string("coordinator", None, "With --hosts: host 0's address and a free port, as host:port.")
+HOST_TIMEOUT_S = flags.DEFINE_integer(
+    "host_timeout_s", 20, "A host that was ready, and is then silent this long, is lost.", lower_bound=2
 )
-HOST_TIMEOUT_S = flags.DEFINE_integer("host_timeout_s", 20, "A host that is silent this long is lost.", lower_bound=2)
-_DTYPE = flags.DEFINE_enum("dtype", "bfloat16", ["bfloat16", "float32"], "Type of the activations.")
-_QUANTIZE_CACHE = flags.DEFINE_bool("quantize_cache", True, "Keep FP8 cache rows and FP4 indexer keys, as released.")
-_BACKEND = flags.DEFINE_enum("backend", "auto", ["auto", "pallas", "triton", "xla"], "Which kernels to run.")
-_TUNING_TABLE = flags.DEFINE_string("tuning_table", None, "Kernel configs from bench.tune, to go before those shipped.")
-_RANDOM_WEIGHTS = flags.DEFINE_bool("random_weights", False, "Read only the config, and make seeded random weights.")
-_CONFIG_OVERRIDES = flags.DEFINE_string("config_overrides", None, "A JSON object of config.json fields to replace.")
-_TOKENIZER = flags.DEFINE_string("tokenizer", None, "A tokenizer.json to use instead of the checkpoint's.")
-_COMPILATION_CACHE_DIR = flags.DEFINE_string(
-    "compilation_cache_dir", str(_CACHE_HOME / "dsv4jax"), "Where compiled steps are kept; empty for nowhere."
+GPU_MEMORY_UTILIZATION = flags.DEFINE_float(
+    "gpu_memory_utilization",
+    None,
+    "The share of each GPU's memory to use. The default is $XLA_PYTHON_CLIENT_MEM_FRACTION, or else 0.92.",
+    lower_bound=0.01,
+    upper_bound=1,
 )
-_MAX_BATCH_SIZE = flags.DEFINE_integer("max_batch_size", None, "Most sequences that run at once.", lower_bound=1)
-_MAX_CONTEXT = flags.DEFINE_integer("max_context", None, "Most tokens of prompt and output together.", lower_bound=1)
-_CHUNK_SIZE = flags.DEFINE_integer("chunk_size", None, "Most tokens in one step, on each device.", lower_bound=1)
-_CACHE_TOKENS = flags.DEFINE_integer("cache_tokens", None, "Size of the cache, in tokens.", lower_bound=1)
-_MAX_QUEUE = flags.DEFINE_integer("max_queue", 4096, "Most sequences that may wait for a slot.", lower_bound=1)
-_STEP_TIMEOUT_S = flags.DEFINE_float("step_timeout_s", 120, "A longer step fails the engine.", lower_bound=0.001)
-_PREFIX_CACHE = flags.DEFINE_bool("prefix_cache", True, "Reuse the cache of prompts that begin alike.")
-_DRAFT_TOKENS = flags.DEFINE_integer(
-    "draft_tokens", None, "Most guesses to check a step; 0 for none. By default 3 for MTP and DSpark's block.", 0
+
+# Kernels and compilation.
+BACKEND = flags.DEFINE_enum("backend", "auto", ["auto", "pallas", "triton", "xla"], "Which kernels to run.")
+TUNING_TABLE = flags.DEFINE_string("tuning_table", None, "Kernel configs from bench.tune, to go before those shipped.")
+GRAPH_COLLECTIVES = flags.DEFINE_bool("graph_collectives", True, "Capture the collectives in the step's CUDA graphs.")
+COMPILATION_CACHE_DIR = flags.DEFINE_string(
+    "compilation_cache_dir", str(_CACHE_HOME / "dsv4jax"), "Where compiled programs are kept; empty for nowhere."
 )
-_ADMISSION = flags.DEFINE_enum("admission", "arrival", ["arrival", "routing"], "The order in which requests start.")
-_SPARE_EXPERTS = flags.DEFINE_integer("spare_experts", 0, "Places a device for copies of busy experts.", lower_bound=0)
+
+# The scheduler and the KV cache.
+MAX_BATCH_SIZE = flags.DEFINE_integer("max_batch_size", None, "The most sequences that run at once.", lower_bound=1)
+MAX_CONTEXT = flags.DEFINE_integer("max_context", None, "The most tokens of prompt and output together.", lower_bound=1)
+CHUNK_SIZE = flags.DEFINE_integer("chunk_size", None, "The most tokens in one step, on each DP rank.", lower_bound=1)
+CACHE_TOKENS = flags.DEFINE_integer("cache_tokens", None, "Tokens in the KV cache of each DP rank.", lower_bound=1)
+MAX_QUEUE = flags.DEFINE_integer("max_queue", 4096, "The most sequences that may wait for a slot.", lower_bound=1)
+STEP_TIMEOUT_S = flags.DEFINE_float("step_timeout_s", 120, "A longer step fails the engine.", lower_bound=0.001)
+PREFIX_CACHE = flags.DEFINE_bool("prefix_cache", True, "Reuse the KV cache of prompts that begin alike.")
+DRAFT_TOKENS = flags.DEFINE_integer(
+    "draft_tokens",
+    None,
+    "The most draft tokens to verify in a step; 0 for none. The default is 3 for MTP, and the block size for DSpark.",
+    lower_bound=0,
+)
+
+# Expert placement.
+ADMISSION = flags.DEFINE_enum("admission", "arrival", ["arrival", "routing"], "The order in which requests start.")
+SPARE_EXPERTS = flags.DEFINE_integer(
+    "spare_experts", 0, "Extra expert slots on each device, for replicas of busy experts.", lower_bound=0
+)
 PLACEMENT = flags.DEFINE_string("placement", None, "A file that says which device holds which experts.")
 
 _MTP_DRAFT_TOKENS = 3
+_DRAFTER_FIELD = "num_nextn_predict_layers"
+
+
+def revision_from_flags() -> str | None:
+    """Returns the commit of a Hugging Face `--model`, or None for any other. It is resolved once in a command."""
+    return _resolve_once(MODEL.value, REVISION.value)
 
 
 @functools.cache
-def start_from_flags() -> Backend:
-    """Starts JAX, so call it before anything else does. Bad input raises `ValueError` or `OSError`."""
-    devices, count = math.prod(parse_mesh(MESH.value)), HOSTS.value
-    if devices % count:
-        raise ValueError(f"--mesh {MESH.value} cannot be divided among {count} hosts")
-    if (count > 1) != (_COORDINATOR.value is not None) or (count > 1) != (HOST_INDEX.value is not None):
-        raise ValueError("--hosts above 1, --host_index and --coordinator go together")
-    jax.config.update("jax_num_cpu_devices", devices // count)  # has no bearing on GPUs
-    # XLA tunes some programs on all hosts together, and would wait for one that found them in its cache.
-    if _COMPILATION_CACHE_DIR.value and count == 1:
-        jax.config.update("jax_compilation_cache_dir", str(Path(_COMPILATION_CACHE_DIR.value) / "xla"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    # The cache pool takes what JAX's allocator has left, which by default is three quarters of the GPU.
-    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(MEMORY_SHARE))
-    if _TUNING_TABLE.value:
-        tuning.load(Path(_TUNING_TABLE.value))  # so that a bad one is refused before the weights are read
-    if _COORDINATOR.value is not None:
-        # JAX aborts without a word to clients, so it waits longer than the server's own watch.
-        hosts.connect(_COORDINATOR.value, count, HOST_INDEX.value or 0, 2 * HOST_TIMEOUT_S.value + 5)
-        if jax.device_count() != devices:
-            raise ValueError(f"--mesh {MESH.value} must use all {jax.device_count()} devices of the {count} hosts")
-    if jax.default_backend() == "cpu":
-        _log.warning("No GPU found: running on %d simulated CPU device(s)", devices)
-    return dataclasses.replace(resolve(_BACKEND.value), tuning_table=_TUNING_TABLE.value)
+def _resolve_once(source: str, revision: str | None) -> str | None:
+    commit = hub.resolve_revision(source, revision)
+    if commit is not None:
+        logger.info("Using commit %s of %s", commit, source)
+    return commit
 
 
-def model_from_flags(one_rank_of: int | None = None) -> "dsv4jax.Model":
-    overrides, tokenizer, backend = _read_overrides(), _read_tokenizer(), start_from_flags()
-    if one_rank_of:
-        config = PRESETS.get(MODEL.value) or read_config(MODEL.value)
-        return one_rank(config.override({**(overrides or {}), "num_nextn_predict_layers": 0}), one_rank_of, backend)
-    model = dsv4jax.load(
-        MODEL.value,
-        mesh=MESH.value,
-        dtype=_DTYPE.value,
-        quantize_cache=_QUANTIZE_CACHE.value,
-        backend=backend,
-        random_weights=_RANDOM_WEIGHTS.value,
-        config_overrides=overrides,
-        drafter=None if _DRAFT_TOKENS.value is None else _DRAFT_TOKENS.value > 0,
-        spare_experts=_SPARE_EXPERTS.value,
-        placement=PLACEMENT.value,
-        progress=True,
-    )
-    if tokenizer is not None:
-        if tokenizer.get_vocab_size() > model.config.vocab_size:
-            sizes = f"{tokenizer.get_vocab_size()} tokens, but the model only {model.config.vocab_size}"
-            raise ValueError(f"--tokenizer has {sizes}")
-        model.tokenizer = tokenizer
-    return model
-
-
-def engine_from_flags(model: "dsv4jax.Model | None" = None) -> "dsv4jax.Engine":
-    """An engine that is neither warmed up nor started, for `model` or else for the one that the flags name."""
-    model = model_from_flags() if model is None else model
-    drafts = 0
-    if model.config.drafter:
-        drafts = _DRAFT_TOKENS.value or model.config.dspark_block_size or _MTP_DRAFT_TOKENS
-        _log.info("Drafting up to %d tokens a step with %s", drafts, type(model.drafter).__name__)
-    return dsv4jax.Engine(
-        model,
-        max_batch_size=_MAX_BATCH_SIZE.value,
-        max_context=_MAX_CONTEXT.value,
-        chunk_size=_CHUNK_SIZE.value,
-        cache_tokens=_CACHE_TOKENS.value,
-        max_queue=_MAX_QUEUE.value,
-        step_timeout_s=_STEP_TIMEOUT_S.value,
-        prefix_cache=_PREFIX_CACHE.value,
-        draft_tokens=drafts,
-        admission=_ADMISSION.value,  # type: ignore[arg-type]
-    )
-
-
-def refuse_several_hosts() -> None:
-    if HOSTS.value > 1:
-        raise ValueError("this command runs on one host; --hosts is for serve and check")
-
-
-def limits_from_flags(model: "dsv4jax.Model") -> Limits:
-    """Of an engine that does not draft."""
-    return plan_limits(model.setup, _MAX_BATCH_SIZE.value, _MAX_CONTEXT.value, _CHUNK_SIZE.value, _CACHE_TOKENS.value)
-
-
-def warm_up_from_flags(engine: "dsv4jax.Engine") -> None:
-    folder = _COMPILATION_CACHE_DIR.value
-    engine.warm_up(progress=True, cache_dir=Path(folder) / "programs" if folder else None)
-
-
-def _read_overrides() -> dict | None:
-    if _CONFIG_OVERRIDES.value is None:
+def overrides_from_flags() -> dict[str, Any] | None:
+    """Returns the fields of `--config_overrides`, or None without that flag."""
+    if CONFIG_OVERRIDES.value is None:
         return None
     try:
-        overrides = json.loads(_CONFIG_OVERRIDES.value)
+        overrides = json.loads(CONFIG_OVERRIDES.value)
     except ValueError as error:
         raise ValueError(f"--config_overrides is not valid JSON: {error}") from None
     if not isinstance(overrides, dict):
@@ -163,10 +125,173 @@ def _read_overrides() -> dict | None:
     return overrides
 
 
+def config_from_flags() -> configs.Config:
+    """Returns the config of `--model`, which may be a preset, with `--config_overrides` applied. It reads no weight."""
+    overrides = overrides_from_flags() or {}
+    if "num_hidden_layers" in overrides and not DRAFT_TOKENS.value:
+        overrides = {_DRAFTER_FIELD: 0, **overrides}  # as in `load`: the drafter may read layers that were cut
+    source = MODEL.value
+    if source in configs.PRESETS and (RANDOM_WEIGHTS.value or not Path(source).is_dir()):
+        config = configs.PRESETS[source]
+    else:
+        config = metadata.read_config(source, revision=revision_from_flags())
+    return config.override(overrides) if overrides else config
+
+
+def is_0731_from_flags() -> bool:
+    """Says whether prompts are written as the 0731 release's encoder writes them."""
+    if CHAT_ENCODER.value != "auto":
+        return CHAT_ENCODER.value == "0731"
+    return encoder.detect_encoder(MODEL.value, revision_from_flags()) == "0731"
+
+
+@functools.cache
+def start_from_flags() -> backends.Backend:
+    """Starts JAX, connects the hosts and chooses the kernels. Call it before anything else uses a device."""
+    devices = math.prod(mesh.parse_mesh(MESH.value))
+    several_hosts = HOSTS.value > 1
+    if devices % HOSTS.value:
+        raise ValueError(f"--mesh {MESH.value} cannot be divided among {HOSTS.value} hosts")
+    if several_hosts != (COORDINATOR.value is not None) or several_hosts != (HOST_INDEX.value is not None):
+        raise ValueError("--hosts above 1, --host_index and --coordinator go together")
+    _configure_jax(local_devices=devices // HOSTS.value)
+    if TUNING_TABLE.value:
+        tuning.load(Path(TUNING_TABLE.value))  # so that a bad one is refused before the weights are read
+    if several_hosts:
+        _connect_hosts(devices)
+    if jax.default_backend() == "cpu":
+        logger.warning("No GPU found: running on %d simulated CPU device(s)", devices)
+    return dataclasses.replace(backends.resolve(BACKEND.value), tuning_table=TUNING_TABLE.value)
+
+
+def _configure_jax(local_devices: int) -> None:
+    # JAX refuses this once it has started, as in a program that calls a command's `main`. Its devices then stand.
+    with contextlib.suppress(RuntimeError):
+        jax.config.update("jax_num_cpu_devices", local_devices)  # has no bearing on GPUs
+    # XLA tunes some programs on all hosts together, and would wait for a host that found them in its cache.
+    if COMPILATION_CACHE_DIR.value and HOSTS.value == 1 and not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
+        jax.config.update("jax_compilation_cache_dir", str(Path(COMPILATION_CACHE_DIR.value) / "xla"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # The KV cache takes what JAX's allocator has left, which by default is three quarters of the GPU.
+    # JAX has two names for that share, and refuses to start if both are set.
+    if GPU_MEMORY_UTILIZATION.value is not None:
+        os.environ.pop("XLA_CLIENT_MEM_FRACTION", None)
+        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(GPU_MEMORY_UTILIZATION.value)
+    elif "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(sizing.MEMORY_SHARE))
+
+
+def _connect_hosts(devices: int) -> None:
+    commit = revision_from_flags()
+    hosts.connect(
+        str(COORDINATOR.value), count=HOSTS.value, index=HOST_INDEX.value or 0, timeout_s=HOST_TIMEOUT_S.value
+    )
+    if jax.device_count() != devices:
+        raise ValueError(f"--mesh {MESH.value} must use all {jax.device_count()} devices of the {HOSTS.value} hosts")
+    _refuse_different_commits(hosts.gather(commit or ""))
+
+
+def _refuse_different_commits(commits: list[str]) -> None:
+    """Raises if the branch moved between the hosts' starts. A host that reads a folder has no commit to compare."""
+    if len(set(commits) - {""}) > 1:
+        found = ", ".join(f"host {host} has {commit}" for host, commit in enumerate(commits) if commit)
+        raise ValueError(f"the hosts resolved {MODEL.value} to different commits ({found}); give all one --revision")
+
+
+def model_from_flags() -> dsv4jax.Model:
+    """Loads the model, after refusing every flag that its config alone shows to be wrong."""
+    overrides = overrides_from_flags()
+    tokenizer = _read_tokenizer()
+    backend = start_from_flags()
+    _check_against_config(config_from_flags(), tokenizer, backend)
+    model = dsv4jax.load(
+        MODEL.value,
+        mesh=MESH.value,
+        dtype=DTYPE.value,
+        quantize_cache=QUANTIZE_CACHE.value,
+        backend=backend,
+        random_weights=RANDOM_WEIGHTS.value,
+        config_overrides=overrides,
+        drafter=None if DRAFT_TOKENS.value is None else DRAFT_TOKENS.value > 0,
+        spare_experts=SPARE_EXPERTS.value,
+        placement=PLACEMENT.value,
+        progress=True,
+        revision=revision_from_flags(),
+    )
+    if tokenizer is not None:
+        model.tokenizer = tokenizer
+    return model
+
+
+def _check_against_config(
+    config: configs.Config, tokenizer: tokenizers.Tokenizer | None, backend: backends.Backend
+) -> None:
+    if tokenizer is not None and tokenizer.get_vocab_size() > config.vocab_size:
+        raise ValueError(f"--tokenizer has {tokenizer.get_vocab_size()} tokens, but the model only {config.vocab_size}")
+    if ADMISSION.value == "routing" and not config.num_hash_layers:
+        raise ValueError("--admission routing needs a model with hash layers")
+    draft_tokens = DRAFT_TOKENS.value or 0
+    if RANDOM_WEIGHTS.value or not draft_tokens:  # random weights can supply a drafter that the config lacks
+        config = config.override({_DRAFTER_FIELD: int(draft_tokens > 0)})
+    context = load.make_context(config, MESH.value, DTYPE.value, QUANTIZE_CACHE.value, backend)
+    # This is the engine's own sizing. The weights only take memory away, so what it refuses now can never fit.
+    sizing.plan_limits(context, **_sizes(), draft_tokens=draft_tokens)
+
+
+def _sizes() -> dict[str, Any]:
+    return {
+        "max_batch_size": MAX_BATCH_SIZE.value,
+        "max_context": MAX_CONTEXT.value,
+        "chunk_size": CHUNK_SIZE.value,
+        "cache_tokens": CACHE_TOKENS.value,
+    }
+
+
+def engine_from_flags(model: dsv4jax.Model | None = None) -> dsv4jax.Engine:
+    """Returns an engine that is neither warmed up nor started.
+
+    Args:
+        model: The model to serve. By default it is loaded as the flags say.
+    """
+    if model is None:
+        model = model_from_flags()
+    draft_tokens = 0
+    if model.config.drafter:
+        draft_tokens = DRAFT_TOKENS.value or model.config.dspark_block_size or _MTP_DRAFT_TOKENS
+        logger.info("Drafting up to %d tokens a step with %s", draft_tokens, type(model.drafter).__name__)
+    return dsv4jax.Engine(
+        model,
+        **_sizes(),
+        max_queue=MAX_QUEUE.value,
+        step_timeout_s=STEP_TIMEOUT_S.value,
+        prefix_cache=PREFIX_CACHE.value,
+        draft_tokens=draft_tokens,
+        admission=ADMISSION.value,  # type: ignore[arg-type]
+        graph_collectives=GRAPH_COLLECTIVES.value,
+    )
+
+
+def limits_from_flags(model: dsv4jax.Model) -> contract.Limits:
+    """Returns the limits of an engine for `model` that does not draft."""
+    return sizing.plan_limits(model.setup, **_sizes())
+
+
+def warm_up_from_flags(engine: dsv4jax.Engine) -> None:
+    """Compiles every program of `engine`, or loads it from `--compilation_cache_dir`."""
+    folder = COMPILATION_CACHE_DIR.value
+    engine.warm_up(progress=True, cache_dir=Path(folder) / "programs" if folder else None)
+
+
+def refuse_several_hosts() -> None:
+    """Raises `ValueError` if `--hosts` is above 1."""
+    if HOSTS.value > 1:
+        raise ValueError("this command runs on one host; --hosts is for serve and check")
+
+
 def _read_tokenizer() -> tokenizers.Tokenizer | None:
-    if _TOKENIZER.value is None:
+    if TOKENIZER.value is None:
         return None
     try:
-        return tokenizers.Tokenizer.from_file(_TOKENIZER.value)
+        return tokenizers.Tokenizer.from_file(TOKENIZER.value)
     except Exception as error:  # the library raises nothing narrower
-        raise ValueError(f"--tokenizer: cannot read {_TOKENIZER.value}: {error}") from None
+        raise ValueError(f"--tokenizer: cannot read {TOKENIZER.value}: {error}") from None
