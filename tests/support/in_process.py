@@ -25,9 +25,10 @@ def project_flags():
 
 
 def _unload():
-    """Removes the project's flags and the modules that define them, and returns both."""
+    """Removes the project's flags, the modules that define them and the shared ones that read them. Returns them."""
+    shared = {name: [] for name in sys.modules if name.startswith("dsv4jax.cli.")}
     removed = []
-    for name, flags in project_flags().items():
+    for name, flags in (shared | project_flags()).items():
         for flag in flags:
             delattr(FLAGS, flag.name)
         package, _, child = name.rpartition(".")
