@@ -18,8 +18,14 @@ from pallas_kernels.backend import Backend, resolve
 from pallas_kernels.pools import LatentPool
 from pallas_kernels.tuning import MAX_RELATIVE_ERROR
 
-LAYERS, ROWS, WINDOW, WIDTH = 4, 2**18, 128, 512
-BYTES_PER_SECOND, FLOPS = 3.0e12, 800e12  # an H100's copy bandwidth and bf16 rate
+LAYERS = 4
+ROWS = 2**18
+WINDOW = 128
+WIDTH = 512
+# An H100's roofline: its copy bandwidth, and its rate in bf16.
+BYTES_PER_SECOND = 3.0e12
+FLOPS = 800e12
+_ROW_BYTES = 584  # of a packed key with its scales
 _CHECKED_AT_ONCE = 128
 
 type Inputs = tuple[Any, ...]  # q, window, compressed, sinks, rotation
@@ -27,7 +33,11 @@ type Inputs = tuple[Any, ...]  # q, window, compressed, sinks, rotation
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """`decode`: a request per token, with compressed rows all over the pool. `prefill`: one request's last tokens."""
+    """One attention call to time.
+
+    In `decode`, each token is a request of its own, with compressed rows all over the pool. In `prefill`, the tokens
+    are the last ones of a single request.
+    """
 
     name: str
     tokens: int
@@ -44,11 +54,13 @@ class Case:
         return Shape(self.tokens, self.heads, WIDTH, WINDOW, self.compressed)
 
     def all_counts(self) -> np.ndarray:
+        """Returns each token's number of compressed keys."""
         return np.resize(np.array(self.counts or [self.compressed], np.int32), self.tokens)
 
     def floor_us(self) -> float:
+        """Returns the roofline bound. In prefill the keys come from L2, so only queries and results count as bytes."""
         keys = WINDOW * self.tokens + int(self.all_counts().sum())
-        moved = 4 * self.tokens * self.heads * WIDTH + (584 * keys if self.phase == "decode" else 0)
+        moved = 4 * self.tokens * self.heads * WIDTH + (_ROW_BYTES * keys if self.phase == "decode" else 0)
         return 1e6 * max(moved / BYTES_PER_SECOND, 4 * keys * self.heads * WIDTH / FLOPS)
 
 
@@ -70,8 +82,11 @@ CASES = (
 
 @functools.cache
 def pools() -> tuple[LatentPool, LatentPool]:
+    """Returns the window's pool and the compressed one, filled with random rows."""
+
     def make(seed: int) -> LatentPool:
-        rng, distinct = np.random.default_rng(seed), 4099  # a prime, so that a wrong stride reads other values
+        rng = np.random.default_rng(seed)
+        distinct = 4099  # a prime, so that a wrong stride reads other values
         codes = (rng.standard_normal((distinct, 448), np.float32) * 64).astype(jnp.float8_e4m3fn).view(np.uint8)
         rotary = rng.standard_normal((distinct, 64), np.float32).astype(jnp.bfloat16).view(np.uint8)
         scales = rng.integers(120, 123, (distinct, 8), np.uint8)
@@ -104,7 +119,7 @@ def _indices(case: Case, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarr
 
 @functools.lru_cache(maxsize=1)
 def input_sets(case: Case) -> list[Inputs]:
-    """Enough calls that no row is still in L2 when it is next read, as between two steps of the model."""
+    """Returns the inputs of enough calls that no row is still in L2 when it is next read, as between two steps."""
     rng = np.random.default_rng(0)
     calls = 2 if case.phase == "prefill" else int(np.clip(50 / case.floor_us(), 8, 128))
     sinks = jax.device_put(rng.standard_normal((LAYERS, case.heads), np.float32))
@@ -112,12 +127,14 @@ def input_sets(case: Case) -> list[Inputs]:
     rotation = jax.device_put(np.stack([np.cos(angles), np.sin(angles)], 1)) if case.fused else None
     counts = jax.device_put((np.full(case.tokens, WINDOW, np.int32), case.all_counts()))
     queries = [_queries(case, rng) for _ in range(min(calls, LAYERS))]
-    own = pools() if case.rows == ROWS else jax.tree.map(lambda x: x[:, : case.rows], pools())
+    case_pools = pools() if case.rows == ROWS else jax.tree.map(lambda x: x[:, : case.rows], pools())
     sets = []
     for call in range(calls):
-        if (layer := call % LAYERS) == 0:
+        layer = call % LAYERS
+        if layer == 0:
             indices = jax.device_put(_indices(case, rng))
-        window, compressed = (Keys(*k) for k in zip(own, (layer, layer), indices, counts, strict=True))
+        window = Keys(case_pools[0], layer, indices=indices[0], counts=counts[0])
+        compressed = Keys(case_pools[1], layer, indices=indices[1], counts=counts[1])
         sets.append((queries[layer], window, compressed if case.compressed else None, sinks, rotation))
     return sets
 
@@ -129,21 +146,21 @@ def _exact(q: jax.Array, window: Keys, compressed: Keys | None, sinks: jax.Array
 
 @functools.lru_cache(maxsize=1)
 def _expected(case: Case) -> np.ndarray:
-    """The float32 result of the second input set, in batches of one size so that the reference compiles once."""
+    """Returns the float32 result for the second input set, in batches of one size so that it compiles once."""
     q, window, compressed, sinks, rotation = input_sets(case)[1]
     results = []
     for start in range(0, case.tokens, _CHECKED_AT_ONCE):
 
-        def cut(x: Any, start: int = start) -> Any:
+        def batch(x: Any, start: int = start) -> Any:
             return None if x is None else np.asarray(x).take(range(start, start + _CHECKED_AT_ONCE), 0, mode="clip")
 
-        key_sets = [k and Keys(k.pool, k.layer, cut(k.indices), cut(k.counts)) for k in (window, compressed)]
-        results.append(_exact(cut(q), *key_sets, sinks, cut(rotation)))
+        key_sets = [k and Keys(k.pool, k.layer, batch(k.indices), batch(k.counts)) for k in (window, compressed)]
+        results.append(_exact(batch(q), *key_sets, sinks, batch(rotation)))
     return np.concatenate(results)[: case.tokens]
 
 
 def error(case: Case, got: Any) -> float:
-    """Relative to the reference, of a result for the second input set."""
+    """Returns the relative error of a result for the second input set."""
     expected = _expected(case)
     return float(
         np.linalg.norm(np.asarray(got, np.float32).reshape(expected.shape) - expected) / np.linalg.norm(expected)
@@ -151,7 +168,7 @@ def error(case: Case, got: Any) -> float:
 
 
 def prepare(case: Case, backend: Backend, config: AttentionConfig | None = None) -> tuple[float, timing.Timer]:
-    """The kernel's error against the float32 reference, and a timer. The schedule is made beforehand, as per step."""
+    """Returns the kernel's error and a timer. The schedule is not timed, since a step makes one for all its layers."""
     options: dict[str, Any] = {"backend": backend, "config": config}
     sizes: dict[str, Any] = {"heads": case.heads, "width": WIDTH, "window": WINDOW, "compressed": case.compressed}
     schedule = make_schedule(jnp.asarray(case.all_counts()), **sizes, **options)
@@ -166,10 +183,15 @@ def prepare(case: Case, backend: Backend, config: AttentionConfig | None = None)
 
 def rows(selected: Callable[[str], Any] = bool) -> list[timing.Row]:
     """Measures the cases whose names are `selected`, beside FlashMLA if it is installed."""
-    has_peer = importlib.util.find_spec("flash_mla") is not None
-    if not has_peer:
+    peer = None
+    if importlib.util.find_spec("flash_mla") is None:
         logging.warning("FlashMLA is not installed, so attention has no peer")
-    results, timers = [], []
+    else:
+        from bench.flash_mla_peer import FlashMla
+
+        peer = FlashMla(pools())
+    results = []
+    timers = []
 
     def add(row: timing.Row, prefix: str, error: float, timer: timing.Timer) -> None:
         if not error <= MAX_RELATIVE_ERROR:
@@ -180,12 +202,17 @@ def rows(selected: Callable[[str], Any] = bool) -> list[timing.Row]:
     for case in (case for case in CASES if selected(case.name)):
         row: timing.Row = {"case": case.name, "floor_us": round(case.floor_us(), 2)}
         add(row, "", *prepare(case, resolve("triton" if case.triton else "auto")))
-        if has_peer and not case.fused and not case.triton:
-            from bench import flash_mla_peer
-
+        if peer is not None and not case.fused and not case.triton:
             row["peer"] = "FlashMLA"
-            add(row, "peer_", *flash_mla_peer.prepare(case))
+            prepared = peer.prepare(
+                input_sets(case),
+                decode=case.phase == "decode",
+                pass_counts=bool(case.counts),
+                error_of=functools.partial(error, case),
+            )
+            add(row, "peer_", *prepared)
         results.append(row)
-    for (row, column, _), seconds in zip(timers, timing.device_seconds([t for *_, t in timers]), strict=True):
+    all_seconds = timing.device_seconds([timer for _, _, timer in timers])
+    for (row, column, _), seconds in zip(timers, all_seconds, strict=True):
         row[column] = round(1e6 * seconds, 2)
     return results

@@ -1,4 +1,4 @@
-"""The matrix products' inputs, and their rows of `bench/results/kernels.json`."""
+"""The GEMM benchmark's inputs, and its rows of `bench/results/kernels.json`."""
 
 import dataclasses
 import functools
@@ -21,22 +21,32 @@ from pallas_kernels.experts import routed_experts
 from pallas_kernels.gemm.problem import Problem
 from pallas_kernels.tuning import MAX_RELATIVE_ERROR
 
-BYTES_PER_SECOND, FLOPS = 3.0e12, 800e12  # an H100's copy bandwidth and bf16 rate
+# An H100's roofline: its copy bandwidth, and its rate in bf16.
+BYTES_PER_SECOND = 3.0e12
+FLOPS = 800e12
 BITS = {"dense": 16, "fp8": 8, "mxfp4": 4.25, "nvfp4": 4.5}
-EXPERTS, LOCAL_EXPERTS, CHOICES, HIDDEN, INNER, LIMIT = 256, 32, 6, 4096, 2048, 10.0
+
+# Flash's MoE layer, on one rank of eight.
+EXPERTS = 256
+LOCAL_EXPERTS = 32
+CHOICES = 6
+HIDDEN = 4096
+INNER = 2048
+LIMIT = 10.0
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """Products that run in a row. Ragged ones take the rows that `requests` tokens send one rank of eight."""
+    """GEMMs that run one after another. Grouped ones take the rows that `requests` tokens send to one rank of eight."""
 
     name: str
     problems: tuple[Problem, ...]
-    requests: int = 0  # with none, the groups of a ragged product are equal
-    routed: bool = False  # with row layout, gather and combine
+    requests: int = 0  # with none, the groups of a grouped GEMM are equal
+    routed: bool = False  # with dispatch and combine
     triton: bool = False
 
     def sizes(self) -> np.ndarray:
+        """Returns the rows of each group."""
         first = self.problems[0]
         if self.requests:
             experts = routing(self.requests)
@@ -44,19 +54,25 @@ class Case:
         return np.full(first.groups, first.rows_per_group, np.int32)
 
     def floor_us(self) -> float:
-        """The larger of the time to read the weights that have rows, and the time to multiply."""
-        sizes, weights = self.sizes(), sum(p.n * p.k for p in self.problems)
+        """Returns the roofline bound: the time to read the weights that have rows, or to multiply if that is longer."""
+        sizes = self.sizes()
+        weights = sum(problem.n * problem.k for problem in self.problems)
         n_bytes = np.count_nonzero(sizes) * weights * BITS[self.problems[0].format] / 8
         return 1e6 * float(max(n_bytes / BYTES_PER_SECOND, 2 * int(sizes.sum()) * weights / FLOPS))
 
 
 @functools.cache
 def routing(requests: int) -> np.ndarray:
-    """Even routing: of the first seeds, the one that touches nearest the expected number of this rank's experts."""
-    draws = [np.random.default_rng(seed).random((requests, EXPERTS)) for seed in range(16 if requests <= 256 else 1)]
-    choices = [np.where(e < LOCAL_EXPERTS, e, -1) for e in (d.argsort(1)[:, :CHOICES] for d in draws)]
+    """Returns each request's experts under even routing, with -1 for those on other ranks.
+
+    Of a few random draws, it takes the one whose number of local experts in use is nearest to the expected number.
+    """
+    draws = []
+    for seed in range(16 if requests <= 256 else 1):
+        experts = np.random.default_rng(seed).random((requests, EXPERTS)).argsort(1)[:, :CHOICES]
+        draws.append(np.where(experts < LOCAL_EXPERTS, experts, -1))
     expected = LOCAL_EXPERTS * (1 - (1 - CHOICES / EXPERTS) ** requests)
-    return min(choices, key=lambda e: abs(np.unique(e[e >= 0]).size - expected)).astype(np.int32)
+    return min(draws, key=lambda experts: abs(np.unique(experts[experts >= 0]).size - expected)).astype(np.int32)
 
 
 def _experts(format: str, rows: int, fill: float) -> tuple[Problem, Problem]:
@@ -91,7 +107,7 @@ def _projections(tokens: int) -> list[Case]:
 
 
 def step_cases(tokens: int) -> list[Case]:
-    """A case for each product of a Flash layer, when each of eight ranks has this many tokens."""
+    """Returns a case for each GEMM of a Flash layer, when each of eight ranks has this many tokens."""
     rank = _rank("mxfp4", 8 * tokens)
     return [*_projections(tokens), *(dataclasses.replace(rank, problems=(problem,)) for problem in rank.problems)]
 
@@ -110,7 +126,7 @@ CASES = (
 
 
 def release_tensors(format: str, n: int, k: int, index: jax.Array) -> tuple[jax.Array, ...]:
-    """One random matrix in the release's layout. Its products with unit inputs are about 1 in size."""
+    """Returns a random matrix in the release's layout, scaled so that inputs of about 1 give results of about 1."""
     key = jax.random.key(index, impl="rbg")
 
     def bits(*shape: int) -> jax.Array:
@@ -128,7 +144,7 @@ def release_tensors(format: str, n: int, k: int, index: jax.Array) -> tuple[jax.
 
 @functools.cache
 def weight(format: gemm.Format, groups: int, n: int, k: int) -> gemm.Weight:
-    """Enough layers that none is still in L2 when it is next read, and that the host keeps ahead of the GPU."""
+    """Returns enough layers that none is still in L2 when it is next read, and that the host keeps ahead of the GPU."""
     layers = 4 if groups == LOCAL_EXPERTS else int(np.clip(8e8 // (groups * n * k * BITS[format] / 8), 4, 64))
 
     def make() -> gemm.Weight:
@@ -139,6 +155,7 @@ def weight(format: gemm.Format, groups: int, n: int, k: int) -> gemm.Weight:
 
 
 def inputs(case: Case) -> jax.Array:
+    """Returns random activations for the case's first GEMM."""
     first = case.problems[0]
     rows = case.requests if case.routed else first.rows
     shape = (rows, first.k) if first.ragged else (rows, first.groups, first.k)
@@ -162,8 +179,9 @@ def _run(
 
 @functools.lru_cache(maxsize=16)
 def _operands(case: Case) -> tuple[tuple[Any, ...], jax.Array]:
-    """The arguments of `_run` but for the layer, and layer 1's valid results from the float32 reference."""
-    x, ws = inputs(case), [weight(p.format, p.groups, p.n, p.k) for p in case.problems]
+    """Returns the arrays that `_run` takes, and the float32 reference's valid results for layer 1."""
+    x = inputs(case)
+    ws = [weight(p.format, p.groups, p.n, p.k) for p in case.problems]
     routes: Any = case.sizes()
     if case.routed:
         routes = np.stack([routing(case.requests), np.full((case.requests, CHOICES), 0.25)], 1, dtype=np.float32)
@@ -174,7 +192,7 @@ def _operands(case: Case) -> tuple[tuple[Any, ...], jax.Array]:
 
 
 def prepare(case: Case, backend: Backend, config: gemm.Config | None = None) -> tuple[float, timing.Timer]:
-    """The kernels' error against the float32 reference, and a timer."""
+    """Returns the kernels' error against the float32 reference, and a timer."""
     (x, ws, routes), exact = _operands(case)
     kernels = jax.jit(functools.partial(_run, case, backend, config))
     error = timing.relative_error(kernels(x, ws, routes, 1)[: len(exact)], exact)
@@ -182,20 +200,38 @@ def prepare(case: Case, backend: Backend, config: gemm.Config | None = None) -> 
     return error, timing.prepare(kernels, [(x, ws, routes, layer) for layer in range(calls)])
 
 
+def _prepare_humming(cases: Sequence[Case]) -> dict[Case, list[tuple[float, timing.Timer]]]:
+    """Returns Humming's errors and timers for those of `cases` that it can run, or nothing if it is not installed."""
+    if importlib.util.find_spec("humming") is None:
+        logging.warning("Humming is not installed, so the GEMMs have no peer")
+        return {}
+    cases = [case for case in cases if case.name.startswith("mxfp4/")]
+    if not cases:
+        return {}
+    from bench.humming_peer import Humming
+
+    w13 = weight("mxfp4", LOCAL_EXPERTS, 2 * INNER, HIDDEN)
+    w2 = weight("mxfp4", LOCAL_EXPERTS, HIDDEN, INNER)
+    peer = Humming(w13, w2, swiglu_limit=LIMIT)
+    prepared = {}
+    # One at a time: PyTorch waits for the whole device, which breaks a graph that another thread is capturing.
+    for case in cases:
+        (x, _, _), exact = _operands(case)
+        error_of = functools.partial(timing.relative_error, expected=exact)
+        prepared[case] = peer.prepare(x[: len(exact)], case.sizes(), error_of=error_of)
+    return prepared
+
+
 def rows(selected: Callable[[str], Any] = bool) -> list[timing.Row]:
     """Measures the cases whose names are `selected`, beside Humming if it is installed."""
-    cases, backend, triton = [case for case in CASES if selected(case.name)], resolve(), resolve("triton")
+    cases = [case for case in CASES if selected(case.name)]
+    backend = resolve()
+    triton = resolve("triton")
     with ThreadPoolExecutor(8) as pool:
+        # The weights come first, so that two cases never make the same stack at once.
         list(pool.map(lambda key: weight(*key), {(p.format, p.groups, p.n, p.k) for c in cases for p in c.problems}))
         prepared = list(pool.map(lambda case: prepare(case, triton if case.triton else backend), cases))
-    peers: dict[Case, Any] = {}
-    if importlib.util.find_spec("humming") is None:
-        logging.warning("Humming is not installed, so the matrix products have no peer")
-    else:
-        from bench import humming_peer
-
-        # One at a time: PyTorch waits for the whole device, which breaks a graph that another thread is capturing.
-        peers = {case: humming_peer.prepare(case) for case in cases if case.name.startswith("mxfp4/")}
+    peers = _prepare_humming(cases)
 
     # Each variant's error and timer, by its case and number. Ours is 0, and the peer's follow.
     variants = {
@@ -205,7 +241,8 @@ def rows(selected: Callable[[str], Any] = bool) -> list[timing.Row]:
     }
     for (case, number), (error, _) in variants.items():
         if not error <= MAX_RELATIVE_ERROR:
-            raise ArithmeticError(f"{case.name}{' in Humming' * (number > 0)} is wrong: its error is {error:.2e}")
+            subject = f"{case.name} in Humming" if number else case.name
+            raise ArithmeticError(f"{subject} is wrong: its error is {error:.2e}")
 
     # The host would bound the wall time of the shortest calls. The others run for long enough to meet the power limit.
     short = {key: timer for key, (_, timer) in variants.items() if key[0].floor_us() <= 20}
@@ -222,6 +259,7 @@ def rows(selected: Callable[[str], Any] = bool) -> list[timing.Row]:
         if case.requests:
             row["experts_touched"] = int(np.count_nonzero(case.sizes()))
         if case in peers:
-            row |= {"peer": "Humming", "peer_us": min(t for (c, number), t in us.items() if c == case and number)}
+            row["peer"] = "Humming"
+            row["peer_us"] = min(us[case, 1 + layout] for layout in range(len(peers[case])))
         results.append(row)
     return results

@@ -1,76 +1,88 @@
-"""Humming on the MXFP4 benchmark's own inputs, with bf16 activations and its default tuning.
+"""Humming as a peer for the MXFP4 experts' benchmark, on the same arrays, with bf16 activations and its default tuning.
 
-Needs PyTorch 2.11 and `humming-kernels==0.1.21.post1`. It is given only the valid rows, and the SwiGLU between its two
-products, which our first product includes, is left out of its time.
+Needs PyTorch 2.11 and `humming-kernels==0.1.21.post1`. It is given only the valid rows. The SwiGLU between its two
+GEMMs is left out of its time, although our first GEMM includes it.
 """
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import torch
 from humming.layer import HummingLayer
 from humming.testing.data import generate_moe_tensors
 from humming.tune import get_heuristics_config
 
-from bench import gemm_cases, timing
-from bench.gemm_cases import HIDDEN, INNER, LIMIT, LOCAL_EXPERTS, Case
+from bench import timing
 from pallas_kernels import gemm
 
-LAYERS = 4
+_ROW_LAYOUTS = ("indexed", "grouped_contiguous")
 
 
 def _tensor(array: jax.Array) -> Any:
     return torch.from_dlpack(array.block_until_ready())
 
 
-@functools.cache
-def _layer(index: int, n: int, k: int) -> HummingLayer:
-    w = jax.tree.map(lambda leaf: leaf[index], gemm_cases.weight("mxfp4", LOCAL_EXPERTS, n, k))
-    values, scales, _ = gemm.unpack(w)
+def _humming_layer(stack: gemm.Weight, index: int) -> HummingLayer:
+    _, experts, n, k = stack.shape
+    values, scales, _ = gemm.unpack(jax.tree.map(lambda leaf: leaf[index], stack))
     assert scales is not None
-    layer = HummingLayer(n, k, {"quant_method": "mxfp4"}, num_experts=LOCAL_EXPERTS, torch_dtype=torch.bfloat16).cuda()
+    layer = HummingLayer(n, k, {"quant_method": "mxfp4"}, num_experts=experts, torch_dtype=torch.bfloat16).cuda()
     layer.load_from_tensors({"weight": _tensor(values), "weight_scale": _tensor(scales)})
     layer.transform()
     return layer
 
 
-def _options(layer: HummingLayer, experts: Any, layout: str) -> dict[str, Any]:
-    config = get_heuristics_config(layer.humming_config, len(experts), gemm_type=layout)
-    _, *tensors = generate_moe_tensors(experts[:, None], LOCAL_EXPERTS, layout, config["block_shape"][0])
-    names = ("expert_layout", "sorted_ids", "expert_ids", "num_tokens_padded")
-    return dict(zip(names, tensors, strict=True), compute_config={"gemm_type": layout}, tuning_config=config)
+class Humming:
+    """Runs both GEMMs of the routed experts in Humming. `w13` and `w2` are MXFP4 stacks of at least two layers."""
 
+    def __init__(self, w13: gemm.Weight, w2: gemm.Weight, *, swiglu_limit: float) -> None:
+        self._experts = w13.shape[1]
+        self._swiglu_limit = swiglu_limit
+        self._layers = [(_humming_layer(w13, index), _humming_layer(w2, index)) for index in range(w13.shape[0])]
 
-def _prepare(case: Case, layout: str) -> tuple[float, timing.Timer]:
-    sizes = jnp.asarray(case.sizes())
-    experts = torch.arange(LOCAL_EXPERTS).repeat_interleave(torch.from_numpy(case.sizes())).cuda()
-    x, shapes = gemm_cases.inputs(case)[: len(experts)], ((2 * INNER, HIDDEN), (HIDDEN, INNER))
-    layers = [[_layer(index, *shape) for shape in shapes] for index in range(LAYERS)]
-    first, second = (_options(layer, experts, layout) for layer in layers[0])
+    def prepare(
+        self, x: jax.Array, sizes: np.ndarray, *, error_of: Callable[[jax.Array], float]
+    ) -> list[tuple[float, timing.Timer]]:
+        """Returns an error and a timer for each of Humming's two row layouts.
 
-    rows = _tensor(x)
-    gate, up = layers[1][0](rows, **first).float().chunk(2, -1)
-    hidden = (torch.nn.functional.silu(gate.clamp(max=LIMIT)) * up.clamp(-LIMIT, LIMIT)).bfloat16()
-    got = layers[1][1](hidden, **second)
-    torch.cuda.synchronize()
-    w13, w2 = (gemm_cases.weight("mxfp4", LOCAL_EXPERTS, *shape) for shape in shapes)
-    exact = gemm.grouped_matmul(x.astype(jnp.float32), w13, 1, sizes, swiglu_limit=LIMIT, backend="xla")
-    error = timing.relative_error(jax.dlpack.from_dlpack(got), gemm.grouped_matmul(exact, w2, 1, sizes, backend="xla"))
+        Args:
+            x: The valid rows, sorted by expert.
+            sizes: The rows of each expert.
+            error_of: Measures the error of a result for layer 1.
+        """
+        return [self._prepare(x, sizes, layout=layout, error_of=error_of) for layout in _ROW_LAYOUTS]
 
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        outputs = [(w13(rows, **first), w2(hidden, **second)) for w13, w2 in layers]
+    def _options(self, layer: HummingLayer, expert_of_row: Any, layout: str) -> dict[str, Any]:
+        config = get_heuristics_config(layer.humming_config, len(expert_of_row), gemm_type=layout)
+        _, *tensors = generate_moe_tensors(expert_of_row[:, None], self._experts, layout, config["block_shape"][0])
+        names = ("expert_layout", "sorted_ids", "expert_ids", "num_tokens_padded")
+        return dict(zip(names, tensors, strict=True), compute_config={"gemm_type": layout}, tuning_config=config)
 
-    def run(repeats: int, _keep_alive: Any = (rows, hidden, first, second, outputs)) -> None:
-        for _ in range(repeats):
-            graph.replay()
+    def _prepare(
+        self, x: jax.Array, sizes: np.ndarray, *, layout: str, error_of: Callable[[jax.Array], float]
+    ) -> tuple[float, timing.Timer]:
+        layers = self._layers
+        limit = self._swiglu_limit
+        expert_of_row = torch.arange(self._experts).repeat_interleave(torch.from_numpy(sizes)).cuda()
+        w13_options = self._options(layers[0][0], expert_of_row, layout)
+        w2_options = self._options(layers[0][1], expert_of_row, layout)
+
+        rows = _tensor(x)
+        gate, up = layers[1][0](rows, **w13_options).float().chunk(2, -1)
+        hidden = (torch.nn.functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)).bfloat16()
+        got = layers[1][1](hidden, **w2_options)
         torch.cuda.synchronize()
+        error = error_of(jax.dlpack.from_dlpack(got))
 
-    return error, timing.Timer(run, len(outputs))
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            outputs = [(w13(rows, **w13_options), w2(hidden, **w2_options)) for w13, w2 in layers]
 
+        def run(repeats: int, _keep_alive: Any = (layers, rows, hidden, w13_options, w2_options, outputs)) -> None:
+            for _ in range(repeats):
+                graph.replay()
+            torch.cuda.synchronize()
 
-def prepare(case: Case) -> list[tuple[float, timing.Timer]]:
-    """For each of Humming's two row layouts, its error against the float32 reference and a timer."""
-    return [_prepare(case, layout) for layout in ("indexed", "grouped_contiguous")]
+        return error, timing.Timer(run, len(outputs))

@@ -1,4 +1,4 @@
-"""Times the attention and matrix kernels beside their peers, and updates `bench/results/kernels.json`.
+"""Times the attention and GEMM kernels beside their peers, and updates `bench/results/kernels.json`.
 
 python -m bench.kernels --cases 'attention/|mxfp4/C=80'
 """
