@@ -1,4 +1,4 @@
-"""Which implementation of an op runs, and on what GPU."""
+"""The backend: which implementation of each op runs, and on what GPU."""
 
 import dataclasses
 import functools
@@ -19,7 +19,7 @@ _SMALLEST_SHARED_MEMORY = 99 * 1024
 
 @dataclasses.dataclass(frozen=True)
 class Gpu:
-    """What a kernel's plan depends on."""
+    """The facts about a GPU that the kernels' planners use. `compute_capability` is 90 for sm90."""
 
     name: str
     compute_capability: int
@@ -27,6 +27,7 @@ class Gpu:
 
     @property
     def shared_memory(self) -> int:
+        """The bytes of shared memory that one block may use."""
         return _SHARED_MEMORY.get(self.compute_capability, _SMALLEST_SHARED_MEMORY)
 
 
@@ -36,15 +37,22 @@ RTX_PRO_6000 = Gpu("NVIDIA RTX PRO 6000 Blackwell Server Edition", 120, 188)
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    """A resolved choice of kernels. `Backend("pallas", H100)` also lowers on a machine without a GPU."""
+    """A resolved choice of kernels. `Backend("pallas", H100)` also lowers on a machine without a GPU.
+
+    Attributes:
+        name: The preferred implementation.
+        gpu: The GPU that the kernels are planned and compiled for, or None for the XLA backend.
+        strict: Whether a shape that the kernels cannot run raises. Otherwise it runs on Triton or XLA, with a warning.
+        tuning_table: A file from `bench.tune`, whose configs take precedence over the shipped ones.
+    """
 
     name: Implementation = "xla"
     gpu: Gpu | None = None
-    strict: bool = True  # a shape that the kernels cannot run raises, rather than running on XLA
-    tuning_table: str | None = None  # a file from `bench.tune`, whose configs come before the shipped ones
+    strict: bool = True
+    tuning_table: str | None = None
 
-    def pick(self, op: str, **obstacles: str | None) -> Implementation:
-        """The implementation of `op` to run.
+    def pick(self, op: str, **unsupported: str | None) -> Implementation:
+        """Returns the implementation of `op` to run.
 
         Each keyword names a kernel that the op has, with the reason why it cannot run these shapes, or None if it can.
         The Pallas backend uses the Triton kernel of an op that has no other.
@@ -54,27 +62,39 @@ class Backend:
         order: tuple[Implementation, ...] = ("pallas", "triton") if self.name == "pallas" else ("triton",)
         reasons: list[str] = []
         for name in order:
-            if name not in obstacles:
+            if name not in unsupported:
                 continue
-            if obstacles[name] is None:
+            if unsupported[name] is None:
                 if reasons:
                     _warn_once(f"{op} runs on Triton ({'; '.join(reasons)})")
                 return name
             if self.strict:
-                raise ValueError(f"{op} cannot run on the {self.name} backend: {obstacles[name]}")
-            reasons.append(f"{name}: {obstacles[name]}")
+                raise ValueError(f"{op} cannot run on the {self.name} backend: {unsupported[name]}")
+            reasons.append(f"{name}: {unsupported[name]}")
         _warn_once(f"{op} runs on XLA ({'; '.join(reasons)})")
         return "xla"
+
+    def require_gpu(self) -> Gpu:
+        """Returns the GPU, for an op that has picked a kernel."""
+        if self.gpu is None:
+            raise ValueError(f"the {self.name} backend names no GPU")
+        return self.gpu
 
 
 @functools.cache
 def _warn_once(message: str) -> None:
-    """Every layer and size of step would repeat it."""
+    """Logs `message` the first time only, since every layer and size of step would repeat it."""
     logger.warning("%s", message)
 
 
 def resolve(backend: "str | Backend" = "auto", device: jax.Device | None = None) -> Backend:
-    """Turns `auto`, `pallas`, `triton` or `xla` into a `Backend` for `device`, by default the first."""
+    """Turns a backend's name into a `Backend`.
+
+    Args:
+        backend: "pallas", "triton" or "xla"; or "auto" for the first of those that the device can run. A `Backend` is
+            returned as it is.
+        device: The device to run on, by default this process's first.
+    """
     if isinstance(backend, Backend):
         return backend
     if backend not in ("auto", "pallas", "triton", "xla"):

@@ -1,4 +1,8 @@
-"""Pools of cache rows: attention's latent vectors, and the indexer's keys."""
+"""The KV cache's storage: pools of attention's latent vectors, and pools of the indexer's keys.
+
+A pool is a flat array of rows for each layer. Ops address it by row index, with -1 for no row, and know nothing of
+pages or requests. A pool is immutable: `write` returns a new one, which XLA updates in place if the old one is donated.
+"""
 
 import dataclasses
 from typing import ClassVar, Self
@@ -12,6 +16,8 @@ from jaxtyping import Array, Float, Int32, UInt8
 from pallas_kernels import quantizers
 from pallas_kernels.backend import Gpu
 
+__all__ = ["IndexPool", "LatentPool", "Layer", "Pool"]
+
 type Layer = int | Int32[Array, ""]
 
 
@@ -23,9 +29,14 @@ def _nonnegative(rows: Array, size: int) -> Array:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Pool:
-    """Rows stored as floats. `quantized` rows are rounded as the packed pools round them, but pass gradients."""
+    """Rows of the KV cache, in one of three forms.
 
-    WIDEST: ClassVar[int] = 1024  # that the fused kernels take
+    A packed pool holds quantised bytes and their scales, and is what the GPU kernels read and write. A pool that is
+    `quantized` but not packed holds floats that are rounded in the same way, and passes gradients straight through.
+    Any other pool holds plain floats.
+    """
+
+    MAX_WIDTH: ClassVar[int] = 1024  # the widest row that the fused kernels take
 
     data: Array  # [layers, rows, width]
     scales: UInt8[Array, "layers rows blocks"] | None = None  # set when `data` is packed into bytes
@@ -36,50 +47,52 @@ class Pool:
         return self.scales is not None
 
     def encode(self, x: Float[Array, "*n width"]) -> tuple[UInt8[Array, "*n bytes"], UInt8[Array, "*n blocks"]]:
+        """Quantises vectors into packed rows and their scales."""
         raise NotImplementedError
 
     def decode(self, data: UInt8[Array, "*n bytes"], scales: UInt8[Array, "*n blocks"]) -> Float[Array, "*n width"]:
+        """Expands packed rows to float32."""
         raise NotImplementedError
 
     def round(self, x: Float[Array, "*n width"]) -> Float[Array, "*n width"]:
-        """What `x` reads back as."""
+        """Returns the values that `x` would read back as, with the gradient of `x`."""
         if not self.quantized:
             return x
         return quantizers.straight_through(x, self.decode(*self.encode(lax.stop_gradient(x))))
 
-    def obstacle(self, dtype: DTypeLike, width: int, gpu: Gpu | None) -> str | None:
-        """Why the fused kernels cannot fill or read this pool with vectors of `width` from activations of `dtype`."""
+    def unsupported_reason(self, dtype: DTypeLike, width: int, gpu: Gpu | None) -> str | None:
+        """Says why the fused kernels cannot use this pool with activations of `dtype` and `width`, if they cannot."""
         if not self.packed or dtype != jnp.bfloat16:
             return f"it needs bfloat16 and the quantised cache, not {dtype} and a pool of {self.data.dtype}"
-        if not 64 <= width <= self.WIDEST or width & (width - 1):
-            return f"the width must be a power of two from 64 to {self.WIDEST}, not {width}"
+        if not 64 <= width <= self.MAX_WIDTH or width & (width - 1):
+            return f"the width must be a power of two from 64 to {self.MAX_WIDTH}, not {width}"
         if gpu is not None and gpu.compute_capability < 89:
             return f"it needs the FP8 casts of sm89, and this is sm{gpu.compute_capability}"
         return None
 
     def allocate(self, layers: int, rows: int, width: int, dtype: DTypeLike, *, packed: bool) -> Self:
-        """A zeroed pool of this one's kind."""
+        """Returns a zeroed pool of the same kind as this one."""
         if not packed:
             return dataclasses.replace(self, data=jnp.zeros((layers, rows, width), dtype), scales=None)
-        # Of one row, so that pools of every size share the trace.
+        # Only one row is traced, so that pools of every size share the trace.
         shapes = jax.jit(type(self).encode).eval_shape(self, jax.ShapeDtypeStruct((width,), dtype))
         data, scales = (jnp.zeros((layers, rows, *s.shape), s.dtype) for s in shapes)
         return dataclasses.replace(self, data=data, scales=scales)
 
     def write(self, layer: Layer, rows: Int32[Array, "n"], x: Float[Array, "n width"]) -> Self:
-        """Stores `x` at `rows`, skipping those that are -1."""
-        at = (layer, _nonnegative(rows, self.data.shape[1]))
+        """Returns the pool with `x` stored at `rows` of `layer`. A row of -1 stores nothing."""
+        index = (layer, _nonnegative(rows, self.data.shape[1]))
         if self.scales is None:
-            return dataclasses.replace(self, data=self.data.at[at].set(self.round(x), mode="drop"))
+            return dataclasses.replace(self, data=self.data.at[index].set(self.round(x), mode="drop"))
         data, scales = self.encode(x)
         return dataclasses.replace(
-            self, data=self.data.at[at].set(data, mode="drop"), scales=self.scales.at[at].set(scales, mode="drop")
+            self, data=self.data.at[index].set(data, mode="drop"), scales=self.scales.at[index].set(scales, mode="drop")
         )
 
     def read(self, layer: Layer, rows: Int32[Array, "*n"], dtype: DTypeLike) -> Float[Array, "*n width"]:
-        """The vectors at `rows`, and zeros for -1 whatever the pool holds."""
-        at = (layer, jnp.maximum(rows, 0))
-        x = self.data[at] if self.scales is None else self.decode(self.data[at], self.scales[at])
+        """Returns the vectors at `rows` of `layer`. A row of -1 gives zeros, whatever the pool holds."""
+        index = (layer, jnp.maximum(rows, 0))
+        x = self.data[index] if self.scales is None else self.decode(self.data[index], self.scales[index])
         return jnp.where(rows[..., None] >= 0, x.astype(dtype), 0)
 
 
@@ -98,6 +111,17 @@ class LatentPool(Pool):
     def zeros(
         cls, layers: int, rows: int, width: int, dtype: DTypeLike, *, rotary: int = 64, quantized: bool, packed: bool
     ) -> Self:
+        """Returns an empty pool.
+
+        Args:
+            layers: The layers that share the pool.
+            rows: The vectors that each layer can hold.
+            width: The channels of a vector, including the rotary ones.
+            dtype: The type of the rows, unless they are packed.
+            rotary: How many of the last channels carry the rotary embedding.
+            quantized: Whether vectors are rounded when they are written.
+            packed: Whether they are stored as bytes, which the GPU kernels need.
+        """
         return cls(jnp.zeros(0), None, quantized, rotary).allocate(layers, rows, width, dtype, packed=packed)
 
     def encode(self, x: Array) -> tuple[Array, Array]:
@@ -117,10 +141,11 @@ class LatentPool(Pool):
 class IndexPool(Pool):
     """The indexer's keys. Byte i of a packed row holds the E2M1 codes of channels i (low) and i + width / 2 (high)."""
 
-    WIDEST: ClassVar[int] = 256
+    MAX_WIDTH: ClassVar[int] = 256
 
     @classmethod
     def zeros(cls, layers: int, rows: int, width: int, dtype: DTypeLike, *, quantized: bool, packed: bool) -> Self:
+        """Returns an empty pool. The arguments are those of `LatentPool.zeros`."""
         return cls(jnp.zeros(0), None, quantized).allocate(layers, rows, width, dtype, packed=packed)
 
     def encode(self, x: Array) -> tuple[Array, Array]:

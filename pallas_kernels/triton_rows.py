@@ -1,7 +1,7 @@
-"""Triton twins of `rotary`, `quantizers` and `pools`, for the fused kernels. Tiles are float32 [rows, width].
+"""Triton versions of `rotary`, `quantizers` and `pools`, for the fused kernels. Tiles are float32 [rows, width].
 
-In decoding these kernels are bound by latency, and no load moves above a reduction's barrier. So they issue every
-load first, and the functions here take values rather than addresses.
+In decoding the fused kernels are bound by memory latency, and the compiler moves no load above a reduction's barrier.
+So those kernels issue every load first, and the functions here take values rather than addresses.
 """
 
 import triton
@@ -10,37 +10,39 @@ import triton.language as tl
 
 @triton.jit
 def to_bf16(x: tl.tensor) -> tl.tensor:
-    """Rounds where the reference stores an activation."""
+    """Rounds `x` to bf16's precision. Kernels call this wherever the reference stores an activation."""
     return x.to(tl.bfloat16).to(tl.float32)
 
 
 @triton.jit
 def norm(x: tl.tensor, gain: tl.tensor, WIDTH: tl.constexpr, EPS: tl.constexpr) -> tl.tensor:
-    """Columns past WIDTH must be zero."""
+    """Applies RMSNorm to each row. Columns past WIDTH must be zero."""
     return to_bf16(x * tl.rsqrt(tl.sum(x * x, 1) / WIDTH + EPS)[:, None] * gain)
 
 
 @triton.jit
 def load_rotation(rotation: tl.tensor, WIDTH: tl.constexpr, ROTARY: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Cosine and sine for every pair of a row; the plain channels turn by nothing."""
+    """Loads a cosine and a sine for every pair of channels in a row. The plain channels get an angle of zero."""
     pair = tl.arange(0, WIDTH // 2)[None, :] - (WIDTH - ROTARY) // 2
     return tl.load(rotation + pair, pair >= 0, 1.0), tl.load(rotation + ROTARY // 2 + pair, pair >= 0, 0.0)
 
 
 @triton.jit
 def rotate(x: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tl.tensor:
-    a, b = tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
-    return to_bf16(tl.join(a * cos - b * sin, a * sin + b * cos).reshape(x.shape[0], x.shape[1]))
+    """Applies interleaved RoPE, with angles from `load_rotation`."""
+    even, odd = tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
+    return to_bf16(tl.join(even * cos - odd * sin, even * sin + odd * cos).reshape(x.shape[0], x.shape[1]))
 
 
 @triton.jit
 def hadamard_signs(WIDTH: tl.constexpr) -> tl.tensor:
-    return 1.0 - 2.0 * ((0x6996 >> (tl.arange(0, WIDTH)[:, None] & tl.arange(0, WIDTH)[None, :])) & 1)  # parities to 15
+    """Returns the Hadamard matrix of up to 16 rows. Bit i of 0x6996 is the parity of i."""
+    return 1.0 - 2.0 * ((0x6996 >> (tl.arange(0, WIDTH)[:, None] & tl.arange(0, WIDTH)[None, :])) & 1)
 
 
 @triton.jit
 def hadamard(x: tl.tensor) -> tl.tensor:
-    """Of one row up to 256 wide, as the Kronecker product of two small transforms."""
+    """Transforms one row of up to 256 channels, as the Kronecker product of two small transforms."""
     WIDTH: tl.constexpr = x.shape[1]
     inner = tl.sum(x.reshape(WIDTH // 16, 1, 16) * hadamard_signs(16)[None, :, :], 2)
     outer = tl.sum(hadamard_signs(WIDTH // 16)[:, :, None] * inner[None, :, :], 1)
@@ -49,19 +51,21 @@ def hadamard(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def power_of_two(exponents: tl.tensor) -> tl.tensor:
+    """Decodes E8M0 scales."""
     return (exponents << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def split_scale(blocks: tl.tensor, LARGEST: tl.constexpr, FLOOR: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Each row of `blocks` over its power-of-two scale, and that scale's biased exponent."""
-    ratio = tl.maximum(tl.max(tl.abs(blocks), 1), FLOOR) * (1.0 / LARGEST)
+def split_scale(blocks: tl.tensor, LARGEST: tl.constexpr, MIN_AMAX: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns each row of `blocks` divided by its power-of-two scale, and that scale in E8M0."""
+    ratio = tl.maximum(tl.max(tl.abs(blocks), 1), MIN_AMAX) * (1.0 / LARGEST)
     exponents = tl.maximum((ratio.to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23, 1)
     return blocks * power_of_two(254 - exponents)[:, None], exponents
 
 
 @triton.jit
 def encode_fp4(scaled: tl.tensor) -> tl.tensor:
+    """Returns E2M1 codes, by counting the rounding thresholds that each value passes. Ties go to the even code."""
     size = tl.abs(scaled)
     codes = (size > 0.25).to(tl.int32) + (size >= 0.75) + (size > 1.25) + (size >= 1.75) + (size > 2.5)
     return codes + (size >= 3.5) + (size > 5.0) + tl.where(scaled < 0, 8, 0)
@@ -69,7 +73,7 @@ def encode_fp4(scaled: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def round_fp4(scaled: tl.tensor) -> tl.tensor:
-    """What `encode_fp4` reads back as. Adding a number whose last bit is FP4's step at that size rounds to the step."""
+    """Rounds to the nearest E2M1 value, by adding a number so large that its last bit is E2M1's step there."""
     binade = tl.maximum(scaled.to(tl.int32, bitcast=True) & 0x7F800000, 127 << 23)
     large = (binade + (22 << 23 | 1 << 22)).to(tl.float32, bitcast=True)
     return (scaled + large) - large
@@ -77,7 +81,7 @@ def round_fp4(scaled: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def store_latent(x: tl.tensor, data: tl.tensor, scales: tl.tensor, row: tl.tensor, ROTARY: tl.constexpr) -> None:
-    """Packs one vector into a `LatentPool`. `row` is an int64 counted from the first layer's first."""
+    """Packs one vector into a `LatentPool`. `row` is an int64 that counts on through the layers."""
     WIDTH: tl.constexpr = x.shape[1]
     PLAIN: tl.constexpr = WIDTH - ROTARY
     blocks = x.reshape(WIDTH // 64, 64)

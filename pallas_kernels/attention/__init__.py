@@ -1,8 +1,12 @@
-"""Attention over rows gathered from the window pool and the compressed pool, with a sink."""
+"""Sparse attention over the sliding window and the compressed KV cache, with an attention sink.
+
+This is multi-query attention in which every key is also its value. Each token lists the KV cache rows that it attends
+to, and the kernels gather them by index. `reference` defines the result; `hopper` and `triton` are the GPU kernels;
+`planner` decides whether to split tokens across blocks, `schedule` says how, and `merge` joins the partial results.
+"""
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int32
 
@@ -10,8 +14,8 @@ from pallas_kernels import tuning
 from pallas_kernels.attention import planner, reference
 from pallas_kernels.attention.keys import Keys
 from pallas_kernels.attention.planner import AttentionConfig, Kernel, Occupancy, Shape
-from pallas_kernels.attention.schedule import Schedule, deal
-from pallas_kernels.backend import Backend, Gpu, resolve
+from pallas_kernels.attention.schedule import Schedule, partition
+from pallas_kernels.backend import Backend, resolve
 from pallas_kernels.rotary import Rotation
 
 __all__ = ["AttentionConfig", "Keys", "Schedule", "Shape", "describe", "make_schedule", "sparse_attention"]
@@ -29,55 +33,78 @@ def sparse_attention(
     config: AttentionConfig | None = None,
     schedule: Schedule | None = None,
 ) -> Float[Array, "tokens heads width"]:
-    """One softmax over both sets of keys and `sinks[window.layer]`. Each key is also its value.
-
-    A token with no key gives zeros, whatever its query holds. Only the XLA backend is differentiable.
+    """Attends to both sets of keys and the sink in one softmax. Only the XLA backend is differentiable.
 
     Args:
-        rotation: If given, each head of `q` is first normalised, with `eps`, and rotated; the result is rotated back.
+        q: The queries.
+        window: Each token's keys in the sliding window.
+        compressed: Each token's keys in the compressed KV cache, or None for a layer that has only a window.
+        sinks: A logit for each head that joins the softmax and has no value. Row `window.layer` is used.
+        rotation: If given, each head of `q` is first RMS-normalised and rotated, and the result is rotated back.
+        eps: The epsilon of that normalisation.
+        backend: The kernels to use.
         config: Overrides the tuning table and the planner.
-        schedule: From `make_schedule`, to save working it out again in every layer.
+        schedule: The result of `make_schedule`, which saves computing it again in every layer.
+
+    Returns:
+        The weighted sum of each token's keys. A token with no key gives zeros, whatever its query holds.
     """
     if compressed is not None and not compressed.indices.shape[-1]:
         compressed = None
     key_sets = (window,) if compressed is None else (window, compressed)
-    _check(q, key_sets, sinks, rotation)
+    _check_arguments(q, key_sets, sinks=sinks, rotation=rotation)
+    tokens, heads, width = q.shape
     backend = resolve(backend)
-    obstacle, rotary = _gpu_obstacle(q, key_sets, rotation), window.pool.rotary
+    common_reason = _gpu_unsupported_reason(q, key_sets, rotation)
     kernel = backend.pick(
         "sparse_attention",
-        pallas=obstacle or _pallas_obstacle(q.shape[2], rotary),
-        triton=obstacle or _triton_obstacle(q.shape[2], rotary, window.pool.packed),
+        pallas=common_reason or _pallas_unsupported_reason(width, window.pool.rotary),
+        triton=common_reason or _triton_unsupported_reason(width, window.pool.rotary, packed=window.pool.packed),
     )
     if kernel == "xla":
-        return reference.attend(q, key_sets, sinks, rotation, eps=eps)
+        return reference.attend(q, key_sets, sinks, rotation=rotation, eps=eps)
 
-    from pallas_kernels.attention import triton
+    from pallas_kernels.attention import merge, triton
 
-    tokens, heads, width = q.shape
-    shape = Shape(tokens, heads, width, window.indices.shape[1], compressed.indices.shape[1] if compressed else 0)
-    config, gpu, workers = _plan(kernel, shape, backend, config)
+    gpu = backend.require_gpu()
+    max_compressed = 0 if compressed is None else compressed.indices.shape[1]
+    shape = Shape(tokens, heads, width, window=window.indices.shape[1], compressed=max_compressed)
+    config = _choose_config(kernel, shape, backend, override=config)
+    workers = planner.occupancy(kernel, config, shape, gpu).workers
     if config.splits == 1:
         schedule = None
     elif schedule is None:
-        schedule = _deal(compressed.counts if compressed else jnp.zeros(tokens, jnp.int32), shape, config, workers)
-    elif schedule.made_for != (made_for := (tokens, shape.window, config.key_block, workers)):
-        raise ValueError(f"the schedule's (tokens, window, key block, workers) are {schedule.made_for}, not {made_for}")
+        counts = jnp.zeros(tokens, jnp.int32) if compressed is None else compressed.counts
+        schedule = _partition(counts, shape, config, workers=workers)
+    else:
+        needed = (tokens, shape.window, config.key_block, workers)
+        if schedule.made_for != needed:
+            raise ValueError(
+                f"the schedule's (tokens, window, key block, workers) are {schedule.made_for}, not {needed}"
+            )
+
     sinks = sinks.astype(jnp.float32)
     if kernel == "triton":
-        out, *parts = triton.attend(q, window, compressed, sinks, rotation, schedule, config=config, gpu=gpu, eps=eps)
+        out, *partials = triton.attend(
+            q, window, compressed, sinks, rotation, schedule, config=config, gpu=gpu, eps=eps
+        )
     else:
         from pallas_kernels.attention import hopper
 
-        if window.pool.packed and planner.rows_are_shared(shape, sum(keys.pool.data.shape[1] for keys in key_sets)):
-            sinks = sinks[window.layer][None]
-            window, compressed = window.expanded(), compressed and compressed.expanded()
-        padding = (0, -heads % hopper.HEADS)
-        q, sinks = jnp.pad(q, ((0, 0), padding, (0, 0))), jnp.pad(sinks, ((0, 0), padding))
-        workers = workers if schedule else min(workers, tokens)
-        out, *parts = hopper.attend(q, window, compressed, sinks, rotation, schedule, workers=workers, eps=eps)
+        pool_rows = sum(keys.pool.data.shape[1] for keys in key_sets)
+        if window.pool.packed and planner.rows_are_shared(shape, pool_rows):
+            sinks = sinks[window.layer][None]  # an expanded pool has only the one layer
+            window = window.expanded()
+            compressed = None if compressed is None else compressed.expanded()
+        head_padding = (0, -heads % config.head_block)
+        q = jnp.pad(q, ((0, 0), head_padding, (0, 0)))
+        sinks = jnp.pad(sinks, ((0, 0), head_padding))
+        if schedule is None:
+            workers = min(workers, tokens)
+        out, *partials = hopper.attend(q, window, compressed, sinks, rotation, schedule, workers=workers, eps=eps)
     if schedule is not None:
-        out = triton.merge(out, *parts, schedule.merges, gpu=gpu)
+        partial_out, partial_lse = partials
+        out = merge.merge_partials(out, partial_out, partial_lse, merges=schedule.merges, gpu=gpu)
     return out[:, :heads]
 
 
@@ -92,49 +119,90 @@ def make_schedule(
     backend: str | Backend = "auto",
     config: AttentionConfig | None = None,
 ) -> Schedule | None:
-    """The division of work for every `sparse_attention` call with these `compressed.counts`, or None if it needs none.
+    """Divides the work of every `sparse_attention` call that has these counts of compressed keys.
 
-    `window` and `compressed` are the widths of the two lists of indices.
+    Args:
+        counts: The calls' `compressed.counts`.
+        heads: The query's heads.
+        width: The channels of a head.
+        window: The width of the calls' `window.indices`.
+        compressed: The width of their `compressed.indices`.
+        rotary: The pools' rotary channels.
+        backend: The calls' backend.
+        config: The calls' config, if they override the planner.
+
+    Returns:
+        The schedule, or None if the calls keep every token whole and so need none.
     """
     backend = resolve(backend)
     if backend.name == "xla":
         return None
-    shape = Shape(len(counts), heads, width, window, compressed)
-    config, _, workers = _plan(_kernel(backend, width, rotary), shape, backend, config)
-    return _deal(counts, shape, config, workers) if config.splits > 1 else None
+    kernel = _kernel_for(backend, width, rotary)
+    shape = Shape(len(counts), heads, width, window=window, compressed=compressed)
+    config = _choose_config(kernel, shape, backend, override=config)
+    if config.splits == 1:
+        return None
+    workers = planner.occupancy(kernel, config, shape, backend.require_gpu()).workers
+    return _partition(counts, shape, config, workers=workers)
 
 
 def describe(shape: Shape, backend: Backend, rotary: int = 64) -> tuple[AttentionConfig, Occupancy, float]:
-    """The config that a call would get, how it fills the GPU, and its modelled time over that of the default."""
-    kernel = _kernel(backend, shape.width, rotary)
-    config, gpu, _ = _plan(kernel, shape, backend, None)
-    default, _, _ = _plan(kernel, shape, dataclasses.replace(backend, tuning_table=None), None)
-    cost, default_cost = (planner.cost(kernel, c, shape, gpu) for c in (config, default))
-    return config, planner.occupancy(kernel, config, shape, gpu), max(cost / default_cost, 1.0)
+    """Says how a call would run, without running it.
+
+    Args:
+        shape: The call's sizes.
+        backend: A backend that names a GPU.
+        rotary: The pools' rotary channels.
+
+    Returns:
+        The call's config; how it fills the GPU; and its modelled time divided by that of the config which the call
+        would get without the backend's own tuning table. That ratio is never below 1, and is 1 without such a table.
+    """
+    kernel = _kernel_for(backend, shape.width, rotary)
+    gpu = backend.require_gpu()
+    config = _choose_config(kernel, shape, backend)
+    default = _choose_config(kernel, shape, dataclasses.replace(backend, tuning_table=None))
+    slowdown = planner.cost(kernel, config, shape, gpu) / planner.cost(kernel, default, shape, gpu)
+    return config, planner.occupancy(kernel, config, shape, gpu), max(slowdown, 1.0)
 
 
-def _kernel(backend: Backend, width: int, rotary: int) -> Kernel:
-    return "pallas" if backend.name == "pallas" and not _pallas_obstacle(width, rotary) else "triton"
+def _kernel_for(backend: Backend, width: int, rotary: int) -> Kernel:
+    return "pallas" if backend.name == "pallas" and not _pallas_unsupported_reason(width, rotary) else "triton"
 
 
-def _deal(counts: Array, shape: Shape, config: AttentionConfig, workers: int) -> Schedule:
-    sizes = {"window": shape.window, "key_block": config.key_block, "workers": workers, "splits": config.splits}
-    return deal(counts, **sizes, whole=shape.in_full_waves(workers))
+def _partition(counts: Array, shape: Shape, config: AttentionConfig, *, workers: int) -> Schedule:
+    return partition(
+        counts,
+        window=shape.window,
+        key_block=config.key_block,
+        workers=workers,
+        splits=config.splits,
+        whole=shape.in_full_waves(workers),
+    )
 
 
-def _plan(
-    kernel: Kernel, shape: Shape, backend: Backend, config: AttentionConfig | None
-) -> tuple[AttentionConfig, Gpu, int]:
-    if backend.gpu is None:
-        raise ValueError(f"the {backend.name} backend names no GPU")
-    config = config or tuning.look_up(backend, "attention", kernel, shape, AttentionConfig)
-    config = config or planner.choose(kernel, shape, backend.gpu)
-    if kernel == "pallas" and config != dataclasses.replace(AttentionConfig(), splits=config.splits):
-        raise ValueError(f"the Pallas kernel has the blocks, warps and stages of {AttentionConfig()}, not {config}")
-    return config, backend.gpu, planner.occupancy(kernel, config, shape, backend.gpu).workers
+def _choose_config(
+    kernel: Kernel, shape: Shape, backend: Backend, *, override: AttentionConfig | None = None
+) -> AttentionConfig:
+    """Returns the caller's config, or else a tuning table's, or else the planner's."""
+    gpu = backend.require_gpu()
+    if override is not None:
+        reason = planner.unsupported_reason(kernel, override)
+        if reason is not None:
+            raise ValueError(f"{reason}, not {override}")
+        return override
+    tuned = tuning.look_up(
+        backend,
+        op="attention",
+        kernel=kernel,
+        shape=shape,
+        config_type=AttentionConfig,
+        rejection_reason=lambda config: planner.rejection_reason(kernel, config, shape, gpu),
+    )
+    return tuned or planner.choose(kernel, shape, gpu)
 
 
-def _check(q: Array, key_sets: tuple[Keys, ...], sinks: Array, rotation: Rotation | None) -> None:
+def _check_arguments(q: Array, key_sets: tuple[Keys, ...], *, sinks: Array, rotation: Rotation | None) -> None:
     if q.ndim != 3 or sinks.ndim != 2 or sinks.shape[1] != q.shape[1]:
         raise ValueError(f"q must be [tokens, heads, width] and sinks [layers, heads], not {q.shape} and {sinks.shape}")
     tokens, _, width = q.shape
@@ -144,15 +212,16 @@ def _check(q: Array, key_sets: tuple[Keys, ...], sinks: Array, rotation: Rotatio
             raise ValueError(f"{tokens} tokens cannot have indices {indices.shape} and counts {counts.shape}")
         if indices.dtype != jnp.int32 or counts.dtype != jnp.int32:
             raise ValueError(f"indices and counts must be int32, not {indices.dtype} and {counts.dtype}")
-        if (stored := pool.data.shape[2] - (pool.rotary if pool.packed else 0)) != width:
-            raise ValueError(f"q is {width} wide, and a pool's rows are {stored}")
+        pool_width = pool.data.shape[2] - (pool.rotary if pool.packed else 0)  # a packed rotary channel takes 2 bytes
+        if pool_width != width:
+            raise ValueError(f"q is {width} wide, and a pool's rows are {pool_width}")
         if isinstance(keys.layer, int) and not 0 <= keys.layer < len(pool.data):
             raise ValueError(f"a pool of {len(pool.data)} layers has no layer {keys.layer}")
     if rotation is not None and (rotation.shape[:-1] != (tokens, 2) or 2 * rotation.shape[2] > width):
         raise ValueError(f"rotation must be [{tokens}, 2, at most {width // 2}], not {rotation.shape}")
 
 
-def _gpu_obstacle(q: jax.Array, key_sets: tuple[Keys, ...], rotation: Rotation | None) -> str | None:
+def _gpu_unsupported_reason(q: Array, key_sets: tuple[Keys, ...], rotation: Rotation | None) -> str | None:
     rotary = key_sets[0].pool.rotary
     if q.dtype != jnp.bfloat16:
         return f"q is {q.dtype}, not bfloat16"
@@ -166,11 +235,13 @@ def _gpu_obstacle(q: jax.Array, key_sets: tuple[Keys, ...], rotation: Rotation |
     return None
 
 
-def _pallas_obstacle(width: int, rotary: int) -> str | None:
-    return None if (width, rotary) == (512, 64) else f"rows have {width} channels, {rotary} rotary, not 512 and 64"
+def _pallas_unsupported_reason(width: int, rotary: int) -> str | None:
+    if (width, rotary) == (512, 64):
+        return None
+    return f"rows have {width} channels, {rotary} rotary, not 512 and 64"
 
 
-def _triton_obstacle(width: int, rotary: int, packed: bool) -> str | None:
+def _triton_unsupported_reason(width: int, rotary: int, *, packed: bool) -> str | None:
     if not packed:
         return "the pools are not packed"
     if rotary == 64 and width in (128, 256, 512):

@@ -1,7 +1,12 @@
-"""Inline PTX for the Hopper kernel, and the routines on queries and logits that Pallas's own operations make slow.
+"""Inline PTX for the Hopper attention kernel: the steps on queries and logits that Pallas's own operations make slow.
 
-Shared memory is in the tensor cores' layout. A [64, n] bf16 matrix is [8, n / 64] blocks of 8 rows by 128 bytes, and
-the 16-byte chunk k of row r sits at place k ^ (r % 8).
+`run` embeds a piece of PTX in a kernel, with named operands. The other functions are written with it.
+
+Matrices in shared memory have the 128-byte swizzle that wgmma reads. A [64, n] bf16 matrix is [8, n / 64] blocks of
+8 rows by 128 bytes, and the 16-byte chunk k of row r is stored as chunk k ^ (r % 8).
+
+Matrices in registers have wgmma's accumulator layout. A thread holds parts of two rows, and its register i belongs to
+row i // 2 % 2 of those. Four neighbouring threads share each row.
 """
 
 import itertools
@@ -20,24 +25,26 @@ from jaxlib.mlir.dialects import llvm, vector
 type Ref = Any
 
 SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
-BY_HEAD, BY_KEY = plgpu.Layout.WGMMA.reduce(1), plgpu.Layout.WGMMA.reduce(0)
+BY_HEAD = plgpu.Layout.WGMMA.reduce(1)  # the layout of one value for each row of the logits
+BY_KEY = plgpu.Layout.WGMMA.reduce(0)  # and for each column
 PANEL = 128  # a tile's 512 channels are stored as panels of this many
-_HEADROOM = 8.0  # in log2: weights may grow this far past 1 before the running maximum follows
+_HEADROOM = 8.0  # probabilities may reach 2 to this power before the running maximum is raised
 _PER_HEAD = plgpu.ShapeDtypeStruct((64,), jnp.float32, layout=BY_HEAD)
 _SCALAR = plgpu.ShapeDtypeStruct((), jnp.int32, layout=plgpu.Layout.WG_SPLAT(()))
 
 
 def per_thread(words: int) -> plgpu.ShapeDtypeStruct:
-    """An array that stands for `words` registers of each thread."""
+    """Returns the type of an array that stands for `words` registers of each thread."""
     shape = (128 * words,)
     return plgpu.ShapeDtypeStruct(shape, jnp.int32, layout=plgpu.Layout.WG_STRIDED(shape, vec_size=1))
 
 
-def _product(columns: int) -> plgpu.ShapeDtypeStruct:
+def _accumulator(columns: int) -> plgpu.ShapeDtypeStruct:
     return plgpu.ShapeDtypeStruct((64, columns), jnp.float32, layout=plgpu.Layout.WGMMA)
 
 
 def _operands(value: Any) -> list[ir.Value]:
+    """Returns an array's registers, or a ref's address."""
     if isinstance(value, mgpu.FragmentedArray):
         if not value.shape:
             return [value.registers.item()]
@@ -46,14 +53,36 @@ def _operands(value: Any) -> list[ir.Value]:
     return [llvm.ptrtoint(ir.IntegerType.get_signless(bits), mgpu.utils.memref_ptr(value))]
 
 
-def run(code: Sequence[str], out: plgpu.ShapeDtypeStruct | None = None, **args: Any) -> Any:
-    """Runs PTX in which `$name` is a scalar or a ref's address, and `$name.i` and `$out.i` are an array's registers.
+def _register_types(out: plgpu.ShapeDtypeStruct) -> list[ir.Type]:
+    """Returns the type of each scalar that a thread holds of `out`."""
+    layout: Any = out.layout.to_mgpu()
+    count = math.prod(layout.registers_shape(out.shape)) * getattr(layout, "vector_length", 1)
+    return [mgpu.utils.dtype_to_ir_type(out.dtype)] * count
 
-    `t` starts as the thread's place in its warpgroup. A ref in the tensor cores' layout is passed as `[ref]`. A float
-    array is a product or has one value per head; an integer array comes from `per_thread`.
+
+def _from_registers(scalars: Any, out: plgpu.ShapeDtypeStruct) -> mgpu.FragmentedArray:
+    """Assembles the scalars that a thread holds into an array of type `out`."""
+    layout: Any = out.layout.to_mgpu()
+    register_type = layout.registers_element_type(mgpu.utils.dtype_to_ir_type(out.dtype))
+    if isinstance(register_type, ir.VectorType):
+        groups = itertools.batched(scalars, register_type.shape[0])
+        scalars = [vector.from_elements(register_type, group) for group in groups]
+    held = np.array(scalars, object).reshape(layout.registers_shape(out.shape))
+    return mgpu.FragmentedArray(_registers=held, _layout=layout, _is_signed=mgpu.utils.is_signed(out.dtype))
+
+
+def run(code: Sequence[str], out: plgpu.ShapeDtypeStruct | None = None, **args: Any) -> Any:
+    """Runs PTX in every thread of the warpgroup.
+
+    Args:
+        code: Lines of PTX. `$name` is a scalar argument or a ref's address, and `$name.i` and `$out.i` are the
+            registers of an array. The register `t` starts as the thread's index in its warpgroup.
+        out: The type of the result, if there is one.
+        **args: The operands. A swizzled ref is passed as `[ref]`. A float array is an accumulator or has one value per
+            head, and an integer array has a type from `per_thread`.
     """
 
-    def kind(arg: Any) -> Any:
+    def arg_type(arg: Any) -> Any:
         if isinstance(arg, list):
             return plgpu.RefType(SWIZZLED)
         if not isinstance(arg, jax.Array) or isinstance(jax.typeof(arg), jax.ref.AbstractRef):
@@ -62,66 +91,67 @@ def run(code: Sequence[str], out: plgpu.ShapeDtypeStruct | None = None, **args: 
             return plgpu.Layout.WGMMA if arg.ndim == 2 else BY_HEAD
         return per_thread(arg.size // 128).layout if arg.shape else plgpu.Layout.WG_SPLAT(())
 
-    @plgpu.inline_mgpu(arg_types=[kind(arg) for arg in args.values()], return_type=out)
+    @plgpu.inline_mgpu(arg_types=[arg_type(arg) for arg in args.values()], return_type=out)
     def routine(_: Any, *values: Any) -> Any:
-        layout: Any = out and out.layout.to_mgpu()
-        shape = layout.registers_shape(out.shape) if out else (0,)
-        size = math.prod(shape) * getattr(layout, "vector_length", 1)
-        results = [mgpu.utils.dtype_to_ir_type(out.dtype) for _ in range(size) if out]
-        names, operands = [f"out.{i}" for i in range(len(results))], []
+        result_types = [] if out is None else _register_types(out)
+        names = [f"out.{i}" for i in range(len(result_types))]
+        operands = []
         for name, value in zip(args, values, strict=True):
             words = _operands(value)
             names += [name] if len(words) == 1 else [f"{name}.{i}" for i in range(len(words))]
             operands += words
         text = "\n".join(["{ .reg .b32 t; mov.u32 t, %tid.x; and.b32 t, t, 127;", *code, "}"])
+        # The longest names go first, so that `$out.1` does not replace the start of `$out.10`.
         for number, name in sorted(enumerate(names), key=lambda item: -len(item[1])):
             text = text.replace(f"${name}", f"${number}")
-        made: Any = mgpu.utils.inline_ptx(text, *operands, result_types=results or None, has_side_effects=True)
-        if out is None:
-            return None
-        register_type = layout.registers_element_type(results[0])
-        if isinstance(register_type, ir.VectorType):
-            made = [vector.from_elements(register_type, v) for v in itertools.batched(made, register_type.shape[0])]
-        signed = mgpu.utils.is_signed(out.dtype)
-        return mgpu.FragmentedArray(_registers=np.array(made, object).reshape(shape), _layout=layout, _is_signed=signed)
+        results = mgpu.utils.inline_ptx(text, *operands, result_types=result_types or None, has_side_effects=True)
+        return None if out is None else _from_registers(results, out)
 
     return routine(*(arg[0] if isinstance(arg, list) else arg for arg in args.values()))
 
 
 def registers(name: str, start: int, size: int = 4) -> str:
+    """Returns a PTX vector of consecutive registers, such as `{x0, x1, x2, x3}`."""
     return "{" + ", ".join(f"{name}{start + i}" for i in range(size)) + "}"
 
 
 def fence() -> None:
-    """Lets the tensor cores see the stores that this thread has waited for. A writer would stall on its own loads."""
+    """Makes the stores that this thread has waited for visible to wgmma.
+
+    The consumer runs this fence, because in the producer it would stall on the loads that are in flight.
+    """
     run(["fence.proxy.async.shared::cta;"])
 
 
 def prefetch(block: Ref) -> None:
-    """Starts a contiguous block on its way into L2."""
+    """Prefetches a contiguous block into L2."""
     size = math.prod(block.shape) * block.dtype.itemsize
     run([f".reg .pred p; setp.eq.b32 p, t, 0; @p cp.async.bulk.prefetch.L2.global [$block], {size};"], block=block)
 
 
 def start_load(word: Ref) -> jax.Array:
-    """Loads a scalar for `finish_load`. The assembler would wait at once for a load that it knows to be uniform."""
+    """Starts loading a scalar, which `finish_load` returns.
+
+    The address adds %tid.y, which is 0, because ptxas would wait at once for a load that it knows to be uniform.
+    """
     code = [".reg .b64 at; mov.u32 t, %tid.y; mad.wide.u32 at, t, 4, $word; ld.global.b32 $out.0, [at];"]
     return run(code, per_thread(1), word=word)
 
 
 def finish_load(word: jax.Array) -> jax.Array:
+    """Waits for `start_load`, and returns its value as a scalar."""
     return run(["shfl.sync.idx.b32 $out.0, $word, 0, 31, -1;"], _SCALAR, word=word)
 
 
 def load_angles(rotation: Ref) -> jax.Array:
-    """One token's cos and sin, as `rotate` takes them."""
+    """Loads one token's cosines and sines, as `rotate` takes them."""
     code = [".reg .b64 at; and.b32 t, t, 7; mad.wide.u32 at, t, 16, $rotation;"]
     code += [f"ld.volatile.global.v4.b32 {registers('$out.', 4 * i)}, [at+{128 * i}];" for i in range(2)]
     return run(code, per_thread(8), rotation=rotation)
 
 
 def rotate(matrix: Ref, angles: jax.Array, *, inverse: bool) -> None:
-    """Turns the last 64 channels of `matrix` in place. A warp takes the 16 rows that it holds of a product."""
+    """Applies RoPE to the last 64 channels of `matrix` in place. A warp takes its own 16 rows of an accumulator."""
     group_bytes = 16 * matrix.shape[1]
     code = [
         ".reg .b32 c, r, base, at, x<4>, a, b, u, v; and.b32 c, t, 7; bfe.u32 r, t, 3, 2; shr.u32 base, t, 5;",
@@ -129,9 +159,9 @@ def rotate(matrix: Ref, angles: jax.Array, *, inverse: bool) -> None:
         "bar.warp.sync -1;",
     ]
     for i in range(4):
-        place = f"[at+{group_bytes * (i // 2 + 1) - 1024 + 512 * (i % 2)}]"
+        address = f"[at+{group_bytes * (i // 2 + 1) - 1024 + 512 * (i % 2)}]"
         code.append(f"xor.b32 at, c, {4 * (i % 2)}; mad.lo.u32 at, at, 16, base;")
-        code.append(f"ld.shared.v4.b32 {registers('x', 0)}, {place};")
+        code.append(f"ld.shared.v4.b32 {registers('x', 0)}, {address};")
         for k in range(4):
             cos, sin = f"$angles.{k}", f"$angles.{4 + k}"
             code += [
@@ -139,12 +169,15 @@ def rotate(matrix: Ref, angles: jax.Array, *, inverse: bool) -> None:
                 "neg.f32 v, v;" if inverse else "neg.f32 u, u;",
                 f"fma.rn.f32 u, a, {cos}, u; fma.rn.f32 v, b, {cos}, v; cvt.rn.bf16x2.f32 x{k}, v, u;",
             ]
-        code.append(f"st.shared.v4.b32 {place}, {registers('x', 0)};")
+        code.append(f"st.shared.v4.b32 {address}, {registers('x', 0)};")
     run([*code, "bar.warp.sync -1;"], matrix=[matrix], angles=angles)
 
 
 def sum_of_squares(q: Ref) -> jax.Array:
-    """Of each row of the [64, 512] `q`, as the diagonal of its product with itself: a tenth of the instructions."""
+    """Returns the sum of squares of each row of the [64, 512] `q`.
+
+    The tensor cores compute it as the diagonal of q q^T, in a tenth of the instructions of a plain sum.
+    """
     code = [
         ".reg .b32 r, c, base, at, a<4>, d<8>, lane; .reg .pred odd;",
         "shr.u32 base, t, 5; bfe.u32 r, t, 3, 1; mad.lo.u32 base, base, 2, r; mad.lo.u32 base, base, 8192, $q;",
@@ -170,7 +203,10 @@ def sum_of_squares(q: Ref) -> jax.Array:
 
 
 def logits(q: Ref, tile: Ref) -> jax.Array:
-    """q times the transposed tile. Through `plgpu.wgmma`, the 32 descriptors of q leave the loop and spill."""
+    """Returns `q @ tile.T`, by wgmma.
+
+    With `plgpu.wgmma`, the compiler would hoist the 32 descriptors of q out of the loop over tiles, and spill them.
+    """
     code = [".reg .b32 base<2>, low; .reg .b64 matrix<2>; .reg .pred add;"]
     for i, address in enumerate(("$q", "$tile")):  # the shuffle proves to the assembler that the address is uniform
         code.append(f"bfe.u32 low, {address}, 4, 14; shfl.sync.idx.b32 base{i}, low, 0, 31, -1;")
@@ -186,11 +222,11 @@ def logits(q: Ref, tile: Ref) -> jax.Array:
             f" {registers('$out.', 0, 32)}, matrix0, matrix1, add, 1, 1, 0, 0;"
         )
     code.append("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;")
-    return run(code, _product(64), q=[q], tile=[tile])
+    return run(code, _accumulator(64), q=[q], tile=[tile])
 
 
 def any_missing(rows: Ref) -> jax.Array:
-    """Whether any of a tile's 64 indices is -1."""
+    """Says whether any of a tile's 64 indices is -1."""
     code = [
         ".reg .b32 a, b; .reg .pred p; and.b32 t, t, 31; mad.lo.u32 t, t, 8, $rows; ld.shared.v2.b32 {a, b}, [t];",
         "or.b32 a, a, b; setp.lt.s32 p, a, 0; vote.sync.ballot.b32 $out.0, p, -1;",
@@ -198,35 +234,37 @@ def any_missing(rows: Ref) -> jax.Array:
     return run(code, _SCALAR, rows=rows) != 0
 
 
-def raise_top(top: jax.Array, logits: jax.Array, scale: jax.Array) -> jax.Array:
-    """Each row's running maximum of `logits` times `scale`, left alone while it is nearly high enough.
+def update_row_max(row_max: jax.Array, logits: jax.Array, scale: jax.Array) -> jax.Array:
+    """Returns each row's running maximum of `logits * scale`, updated lazily.
 
-    That is so for most tiles, and spares both the exchange between a row's four threads and `rescale`.
+    A warp keeps its old maxima unless a logit exceeds one by `_HEADROOM`. Most tiles pass that test, and so skip both
+    the shuffles between a row's four threads and the work of `rescale`.
     """
     code = [".reg .f32 high<2>, x; .reg .pred p; setp.ne.b32 p, 0, 0;"]
     for h in range(2):
         first, *others = (i for i in range(32) if i // 2 % 2 == h)
         code += [f"mov.b32 high{h}, $logits.{first};", *(f"max.f32 high{h}, high{h}, $logits.{i};" for i in others)]
-        code.append(f"mul.f32 high{h}, high{h}, $scale.{h}; mov.b32 $out.{h}, $top.{h};")
-        code.append(f"add.f32 x, $top.{h}, {_HEADROOM}; setp.gt.or.f32 p, high{h}, x, p;")
+        code.append(f"mul.f32 high{h}, high{h}, $scale.{h}; mov.b32 $out.{h}, $row_max.{h};")
+        code.append(f"add.f32 x, $row_max.{h}, {_HEADROOM}; setp.gt.or.f32 p, high{h}, x, p;")
     code.append("vote.sync.any.pred p, p, -1; @!p bra.uni done;")
     for h in range(2):
         code += [f"shfl.sync.bfly.b32 x, high{h}, {lanes}, 31, -1; max.f32 high{h}, high{h}, x;" for lanes in (1, 2)]
-        code.append(f"max.f32 $out.{h}, high{h}, $top.{h};")
-    return run([*code, "done:"], _PER_HEAD, top=top, logits=logits, scale=scale)
+        code.append(f"max.f32 $out.{h}, high{h}, $row_max.{h};")
+    return run([*code, "done:"], _PER_HEAD, row_max=row_max, logits=logits, scale=scale)
 
 
 def exponentials(logits: jax.Array, scale: jax.Array, offset: jax.Array) -> jax.Array:
-    """2 to the power of `logits` times `scale` plus `offset`, in two instructions an element."""
+    """Returns `exp2(logits * scale + offset)`, in two instructions an element."""
     line = "fma.rn.f32 $out.{0}, $logits.{0}, $scale.{1}, $offset.{1}; ex2.approx.ftz.f32 $out.{0}, $out.{0};"
-    return run([line.format(i, i // 2 % 2) for i in range(32)], _product(64), logits=logits, scale=scale, offset=offset)
+    code = [line.format(i, i // 2 % 2) for i in range(32)]
+    return run(code, _accumulator(64), logits=logits, scale=scale, offset=offset)
 
 
-def rescale(sums: jax.Array, shrink: jax.Array) -> jax.Array:
-    """`sums` times each row's `shrink`. A warp whose rows all have 1 skips the work."""
-    size = sums.size // 128
-    code = [f"mov.b32 $out.{i}, $sums.{i};" for i in range(size)]
-    code.append(".reg .pred p; setp.eq.f32 p, $shrink.0, 1.0; setp.eq.and.f32 p, $shrink.1, 1.0, p;")
+def rescale(acc: jax.Array, factor: jax.Array) -> jax.Array:
+    """Multiplies each row of `acc` by its `factor`. A warp whose factors are all 1 skips the work."""
+    size = acc.size // 128
+    code = [f"mov.b32 $out.{i}, $acc.{i};" for i in range(size)]
+    code.append(".reg .pred p; setp.eq.f32 p, $factor.0, 1.0; setp.eq.and.f32 p, $factor.1, 1.0, p;")
     code.append("vote.sync.all.pred p, p, -1; @p bra.uni done;")
-    code += [f"mul.f32 $out.{i}, $out.{i}, $shrink.{i // 2 % 2};" for i in range(size)]
-    return run([*code, "done:"], _product(sums.shape[1]), sums=sums, shrink=shrink)
+    code += [f"mul.f32 $out.{i}, $out.{i}, $factor.{i // 2 % 2};" for i in range(size)]
+    return run([*code, "done:"], _accumulator(acc.shape[1]), acc=acc, factor=factor)

@@ -12,10 +12,14 @@ from pallas_kernels.pools import LatentPool, Layer
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Keys:
-    """Rows of one layer of a pool, listed per token.
+    """The KV cache rows that each token attends to, in one layer of one pool.
 
-    An index of -1 names no key, and may stand anywhere. Every index at or past a token's count must be -1. The work
-    on compressed keys follows `counts`, so their `indices` can be as wide as the longest context at no cost.
+    Attributes:
+        pool: The pool that holds the rows.
+        layer: The pool's layer.
+        indices: Each token's rows. An index of -1 names no key, and may stand anywhere.
+        counts: How much of each token's list is in use. Every index at or past the count must be -1. The work on
+            compressed keys follows the counts, so their `indices` can be as wide as the longest context at no cost.
     """
 
     pool: LatentPool
@@ -24,7 +28,7 @@ class Keys:
     counts: Int32[Array, "tokens"]
 
     def expanded(self) -> "Keys":
-        """The same keys, in a bf16 copy of their layer of a packed pool."""
+        """Returns the same keys in a bf16 copy of their layer of a packed pool."""
         assert self.pool.scales is not None
         rows = self.pool.decode(self.pool.data[self.layer], self.pool.scales[self.layer]).astype(jnp.bfloat16)
         return Keys(LatentPool(rows[None], rotary=self.pool.rotary), 0, self.indices, self.counts)

@@ -1,4 +1,11 @@
-"""Chooses a kernel's config from the shapes and the GPU. Pure functions of static values."""
+"""The attention planner, which chooses a kernel's config from the shapes and the GPU.
+
+Its main decision is whether to split tokens across blocks, as flash-decoding does. Splitting fills the SMs that the
+last wave of whole tokens would leave idle, but it costs a second launch to merge the partial results. The planner
+weighs the two with a cost model whose unit is the time that one block takes to attend to one key.
+
+Everything here is a pure function of static values, and runs while a step is traced.
+"""
 
 import dataclasses
 import math
@@ -9,19 +16,34 @@ from pallas_kernels.backend import Gpu
 
 type Kernel = Literal["pallas", "triton"]
 
-MAX_SPLITS = 64  # past this, reading the parts back costs more than the shorter stretches save
-# What cutting tokens costs each kernel on an H100, in keys that a block could have attended to instead: when each block
-# keeps to one token, and when blocks straddle tokens, so that nearly every result is written, read and written again.
-_CUT_KEYS = {"pallas": (128, 384), "triton": (128, 192)}
-_READS_TO_EXPAND, _READS_TO_LAUNCH = 64, 2**19  # that pay for expanding one row, and for the launches that do it
+MAX_SPLITS = 64  # past this, reading the partial results back costs more than the shorter spans save
+
+# What splitting costs each kernel on an H100, in keys. It costs more when blocks straddle tokens, because nearly every
+# result is then written, read and written again.
+_SPLIT_COST = {"pallas": 128, "triton": 128}
+_STRADDLING_SPLIT_COST = {"pallas": 384, "triton": 192}
+# How many reads of packed rows repay expanding one row to bf16, and how many repay the launches that do it.
+_READS_TO_EXPAND = 64
+_READS_TO_LAUNCH = 2**19
 _REGISTERS_PER_SM = 65536
+_TRITON_BLOCKS = ((64, 64), (64, 32), (32, 32), (16, 32), (16, 16))  # heads and keys, the largest first
 
 
 @dataclasses.dataclass(frozen=True)
 class AttentionConfig:
-    """How a kernel cuts up its work. The Pallas kernel takes any `splits`, and only the defaults of the rest."""
+    """How a kernel tiles its work. The Pallas kernel takes any `splits`, and only the defaults of the other fields.
 
-    splits: int = 1  # 1 keeps tokens whole; more lets a schedule cut the longest into about this many parts
+    Tuning tables store these fields by name.
+
+    Attributes:
+        splits: 1 keeps each token in one block. More lets a schedule split the longest into about this many parts.
+        head_block: The heads that a block attends for.
+        key_block: The keys in a tile, which is one step of the online softmax.
+        warps: The warps of a block.
+        stages: The depth of the pipeline that loads tiles.
+    """
+
+    splits: int = 1
     head_block: int = 64
     key_block: int = 64
     warps: int = 16
@@ -38,7 +60,15 @@ class AttentionConfig:
 
 @dataclasses.dataclass(frozen=True)
 class Shape:
-    """What a plan depends on. `compressed` is the most compressed keys that a token can have."""
+    """The sizes of an attention call that its config depends on. Tuning tables store these fields by name.
+
+    Attributes:
+        tokens: The query tokens.
+        heads: The heads of each.
+        width: The channels of a head.
+        window: The most keys that a token can have in the sliding window.
+        compressed: The most compressed keys that it can have.
+    """
 
     tokens: int
     heads: int = 64
@@ -48,11 +78,11 @@ class Shape:
 
     @property
     def unequal(self) -> bool:
-        """A list many times the window is sized for the longest context, so real counts differ."""
+        """Whether tokens' key counts are likely to differ: a very wide list is sized for the longest context."""
         return self.compressed > 8 * self.window
 
     def in_full_waves(self, workers: int) -> int:
-        """How many tokens a schedule leaves whole: all but the last wave, unless their lengths differ."""
+        """Returns how many tokens a schedule leaves whole: all but the last wave, or none if their lengths differ."""
         return 0 if self.unequal else (self.tokens - 1) // workers * workers
 
 
@@ -63,62 +93,102 @@ class Occupancy:
     blocks_per_sm: int
     warps_per_sm: int
     workers: int  # sets of blocks that run at once, each covering all heads
-    keys_per_worker: int  # of the busiest
+    keys_per_worker: int  # the busiest worker's load
     wave_fill: float  # the share of the workers' time that is not idle
 
 
 def shared_memory(config: AttentionConfig, width: int) -> int:
-    """An upper bound in bytes for a Triton block: the query, a tile in bf16, the weights and the packed stages."""
-    packed = (config.stages - 1) * config.key_block * (width + 96)
-    return 2 * width * (config.head_block + config.key_block) + 4 * config.head_block * config.key_block + packed
+    """Returns an upper bound on the bytes of shared memory that a Triton block takes."""
+    query = 2 * width * config.head_block
+    bf16_tile = 2 * width * config.key_block
+    probabilities = 4 * config.head_block * config.key_block
+    packed_tiles = (config.stages - 1) * config.key_block * (width + 96)
+    return query + bf16_tile + probabilities + packed_tiles
+
+
+def unsupported_reason(kernel: Kernel, config: AttentionConfig) -> str | None:
+    """Says why the kernel cannot be built with this config, or returns None if it can."""
+    if kernel == "pallas" and config != AttentionConfig(splits=config.splits):
+        return f"the Pallas kernel has the blocks, warps and stages of {AttentionConfig()}"
+    if config.warps > 32:
+        return "a block has at most 32 warps"
+    return None
+
+
+def rejection_reason(kernel: Kernel, config: AttentionConfig, shape: Shape, gpu: Gpu) -> str | None:
+    """Says why a tuning table's config must not be used: it is unsupported, or may not fit in shared memory."""
+    needed = shared_memory(config, shape.width)
+    if kernel == "triton" and needed > gpu.shared_memory:
+        return f"it may need {needed} bytes of shared memory, and there are {gpu.shared_memory}"
+    return unsupported_reason(kernel, config)
 
 
 def occupancy(kernel: Kernel, config: AttentionConfig, shape: Shape, gpu: Gpu) -> Occupancy:
-    blocks = 1
-    if kernel == "triton":  # whose threads take up to 255 registers
-        by_registers = _REGISTERS_PER_SM // (256 * 32 * config.warps)
-        blocks = max(1, min(by_registers, gpu.shared_memory // shared_memory(config, shape.width)))
-    workers = max(1, blocks * gpu.sm_count // math.ceil(shape.heads / config.head_block))
+    """Returns how `config` fills the GPU."""
+    blocks_per_sm = 1
+    if kernel == "triton":
+        by_registers = _REGISTERS_PER_SM // (256 * 32 * config.warps)  # a Triton thread takes up to 255 registers
+        by_shared_memory = gpu.shared_memory // shared_memory(config, shape.width)
+        blocks_per_sm = max(1, min(by_registers, by_shared_memory))
+    head_blocks = math.ceil(shape.heads / config.head_block)
+    workers = max(1, blocks_per_sm * gpu.sm_count // head_blocks)
+
+    # Loads are counted in tiles.
     tiles = math.ceil(shape.window / config.key_block) + math.ceil(shape.compressed / config.key_block)
-    cost = tiles + TOKEN_COST
-    busiest = math.ceil(shape.tokens / workers) * cost
+    token_load = tiles + TOKEN_COST
+    max_load = math.ceil(shape.tokens / workers) * token_load
     if config.splits > 1:
         whole = shape.in_full_waves(workers)
-        stretch = max(math.ceil((shape.tokens - whole) * cost / workers), math.ceil(tiles / config.splits))
-        busiest = min(busiest, whole // workers * cost + stretch)
-    fill = shape.tokens * cost / (busiest * workers)
-    return Occupancy(blocks, blocks * config.warps, workers, busiest * config.key_block, min(fill, 1.0))
+        even_span = math.ceil((shape.tokens - whole) * token_load / workers)
+        span = max(even_span, math.ceil(tiles / config.splits))
+        max_load = min(max_load, whole // workers * token_load + span)
+    return Occupancy(
+        blocks_per_sm=blocks_per_sm,
+        warps_per_sm=blocks_per_sm * config.warps,
+        workers=workers,
+        keys_per_worker=max_load * config.key_block,
+        wave_fill=min(shape.tokens * token_load / (max_load * workers), 1.0),
+    )
 
 
 def candidates(kernel: Kernel, shape: Shape, gpu: Gpu) -> list[AttentionConfig]:
-    """The configs worth timing, with the largest blocks first.
-
-    A Triton block has 8 warps: one this size has its SM to itself, and 4 could not hide the gather's latency.
-    """
-    blocks = [AttentionConfig()]
-    if kernel == "triton":
-        most_heads = 64 if gpu.compute_capability == 90 else 32  # without wgmma, the query takes registers too
-        sizes = ((64, 64), (64, 32), (32, 32), (16, 32), (16, 16))
-        blocks = [AttentionConfig(1, heads, keys, 8, 2) for heads, keys in sizes if heads <= most_heads]
-        blocks = [c for c in blocks if c.head_block < 2 * max(shape.heads, 16)]
-        blocks = [c for c in blocks if shared_memory(c, shape.width) <= gpu.shared_memory][:2]
+    """Returns the configs worth timing, with the largest blocks first, each without splitting and then with it."""
+    blocks = [AttentionConfig()] if kernel == "pallas" else _triton_blocks(shape, gpu)[:2]
     return [dataclasses.replace(config, splits=splits) for config in blocks for splits in (1, MAX_SPLITS)]
 
 
+def _triton_blocks(shape: Shape, gpu: Gpu) -> list[AttentionConfig]:
+    max_heads = 64 if gpu.compute_capability == 90 else 32  # without wgmma, the query takes registers too
+    blocks = []
+    for heads, keys in _TRITON_BLOCKS:
+        # A block of this size has its SM to itself, and 4 warps could not hide the gather's latency.
+        config = AttentionConfig(head_block=heads, key_block=keys, warps=8, stages=2)
+        is_mostly_padding = heads >= 2 * max(shape.heads, 16)
+        if heads <= max_heads and not is_mostly_padding and shared_memory(config, shape.width) <= gpu.shared_memory:
+            blocks.append(config)
+    return blocks
+
+
 def cost(kernel: Kernel, config: AttentionConfig, shape: Shape, gpu: Gpu) -> int:
-    """The modelled time, in keys that the busiest block could have attended to."""
+    """Returns the call's modelled time, in keys that the busiest block could have attended to."""
     fit = occupancy(kernel, config, shape, gpu)
-    straddling = 2 * (shape.tokens - shape.in_full_waves(fit.workers)) > fit.workers
-    return fit.keys_per_worker + _CUT_KEYS[kernel][straddling] * (config.splits > 1)
+    if config.splits == 1:
+        return fit.keys_per_worker
+    last_wave_tokens = shape.tokens - shape.in_full_waves(fit.workers)
+    blocks_straddle_tokens = 2 * last_wave_tokens > fit.workers
+    split_cost = _STRADDLING_SPLIT_COST if blocks_straddle_tokens else _SPLIT_COST
+    return fit.keys_per_worker + split_cost[kernel]
 
 
 def rows_are_shared(shape: Shape, rows: int) -> bool:
-    """Whether tokens read a layer's `rows` so often that expanding each to bf16 once beats doing so at every read."""
+    """Says whether tokens read a layer's `rows` so often that expanding each to bf16 once beats doing so per read."""
     keys = shape.window + (0 if shape.unequal else shape.compressed)  # a list for the longest context is mostly empty
     return shape.tokens * keys >= _READS_TO_EXPAND * rows + _READS_TO_LAUNCH
 
 
 def choose(kernel: Kernel, shape: Shape, gpu: Gpu) -> AttentionConfig:
     """Keeps tokens whole unless the idle part of the last wave, or unequal lengths, can cost more than a merge."""
-    whole, cut = candidates(kernel, shape, gpu)[:2]
-    return cut if shape.unequal or cost(kernel, cut, shape, gpu) < cost(kernel, whole, shape, gpu) else whole
+    whole, split = candidates(kernel, shape, gpu)[:2]
+    if shape.unequal or cost(kernel, split, shape, gpu) < cost(kernel, whole, shape, gpu):
+        return split
+    return whole

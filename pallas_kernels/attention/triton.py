@@ -1,4 +1,12 @@
-"""Sparse attention in Triton, for any recent NVIDIA GPU, and the merge that both GPU kernels use."""
+"""Sparse attention in Triton, for any recent NVIDIA GPU.
+
+This is flash attention with the heads in the place of the queries: a program takes a block of one token's heads, and
+runs an online softmax over tiles of that token's keys. It gathers each tile from the packed KV cache by index, and
+expands it to bf16 in registers. Logits are in base 2.
+
+Without a schedule, there is a program for each token. With a stream-K `Schedule`, programs are persistent and walk
+through their shares, and write partial results for the tokens that are split.
+"""
 
 # mypy: disable-error-code="no-untyped-def, assignment"
 
@@ -8,44 +16,48 @@ import jax
 import jax.numpy as jnp
 import triton
 import triton.language as tl
-from jaxtyping import Array, BFloat16, Float32, Int32
+from jaxtyping import Array, BFloat16, Float32
 
 from pallas_kernels.attention.keys import Keys
 from pallas_kernels.attention.planner import AttentionConfig
 from pallas_kernels.attention.schedule import Schedule
 from pallas_kernels.backend import Gpu
 from pallas_kernels.rotary import Rotation
-from pallas_kernels.triton_launch import InPlace, launch, scalar
+from pallas_kernels.triton_launch import launch, scalar
 
 _LOG2E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _load_rotary(data, named, cos, sin, ROTATE: tl.constexpr):
-    """Turning the keys back does the work of both turning the query and turning the result back."""
-    keys = tl.load(data.to(tl.pointer_type(tl.bfloat16)) + tl.arange(0, 64)[None, :], named, 0.0)
+def _load_rotary(data, is_key, cos, sin, ROTATE: tl.constexpr):
+    """Loads a tile's 64 rotary channels.
+
+    With ROTATE, it rotates them backwards by the query's angles. Since keys are also values, that does the work of
+    both rotating the query and rotating the result back.
+    """
+    keys = tl.load(data.to(tl.pointer_type(tl.bfloat16)) + tl.arange(0, 64)[None, :], is_key, 0.0)
     if ROTATE:
-        a, b = tl.split(keys.to(tl.float32).reshape(data.shape[0], 32, 2))
-        keys = tl.join(a * cos + b * sin, b * cos - a * sin).reshape(data.shape[0], 64).to(tl.bfloat16)
+        even, odd = tl.split(keys.to(tl.float32).reshape(data.shape[0], 32, 2))
+        keys = tl.join(even * cos + odd * sin, odd * cos - even * sin).reshape(data.shape[0], 64).to(tl.bfloat16)
     return keys
 
 
 @triton.jit
 def _load_keys(
-    data, scales, named, rotary, START: tl.constexpr, STOP: tl.constexpr, WIDTH: tl.constexpr, FP8: tl.constexpr
+    data, scales, is_key, rotary, START: tl.constexpr, STOP: tl.constexpr, WIDTH: tl.constexpr, HAS_FP8: tl.constexpr
 ):
-    """Channels START to STOP of a tile, in bf16. `scales` holds each row's eight E8M0 bytes."""
+    """Loads channels START to STOP of a tile as bf16, 64 at a time. `scales` holds each row's eight E8M0 bytes."""
     if STOP - START > 64:  # joining the halves only renames registers
-        low = _load_keys(data, scales, named, rotary, START, (START + STOP) // 2, WIDTH, FP8)
-        high = _load_keys(data, scales, named, rotary, (START + STOP) // 2, STOP, WIDTH, FP8)
+        low = _load_keys(data, scales, is_key, rotary, START, (START + STOP) // 2, WIDTH, HAS_FP8)
+        high = _load_keys(data, scales, is_key, rotary, (START + STOP) // 2, STOP, WIDTH, HAS_FP8)
         keys = tl.join(low, high).permute(0, 2, 1).reshape(data.shape[0], STOP - START)
     elif STOP == WIDTH:
         keys = rotary
     else:
-        codes = tl.load(data + START + tl.arange(0, 64)[None, :], named, 0)
-        if FP8:
+        codes = tl.load(data + START + tl.arange(0, 64)[None, :], is_key, 0)
+        if HAS_FP8:
             values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
-        else:
+        else:  # an E4M3 code in the fields of a float16 reads as its value over 256
             bits = codes.to(tl.uint16)
             values = ((bits & 0x7F) << 7 | (bits & 0x80) << 8).to(tl.float16, bitcast=True) * 256.0
         scale = ((scales >> START // 8).to(tl.uint32) & 0xFF) << 23
@@ -57,71 +69,99 @@ def _load_keys(
 def sparse_attention(
     q, sinks, rotation, shares, counts,
     window_data, window_scales, window_layer, window_indices,
-    other_data, other_scales, other_layer, other_indices,
-    out, parts, log_totals,
+    compressed_data, compressed_scales, compressed_layer, compressed_indices,
+    out, partial_out, partial_lse,
     HEADS: tl.constexpr, WIDTH: tl.constexpr, EPS: tl.constexpr,
-    WINDOW: tl.constexpr, OTHERS: tl.constexpr, WINDOW_ROWS: tl.constexpr, OTHER_ROWS: tl.constexpr,
+    WINDOW: tl.constexpr, COMPRESSED: tl.constexpr, WINDOW_ROWS: tl.constexpr, COMPRESSED_ROWS: tl.constexpr,
     ROTATE: tl.constexpr, SCHEDULED: tl.constexpr, WAVES: tl.constexpr, WORKERS: tl.constexpr, HAS_FP8: tl.constexpr,
     HEAD_BLOCK: tl.constexpr, KEY_BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
+    """Attends for one block of heads, over WAVES whole tokens and then over the worker's span.
+
+    WINDOW and COMPRESSED are the widths of the lists of indices, and the _ROWS constants the rows in a pool's layer.
+    """
     WINDOW_TILES: tl.constexpr = (WINDOW + KEY_BLOCK - 1) // KEY_BLOCK
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     worker = tl.program_id(0) // HEAD_BLOCKS  # the blocks that read the same rows run side by side
     head = tl.program_id(0) % HEAD_BLOCKS * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)
-    is_head, place_in_token = head[:, None] < HEADS, head[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
-    first_token, first_tile, last_token, stop_tile, owner = worker, 0, worker, 1 << 30, worker
+    is_head = head[:, None] < HEADS
+    offset_in_token = head[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
+
+    # The columns of `Schedule.shares`. Without a schedule, the span is the one token of the worker's own number.
+    first_token = worker
+    first_tile = 0
+    last_token = worker
+    stop_tile = 1 << 30
+    first_worker = worker
     if SCHEDULED:
         share = shares + 5 * worker
-        first_token, first_tile, last_token = tl.load(share), tl.load(share + 1), tl.load(share + 2)
-        stop_tile, owner = tl.load(share + 3), tl.load(share + 4)
+        first_token = tl.load(share)
+        first_tile = tl.load(share + 1)
+        last_token = tl.load(share + 2)
+        stop_tile = tl.load(share + 3)
+        first_worker = tl.load(share + 4)
     window_base = tl.load(window_layer).to(tl.int64) * WINDOW_ROWS
-    other_base = tl.load(other_layer).to(tl.int64) * OTHER_ROWS
+    compressed_base = tl.load(compressed_layer).to(tl.int64) * COMPRESSED_ROWS
     sink = tl.load(sinks + tl.load(window_layer) * HEADS + head, head < HEADS, 0.0) * _LOG2E
 
     for visited in range(WAVES + last_token + 1 - first_token):
         token = tl.where(visited < WAVES, visited * WORKERS + worker, first_token + visited - WAVES).to(tl.int64)
-        tiles = WINDOW_TILES + (tl.load(counts + token, OTHERS > 0, 0) + KEY_BLOCK - 1) // KEY_BLOCK
+        tiles = WINDOW_TILES + (tl.load(counts + token, COMPRESSED > 0, 0) + KEY_BLOCK - 1) // KEY_BLOCK
         start = tl.where(token == first_token, first_tile, 0)
         stop = tl.where(token == last_token, tl.minimum(tiles, stop_tile), tiles)
 
-        query = tl.load(q + token * (HEADS * WIDTH) + place_in_token, is_head, 0.0)
+        query = tl.load(q + token * (HEADS * WIDTH) + offset_in_token, is_head, 0.0)
         scale = tl.full((HEAD_BLOCK,), WIDTH**-0.5 * _LOG2E, tl.float32)
         cos, sin = 1.0, 0.0
         if ROTATE:
+            # The query's RMS norm is one factor for each head, so it joins the logits' scale.
             scale *= tl.rsqrt(tl.sum(query.to(tl.float32) * query.to(tl.float32), 1) / WIDTH + EPS)
             angles = rotation + token * 64 + tl.arange(0, 32)[None, :]
             cos, sin = tl.load(angles), tl.load(angles + 32)
-        weighted = tl.zeros((HEAD_BLOCK, WIDTH), tl.float32)
-        top = tl.maximum(sink, -1e30)  # stays finite when a tile has no key
-        total = tl.where(start == 0, tl.exp2(sink - top), 0.0)
+        acc = tl.zeros((HEAD_BLOCK, WIDTH), tl.float32)
+        row_max = tl.maximum(sink, -1e30)  # stays finite when a tile has no key
+        row_sum = tl.where(start == 0, tl.exp2(sink - row_max), 0.0)  # only a token's first part counts the sink
 
         for tile in tl.range(start, stop, num_stages=STAGES):
             in_window = tile < WINDOW_TILES
-            place = tl.where(in_window, tile, tile - WINDOW_TILES) * KEY_BLOCK + tl.arange(0, KEY_BLOCK)
-            indices = tl.where(in_window, window_indices + token * WINDOW, other_indices + token * OTHERS)
-            index = tl.load(indices + place, place < tl.where(in_window, WINDOW, OTHERS), -1)
-            named, row = index[:, None] >= 0, index[:, None] + tl.where(in_window, window_base, other_base)
-            data = tl.where(in_window, window_data, other_data) + row * (WIDTH + 64)
-            scales = tl.where(in_window, window_scales, other_scales).to(tl.pointer_type(tl.uint64))
-            rotary = _load_rotary(data + (WIDTH - 64), named, cos, sin, ROTATE)
-            keys = _load_keys(data, tl.load(scales + row, named, 0), named, rotary, 0, WIDTH, WIDTH, HAS_FP8)
-            # The branch, always taken, hides that one product feeds the next. Triton would otherwise divide both among
+            column = tl.where(in_window, tile, tile - WINDOW_TILES) * KEY_BLOCK + tl.arange(0, KEY_BLOCK)
+            indices = tl.where(in_window, window_indices + token * WINDOW, compressed_indices + token * COMPRESSED)
+            index = tl.load(indices + column, column < tl.where(in_window, WINDOW, COMPRESSED), -1)
+            is_key = index[:, None] >= 0
+            row = index[:, None] + tl.where(in_window, window_base, compressed_base)
+            data = tl.where(in_window, window_data, compressed_data) + row * (WIDTH + 64)
+            scales = tl.where(in_window, window_scales, compressed_scales).to(tl.pointer_type(tl.uint64))
+            rotary = _load_rotary(data + (WIDTH - 64), is_key, cos, sin, ROTATE)
+            row_scales = tl.load(scales + row, is_key, 0)
+            keys = _load_keys(data, row_scales, is_key, rotary, START=0, STOP=WIDTH, WIDTH=WIDTH, HAS_FP8=HAS_FP8)
+
+            # The branch is always taken. It hides that one dot feeds the next: Triton would otherwise divide both among
             # warps by head alone, and there are too few heads for that.
-            weights, shrink = tl.zeros((HEAD_BLOCK, KEY_BLOCK), tl.bfloat16), tl.full((HEAD_BLOCK,), 1.0, tl.float32)
+            probs = tl.zeros((HEAD_BLOCK, KEY_BLOCK), tl.bfloat16)
+            rescale = tl.full((HEAD_BLOCK,), 1.0, tl.float32)
             if tile < tiles:
                 logits = tl.where(index[None, :] >= 0, tl.dot(query, tl.trans(keys)) * scale[:, None], float("-inf"))
-                new_top = tl.maximum(top, tl.max(logits, 1))
-                shrink, exponentials = tl.exp2(top - new_top), tl.exp2(logits - new_top[:, None])
-                top, total, weights = new_top, total * shrink + tl.sum(exponentials, 1), exponentials.to(tl.bfloat16)
-            weighted = tl.dot(weights, keys, weighted * shrink[:, None])
+                new_max = tl.maximum(row_max, tl.max(logits, 1))
+                rescale = tl.exp2(row_max - new_max)
+                exponentials = tl.exp2(logits - new_max[:, None])
+                row_max = new_max
+                row_sum = row_sum * rescale + tl.sum(exponentials, 1)
+                probs = exponentials.to(tl.bfloat16)
+            acc = tl.dot(probs, keys, acc * rescale[:, None])
 
-        result = out + token * (HEADS * WIDTH)
+        destination = out + token * (HEADS * WIDTH)
         if SCHEDULED:
-            part, whole = worker + tl.where(start == 0, worker, owner), stop - start == tiles
-            result = tl.where(whole, result, parts + part * (HEADS * WIDTH))
-            tl.store(log_totals + part * HEADS + head, top + tl.log2(total), (head < HEADS) & ~whole)
-        weighted *= tl.where(total == 0, 0.0, 1 / total)[:, None]
-        tl.store(result + place_in_token, weighted, is_head)
+            slot = worker + tl.where(start == 0, worker, first_worker)
+            is_whole = stop - start == tiles
+            destination = tl.where(is_whole, destination, partial_out + slot * (HEADS * WIDTH))
+            tl.store(partial_lse + slot * HEADS + head, row_max + tl.log2(row_sum), (head < HEADS) & ~is_whole)
+        acc *= tl.where(row_sum == 0, 0.0, 1 / row_sum)[:, None]
+        tl.store(destination + offset_in_token, acc, is_head)
+
+
+def _key_operands(keys: Keys) -> tuple[Array, ...]:
+    assert keys.pool.scales is not None
+    return keys.pool.data, keys.pool.scales, scalar(keys.layer), keys.indices
 
 
 @functools.partial(jax.jit, static_argnames=("config", "gpu", "eps"))
@@ -137,19 +177,26 @@ def attend(
     gpu: Gpu,
     eps: float,
 ) -> tuple[Array, ...]:
-    """The output, the parts of the tokens that `schedule` cuts, and the log2 of those parts' totals."""
+    """Launches the kernel.
+
+    Returns:
+        The output, in which the tokens that `schedule` splits are left unwritten; their partial outputs; and the base-2
+        log-sum-exp of each of those.
+    """
     tokens, heads, width = q.shape
-    others, shares = compressed or window, schedule.shares if schedule else None
-    workers, slots = (tokens, 1) if shares is None else (len(shares), 2 * len(shares))
-    key_arrays = [a for k in (window, others) for a in (k.pool.data, k.pool.scales, scalar(k.layer), k.indices)]
+    workers = tokens if schedule is None else len(schedule.shares)
+    slots = 1 if schedule is None else 2 * workers
+    # Any array stands in for an operand that is absent, since the kernel does not read it.
+    second_keys = compressed or window
     return launch(
         sparse_attention,
         q,
         sinks,
-        sinks if rotation is None else rotation,  # the kernel does not read these stand-ins
-        others.counts if shares is None else shares,
-        others.counts,
-        *(a for a in key_arrays if a is not None),
+        sinks if rotation is None else rotation,
+        second_keys.counts if schedule is None else schedule.shares,
+        second_keys.counts,
+        *_key_operands(window),
+        *_key_operands(second_keys),
         out=(
             q,
             jax.ShapeDtypeStruct((slots, heads, width), q.dtype),
@@ -163,65 +210,15 @@ def attend(
         WIDTH=width,
         EPS=eps,
         WINDOW=window.indices.shape[1],
-        OTHERS=0 if compressed is None else compressed.indices.shape[1],
+        COMPRESSED=0 if compressed is None else compressed.indices.shape[1],
         WINDOW_ROWS=window.pool.data.shape[1],
-        OTHER_ROWS=others.pool.data.shape[1],
+        COMPRESSED_ROWS=second_keys.pool.data.shape[1],
         ROTATE=rotation is not None,
-        SCHEDULED=shares is not None,
-        WAVES=schedule.whole // workers if schedule else 0,
-        WORKERS=workers if schedule else 0,
+        SCHEDULED=schedule is not None,
+        WAVES=0 if schedule is None else schedule.whole // workers,
+        WORKERS=0 if schedule is None else workers,
         HAS_FP8=gpu.compute_capability >= 89,
         HEAD_BLOCK=config.head_block,
         KEY_BLOCK=config.key_block,
         STAGES=config.stages,
     )
-
-
-@triton.jit
-def merge_attention(parts, log_totals, merges, out, HEADS: tl.constexpr, WIDTH: tl.constexpr, BATCH: tl.constexpr):
-    head, merge, channel = tl.program_id(0), merges + 3 * tl.program_id(1), tl.arange(0, WIDTH)
-    token, first, count = tl.load(merge).to(tl.int64), tl.load(merge + 1), tl.load(merge + 2)
-    top, total, merged = -1e30, 0.0, tl.zeros((WIDTH,), tl.float32)
-    for start in range(0, count, BATCH):
-        # Scalar weights spare the threads any exchange, and a whole batch of loads is in flight at once.
-        logs, values, new_top = (), (), top
-        for i in tl.static_range(BATCH):
-            row, present = (first + start + i) * HEADS + head, start + i < count
-            values += (tl.load(parts + row * WIDTH + channel, present, 0.0, volatile=True),)
-            logs += (tl.load(log_totals + row, present, float("-inf"), volatile=True),)
-            new_top = tl.maximum(new_top, logs[i])
-        shrink = tl.exp2(top - new_top)
-        top, total, merged = new_top, total * shrink, merged * shrink
-        for i in tl.static_range(BATCH):
-            weight = tl.exp2(logs[i] - top)
-            total, merged = total + weight, merged + weight * values[i].to(tl.float32)
-    # The largest part weighs 1, so a smaller total means that the token has no key.
-    tl.store(out + (token * HEADS + head) * WIDTH + channel, merged * (1 / tl.maximum(total, 1.0)), count > 0)
-
-
-@functools.partial(jax.jit, static_argnames="gpu")
-def merge(
-    out: BFloat16[Array, "tokens heads width"],
-    parts: BFloat16[Array, "slots heads width"],
-    log_totals: Float32[Array, "slots heads"],
-    merges: Int32[Array, "cuts 3"],
-    *,
-    gpu: Gpu,
-) -> BFloat16[Array, "tokens heads width"]:
-    """Fills in the tokens that were cut into parts."""
-    _, heads, width = out.shape
-    typical = max(2, len(parts) // 2 // len(merges))  # parts per token
-    return launch(
-        merge_attention,
-        parts,
-        log_totals,
-        merges,
-        InPlace(out),
-        grid=(heads, len(merges)),
-        gpu=gpu,
-        num_warps=2,
-        num_stages=1,
-        HEADS=heads,
-        WIDTH=width,
-        BATCH=min(typical, 12),
-    )[0]

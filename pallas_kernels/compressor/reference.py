@@ -1,3 +1,5 @@
+"""The compressor in plain JAX, and the description of its groups."""
+
 from typing import NamedTuple
 
 import jax
@@ -11,12 +13,22 @@ from pallas_kernels.rotary import Rotation, hadamard, norm, rotate
 
 
 class Groups(NamedTuple):
-    """The groups that a step finishes. A member is in `tokens`, in `stored`, or in neither if it precedes the start."""
+    """The groups of tokens that a step finishes.
 
-    tokens: Int32[Array, "groups span"]  # rows of this step, or -1
-    stored: Int32[Array, "groups span"]  # rows of the state, or -1
-    rows: Int32[Array, "groups"]  # of the pool; -1 pads the list
-    rotation: Rotation  # at each group's first token
+    A member of a group is a token of this step or one from the compressor's state. It is neither if it would lie before
+    the start of the sequence.
+
+    Attributes:
+        tokens: Each member's row of this step's tokens, or -1.
+        stored: Each member's row of the state, or -1.
+        rows: The pool row for each group's entry. A row of -1 pads the list.
+        rotation: The RoPE angles at each group's first token.
+    """
+
+    tokens: Int32[Array, "groups span"]
+    stored: Int32[Array, "groups span"]
+    rows: Int32[Array, "groups"]
+    rotation: Rotation
 
 
 def compress[P: Pool](
@@ -27,20 +39,26 @@ def compress[P: Pool](
     gain: Array,
     pool: P,
     layer: Layer,
+    *,
     first_column: int,
     eps: float,
     dtype: DTypeLike,
 ) -> tuple[P, Array]:
-    (_, ratio, channels), width = ape.shape, gain.shape[1]
+    """Computes `compressor.compress`."""
+    _, ratio, channels = ape.shape
+    width = gain.shape[1]
     columns = slice(first_column, first_column + 2 * channels)
-    new, old = groups.tokens[..., None] >= 0, groups.stored[..., None] >= 0
+    is_new = groups.tokens[..., None] >= 0
+    is_stored = groups.stored[..., None] >= 0
     earlier, state = lax.optimization_barrier((state[layer, groups.stored, columns], state))
-    members = jnp.where(new, projected[groups.tokens, columns], jnp.where(old, earlier, 0))
+    members = jnp.where(is_new, projected[groups.tokens, columns], jnp.where(is_stored, earlier, 0))
     values, gates = jnp.split(members, 2, axis=-1)
     gates += jnp.tile(ape[layer], (channels // width, 1))
-    if channels > width:
-        values, gates = (jnp.concatenate([x[:, :ratio, :width], x[:, ratio:, width:]], 1) for x in (values, gates))
-    pooled = (jax.nn.softmax(jnp.where(new | old, gates, -1e30), axis=1) * values).sum(1).astype(dtype)
+    if channels > width:  # the groups overlap
+        values = jnp.concatenate([values[:, :ratio, :width], values[:, ratio:, width:]], 1)
+        gates = jnp.concatenate([gates[:, :ratio, :width], gates[:, ratio:, width:]], 1)
+    weights = jax.nn.softmax(jnp.where(is_new | is_stored, gates, -1e30), axis=1)
+    pooled = (weights * values).sum(1).astype(dtype)
     entries = rotate(norm(pooled, gain[layer], eps), groups.rotation)
     if isinstance(pool, IndexPool) and pool.quantized:
         entries = hadamard(entries)

@@ -1,3 +1,9 @@
+"""The compressor in Triton: one launch, with a program for each group.
+
+A program pools its group with an online softmax for each channel, taking up to 16 members at a time. It then applies
+the norm, RoPE and the quantiser in registers, and writes the packed entry to the KV cache.
+"""
+
 import dataclasses
 
 import triton
@@ -28,7 +34,7 @@ def compress_group(
     pool_rows: int,
     COLUMNS: tl.constexpr,
     STATE_COLUMNS: tl.constexpr,
-    FIRST: tl.constexpr,
+    FIRST_COLUMN: tl.constexpr,
     RATIO: tl.constexpr,
     SPAN: tl.constexpr,
     MEMBERS: tl.constexpr,
@@ -37,36 +43,49 @@ def compress_group(
     INDEX_KEY: tl.constexpr,
     EPS: tl.constexpr,
 ) -> None:
+    """Compresses one group of SPAN members, MEMBERS at a time."""
     CHANNELS: tl.constexpr = SPAN // RATIO * WIDTH
     group = tl.program_id(0)
-    row, index = tl.load(rows + group), tl.load(layer).to(tl.int64)
-    members = group * SPAN + tl.arange(0, MEMBERS)[:, None]
-    token, old = tl.load(tokens + members), tl.load(stored + members)
+    row = tl.load(rows + group)
+    layer_index = tl.load(layer).to(tl.int64)
+    first_members = group * SPAN + tl.arange(0, MEMBERS)[:, None]
+    token = tl.load(tokens + first_members)
+    state_row = tl.load(stored + first_members)
     if row < 0:
         return
-    gains = tl.load(gain + index * WIDTH + tl.arange(0, WIDTH)[None, :])
+    gains = tl.load(gain + layer_index * WIDTH + tl.arange(0, WIDTH)[None, :])
     cos, sin = load_rotation(rotation + group * ROTARY, WIDTH, ROTARY)
-    top = tl.full((WIDTH,), -1e30, tl.float32)
-    total, pooled = tl.zeros((WIDTH,), tl.float32), tl.zeros((WIDTH,), tl.float32)
+
+    gate_max = tl.full((WIDTH,), -1e30, tl.float32)
+    weight_sum = tl.zeros((WIDTH,), tl.float32)
+    acc = tl.zeros((WIDTH,), tl.float32)
     for start in range(0, SPAN, MEMBERS):
         member = start + tl.arange(0, MEMBERS)[:, None]
-        channel = member // RATIO * WIDTH + tl.arange(0, WIDTH)[None, :]
-        new_at = projected + token.to(tl.int64) * COLUMNS
-        at = tl.where(token >= 0, new_at, state + (index * state_rows + old) * STATE_COLUMNS) + FIRST + channel
-        exists = (token >= 0) | (old >= 0)
-        values, gates = tl.load(at, exists, 0.0), tl.load(at + CHANNELS, exists, float("-inf"))
-        gates += tl.load(ape + (index * RATIO + member % RATIO) * CHANNELS + channel)
-        if SPAN > MEMBERS:
-            ahead = members + (start + MEMBERS) % SPAN
-            token, old = tl.load(tokens + ahead), tl.load(stored + ahead)
-        new_top = tl.maximum(top, tl.max(gates, 0))
-        shrink, weights = tl.exp(top - new_top), tl.exp(gates - new_top[None, :])
-        top, total, pooled = new_top, total * shrink + tl.sum(weights, 0), pooled * shrink + tl.sum(weights * values, 0)
-    entry = rotate(norm(to_bf16(pooled / total)[None, :], gains, WIDTH, EPS), cos, sin)
+        channel = member // RATIO * WIDTH + tl.arange(0, WIDTH)[None, :]  # an overlapping group's halves differ
+        in_step = projected + token.to(tl.int64) * COLUMNS
+        source = tl.where(token >= 0, in_step, state + (layer_index * state_rows + state_row) * STATE_COLUMNS)
+        source = source + FIRST_COLUMN + channel
+        exists = (token >= 0) | (state_row >= 0)
+        values = tl.load(source, exists, 0.0)
+        gates = tl.load(source + CHANNELS, exists, float("-inf"))
+        gates += tl.load(ape + (layer_index * RATIO + member % RATIO) * CHANNELS + channel)
+        if SPAN > MEMBERS:  # the next members' indices load during this step's reductions
+            next_members = first_members + (start + MEMBERS) % SPAN
+            token = tl.load(tokens + next_members)
+            state_row = tl.load(stored + next_members)
+        new_max = tl.maximum(gate_max, tl.max(gates, 0))
+        rescale = tl.exp(gate_max - new_max)
+        weights = tl.exp(gates - new_max[None, :])
+        gate_max = new_max
+        weight_sum = weight_sum * rescale + tl.sum(weights, 0)
+        acc = acc * rescale + tl.sum(weights * values, 0)
+
+    entry = norm(to_bf16(acc / weight_sum)[None, :], gains, WIDTH, EPS)
+    entry = rotate(entry, cos, sin)
     if INDEX_KEY:
-        store_index_key(hadamard(entry), data, scales, index * pool_rows + row)
+        store_index_key(hadamard(entry), data, scales, layer_index * pool_rows + row)
     else:
-        store_latent(entry, data, scales, index * pool_rows + row, ROTARY)
+        store_latent(entry, data, scales, layer_index * pool_rows + row, ROTARY)
 
 
 def compress[P: Pool](
@@ -77,18 +96,40 @@ def compress[P: Pool](
     gain: Array,
     pool: P,
     layer: Layer,
+    *,
     first_column: int,
     eps: float,
-    gpu: Gpu | None,
+    gpu: Gpu,
 ) -> tuple[P, Array]:
+    """Computes `compressor.compress`."""
     assert pool.scales is not None
     count, span = groups.tokens.shape
+    width = gain.shape[1]
     state, data, scales = launch(
-        compress_group, projected, InPlace(state), *groups, ape, gain, InPlace(pool.data), InPlace(pool.scales),
-        scalar(layer), state.shape[1], pool.data.shape[1],
-        grid=(count,), gpu=gpu, num_warps=max(gain.shape[1] // 128, 1) * (1 if span <= 8 else 2), num_stages=1,
-        COLUMNS=projected.shape[1], STATE_COLUMNS=state.shape[2], FIRST=first_column,
-        RATIO=ape.shape[1], SPAN=span, MEMBERS=min(span, 16),
-        WIDTH=gain.shape[1], ROTARY=2 * groups.rotation.shape[2], INDEX_KEY=isinstance(pool, IndexPool), EPS=eps,
-    )  # fmt: skip
+        compress_group,
+        projected,
+        InPlace(state),  # it is only read, but later writes must wait for this kernel
+        *groups,
+        ape,
+        gain,
+        InPlace(pool.data),
+        InPlace(pool.scales),
+        scalar(layer),
+        state.shape[1],
+        pool.data.shape[1],
+        grid=(count,),
+        gpu=gpu,
+        num_warps=max(width // 128, 1) * (1 if span <= 8 else 2),
+        num_stages=1,
+        COLUMNS=projected.shape[1],
+        STATE_COLUMNS=state.shape[2],
+        FIRST_COLUMN=first_column,
+        RATIO=ape.shape[1],
+        SPAN=span,
+        MEMBERS=min(span, 16),
+        WIDTH=width,
+        ROTARY=2 * groups.rotation.shape[2],
+        INDEX_KEY=isinstance(pool, IndexPool),
+        EPS=eps,
+    )
     return dataclasses.replace(pool, data=data, scales=scales), state

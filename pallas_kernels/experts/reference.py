@@ -1,4 +1,4 @@
-"""Row layout and combine in plain JAX."""
+"""The experts' dispatch and combine in plain JAX."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int
@@ -7,7 +7,11 @@ from jaxtyping import Array, Float, Float32, Int
 def dispatch(
     x: Float[Array, "T D"], choices: Float32[Array, "T fields k"], groups: int
 ) -> tuple[Float[Array, "T*k D"], Int[Array, "T k"], Int[Array, " G"]]:
-    """One row per valid choice, sorted by expert and then by token; each choice's row, or -1; each expert's count."""
+    """Copies each token once for every valid choice.
+
+    Returns:
+        The rows, sorted by expert and then by token; each choice's row, or -1; and each expert's number of rows.
+    """
     experts = choices[:, 0].astype(jnp.int32)
     order = jnp.argsort(jnp.where(experts < 0, groups, experts).ravel(), stable=True)
     row_of_choice = jnp.zeros_like(order).at[order].set(jnp.arange(order.size)).reshape(experts.shape)
@@ -18,7 +22,7 @@ def dispatch(
 def combine(
     rows: Float[Array, "R D"], row_of_choice: Int[Array, "T k"], choices: Float32[Array, "T fields k"]
 ) -> Float[Array, "T D"]:
-    """Each token's weighted sum of its rows, in float32."""
+    """Returns each token's weighted sum of its rows, accumulated in float32."""
     valid = row_of_choice >= 0
     chosen = jnp.where(valid[..., None], rows[row_of_choice], 0).astype(jnp.float32)
     return jnp.sum(chosen * jnp.where(valid, choices[:, 1], 0)[..., None], axis=1).astype(rows.dtype)

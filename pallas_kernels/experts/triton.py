@@ -1,7 +1,10 @@
-"""Row layout and combine in Triton, one launch each.
+"""The experts' dispatch and combine in Triton, which are also known as permute and unpermute. Each is one launch.
 
-A choice's row is the number of valid choices that sort before it, so each token finds its rows by counting: there is
-no sort and no atomic, and the layout is the reference's.
+Dispatch is a counting sort without its scatter phase. A choice's row is the number of valid choices that sort before
+it, so each token's program finds its own rows by counting. That needs no atomics, and gives the reference's layout.
+
+Counting over the whole batch is quadratic. So for a long batch, XLA first computes where each chunk of tokens begins
+within each expert's rows, and a program counts only within its own chunk.
 """
 
 import functools
@@ -15,15 +18,14 @@ from jaxtyping import Array, Float, Float32, Int
 from pallas_kernels.backend import Gpu
 from pallas_kernels.triton_launch import launch
 
-# Counting is quadratic, so a long batch is counted in chunks, with a table of where each chunk's rows begin.
-_LONGEST_WHOLE = 1024
+_MAX_UNCHUNKED_TOKENS = 1024
 _CHUNK = 128
 
 
 @triton.jit
-def load_experts(choices: tl.tensor, i: tl.tensor, live: tl.tensor, K: tl.constexpr, FIELDS: tl.constexpr) -> tl.tensor:
-    """Choices count on from one token to the next."""
-    return tl.load(choices + i // K * (FIELDS * K) + i % K, live, -1.0).to(tl.int32)
+def load_experts(choices: tl.tensor, i: tl.tensor, mask: tl.tensor, K: tl.constexpr, FIELDS: tl.constexpr) -> tl.tensor:
+    """Loads the experts of choices `i`, or -1 outside `mask`. Choice j of token t is number t * K + j."""
+    return tl.load(choices + i // K * (FIELDS * K) + i % K, mask, -1.0).to(tl.int32)
 
 
 @triton.jit
@@ -31,31 +33,34 @@ def dispatch_token(
     x: tl.tensor, choices: tl.tensor, offsets: tl.tensor, rows: tl.tensor, row_of_choice: tl.tensor, sizes: tl.tensor,
     T: tl.constexpr, K: tl.constexpr, FIELDS: tl.constexpr, D: tl.constexpr, GROUPS: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Programs past the last token count one expert each."""
-    t = tl.program_id(0)
+    """Copies one token to a row for each of its valid choices. Programs past the last token count one expert each."""
+    token = tl.program_id(0)
     i = tl.arange(0, triton.next_power_of_2(CHUNK * K))
-    if t >= T:
-        tl.store(sizes + (t - T), tl.sum((load_experts(choices, i, i < T * K, K, FIELDS) == t - T).to(tl.int32), 0))
+    if token >= T:
+        size = sizes + (token - T)
+        all_experts = load_experts(choices, i, i < T * K, K, FIELDS)
+        tl.store(size, tl.sum((all_experts == token - T).to(tl.int32), 0))
     else:
-        slot = tl.arange(0, triton.next_power_of_2(K))
-        mine = load_experts(choices, t * K + slot, slot < K, K, FIELDS)
-        found = tl.full(slot.shape, -1, tl.int32)
-        if tl.max(mine, 0) >= 0:
+        k = tl.arange(0, triton.next_power_of_2(K))
+        own_experts = load_experts(choices, token * K + k, k < K, K, FIELDS)
+        own_rows = tl.full(k.shape, -1, tl.int32)
+        if tl.max(own_experts, 0) >= 0:
             d = tl.arange(0, triton.next_power_of_2(D))
-            values = tl.load(x + t.to(tl.int64) * D + d, d < D)
-            choice = t // CHUNK * CHUNK * K + i
-            others = load_experts(choices, choice, (i < CHUNK * K) & (choice < T * K), K, FIELDS)
+            values = tl.load(x + token.to(tl.int64) * D + d, d < D)
+            choice = token // CHUNK * CHUNK * K + i
+            chunk_experts = load_experts(choices, choice, (i < CHUNK * K) & (choice < T * K), K, FIELDS)
             for j in range(K):
-                expert = tl.load(choices + t * (FIELDS * K) + j).to(tl.int32)
+                expert = tl.load(choices + token * (FIELDS * K) + j).to(tl.int32)
                 if expert >= 0:
-                    is_before = (others == expert) & (choice < t * K + j)
+                    is_before = (chunk_experts == expert) & (choice < token * K + j)
                     if T > CHUNK:
-                        row = tl.load(offsets + t // CHUNK * GROUPS + expert) + tl.sum(is_before.to(tl.int32), 0)
+                        row = tl.load(offsets + token // CHUNK * GROUPS + expert) + tl.sum(is_before.to(tl.int32), 0)
                     else:
-                        row = tl.sum((is_before | (others >= 0) & (others < expert)).to(tl.int32), 0)
+                        is_lower_expert = (chunk_experts >= 0) & (chunk_experts < expert)
+                        row = tl.sum((is_before | is_lower_expert).to(tl.int32), 0)
                     tl.store(rows + row.to(tl.int64) * D + d, values, d < D)
-                    found = tl.where(slot == j, row, found)
-        tl.store(row_of_choice + t * K + slot, found, slot < K)
+                    own_rows = tl.where(k == j, row, own_rows)
+        tl.store(row_of_choice + token * K + k, own_rows, k < K)
 
 
 @triton.jit
@@ -63,36 +68,61 @@ def combine_token(
     rows: tl.tensor, row_of_choice: tl.tensor, choices: tl.tensor, out: tl.tensor,
     K: tl.constexpr, FIELDS: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    t, d = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((BLOCK,), tl.float32)
+    """Computes BLOCK channels of one token's weighted sum."""
+    token = tl.program_id(0).to(tl.int64)
+    d = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    acc = tl.zeros((BLOCK,), tl.float32)
     for j in tl.static_range(K):
-        row, weight = tl.load(row_of_choice + t * K + j), tl.load(choices + (t * FIELDS + 1) * K + j)
+        row = tl.load(row_of_choice + token * K + j)
+        weight = tl.load(choices + (token * FIELDS + 1) * K + j)
         values = tl.load(rows + row.to(tl.int64) * D + d, (row >= 0) & (d < D), 0.0)
-        total += values.to(tl.float32) * tl.where(row >= 0, weight, 0.0)
-    tl.store(out + t * D + d, total.to(out.dtype.element_ty), d < D)
+        acc += values.to(tl.float32) * tl.where(row >= 0, weight, 0.0)
+    tl.store(out + token * D + d, acc.to(out.dtype.element_ty), d < D)
+
+
+def _count_chunks(choices: Array, groups: int) -> tuple[Int[Array, "chunks G"], Int[Array, " G"]]:
+    """Returns the row at which each chunk's choices of each expert begin, and each expert's number of rows."""
+    tokens, _, k = choices.shape
+    experts = jnp.pad(choices[:, 0].astype(jnp.int32), ((0, -tokens % _CHUNK), (0, 0)), constant_values=-1)
+    counts = jnp.sum(experts.reshape(-1, 1, _CHUNK * k) == jnp.arange(groups)[:, None], axis=-1, dtype=jnp.int32)
+    sizes = counts.sum(0)
+    expert_starts = jnp.cumsum(sizes) - sizes
+    return expert_starts + (jnp.cumsum(counts, 0) - counts), sizes
 
 
 @functools.partial(jax.jit, static_argnames=("groups", "gpu"))
 def dispatch(
-    x: Float[Array, "T D"], choices: Float32[Array, "T fields k"], groups: int, *, gpu: Gpu | None
+    x: Float[Array, "T D"], choices: Float32[Array, "T fields k"], groups: int, *, gpu: Gpu
 ) -> tuple[Float[Array, "T*k D"], Int[Array, "T k"], Int[Array, " G"]]:
-    """As the reference, except that the rows past the last valid choice are left unwritten."""
-    (tokens, width), (_, fields, k) = x.shape, choices.shape
-    whole = tokens <= _LONGEST_WHOLE
-    offsets = choices  # a stand-in, which a whole batch does not read
-    if not whole:
-        experts = jnp.pad(choices[:, 0].astype(jnp.int32), ((0, -tokens % _CHUNK), (0, 0)), constant_values=-1)
-        counts = jnp.sum(experts.reshape(-1, 1, _CHUNK * k) == jnp.arange(groups)[:, None], axis=-1, dtype=jnp.int32)
-        totals = counts.sum(0)
-        offsets = (jnp.cumsum(totals) - totals) + (jnp.cumsum(counts, 0) - counts)
-    shapes = ((tokens * k, width), x.dtype), ((tokens, k), jnp.int32), ((groups,), jnp.int32)
+    """Does what `reference.dispatch` does, but leaves the rows past the last valid choice unwritten."""
+    tokens, width = x.shape
+    _, fields, k = choices.shape
+    is_chunked = tokens > _MAX_UNCHUNKED_TOKENS
+    offsets = choices  # a stand-in, which the kernel reads only if the batch is chunked
+    if is_chunked:
+        offsets, chunked_sizes = _count_chunks(choices, groups)
     rows, row_of_choice, sizes = launch(
-        dispatch_token, x, choices, offsets,
-        out=[jax.ShapeDtypeStruct(*shape) for shape in shapes],
-        grid=(tokens + groups * whole,), gpu=gpu, num_warps=8 if whole and tokens > 256 else 4, num_stages=1,
-        T=tokens, K=k, FIELDS=fields, D=width, GROUPS=groups, CHUNK=tokens if whole else _CHUNK,
-    )  # fmt: skip
-    return rows, row_of_choice, sizes if whole else totals
+        dispatch_token,
+        x,
+        choices,
+        offsets,
+        out=[
+            jax.ShapeDtypeStruct((tokens * k, width), x.dtype),
+            jax.ShapeDtypeStruct((tokens, k), jnp.int32),
+            jax.ShapeDtypeStruct((groups,), jnp.int32),
+        ],
+        grid=(tokens if is_chunked else tokens + groups,),
+        gpu=gpu,
+        num_warps=8 if not is_chunked and tokens > 256 else 4,
+        num_stages=1,
+        T=tokens,
+        K=k,
+        FIELDS=fields,
+        D=width,
+        GROUPS=groups,
+        CHUNK=_CHUNK if is_chunked else tokens,
+    )
+    return rows, row_of_choice, chunked_sizes if is_chunked else sizes
 
 
 @functools.partial(jax.jit, static_argnames="gpu")
@@ -101,13 +131,23 @@ def combine(
     row_of_choice: Int[Array, "T k"],
     choices: Float32[Array, "T fields k"],
     *,
-    gpu: Gpu | None,
+    gpu: Gpu,
 ) -> Float[Array, "T D"]:
-    (tokens, fields, k), width = choices.shape, rows.shape[1]
+    """Does what `reference.combine` does."""
+    tokens, fields, k = choices.shape
+    width = rows.shape[1]
     block = min(triton.next_power_of_2(width), 1024 if tokens <= 256 else 4096)
     (out,) = launch(
-        combine_token, rows, row_of_choice, choices,
-        out=[jax.ShapeDtypeStruct((tokens, width), rows.dtype)], grid=(tokens, -(-width // block)), gpu=gpu,
-        K=k, FIELDS=fields, D=width, BLOCK=block,
-    )  # fmt: skip
+        combine_token,
+        rows,
+        row_of_choice,
+        choices,
+        out=[jax.ShapeDtypeStruct((tokens, width), rows.dtype)],
+        grid=(tokens, triton.cdiv(width, block)),
+        gpu=gpu,
+        K=k,
+        FIELDS=fields,
+        D=width,
+        BLOCK=block,
+    )
     return out

@@ -1,14 +1,19 @@
-"""Products of activations with stacks of packed weights: plain, batched and ragged."""
+"""GEMMs of bf16 activations with stacks of quantised weights: plain, batched and grouped.
+
+Weights stay in their stored precision, and the kernels dequantise them in registers (W8A16 and W4A16). `weights` and
+`tiles` define their packed layout. `reference` defines the result; `hopper` and `triton` are the GPU kernels; `problem`
+describes a call and its tiling, and `planner` chooses that tiling.
+"""
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.backend import Backend, resolve
+from pallas_kernels import tuning
+from pallas_kernels.backend import Backend, Implementation, resolve
 from pallas_kernels.gemm import planner, reference
 from pallas_kernels.gemm.problem import Config, Problem
 from pallas_kernels.gemm.weights import BLOCK, Format, Weight, check_scales, dequantize, pack, unpack
-from pallas_kernels.tuning import look_up
 
 __all__ = [
     "Config",
@@ -33,15 +38,21 @@ def matmul(
     backend: str | Backend = "auto",
     config: Config | None = None,
 ) -> Float[Array, "T *G N"]:
-    """`x @ w[layer].T` for w of shape [L, N, K]; for w of shape [L, G, N, K], one such product per G.
+    """Computes `x @ w[layer].T`, accumulating in float32.
 
-    With `swiglu_limit`, the first half of w's rows is the gate, and the result is the clamped SwiGLU, N/2 wide.
-    Sums are float32; `out_dtype` is x's (the default) or float32.
+    Args:
+        x: The activations, [T, K]; or [T, G, K] for a batched GEMM, which multiplies `x[:, g]` by `w[layer, g].T`.
+        w: The weights of all layers, [L, N, K] or [L, G, N, K].
+        layer: The layer to use. It may be traced, and is then not checked.
+        swiglu_limit: If given, the first half of the weight's rows is the gate and the second half the up projection.
+            The result is their SwiGLU, clamped at this limit, and is N / 2 wide.
+        out_dtype: The type of `x`, which is the default, or float32.
+        backend: The kernels to use.
+        config: Overrides the tuning table and the planner.
     """
     if x.ndim not in (2, 3) or len(w.shape) != x.ndim + 1 or w.shape[1:-2] != x.shape[1:-1]:
         raise ValueError(f"matmul takes x[T, K], w[L, N, K] or x[T, G, K], w[L, G, N, K], not {x.shape}, {w.shape}")
-    out_dtype = _check(x, w, layer, swiglu_limit, out_dtype)
-    return _product(x, w, layer, None, swiglu_limit, out_dtype, 1.0, resolve(backend), config)
+    return _gemm(x, w, layer, swiglu_limit=swiglu_limit, out_dtype=out_dtype, backend=resolve(backend), config=config)
 
 
 def grouped_matmul(
@@ -56,71 +67,126 @@ def grouped_matmul(
     backend: str | Backend = "auto",
     config: Config | None = None,
 ) -> Float[Array, "R N"]:
-    """Multiplies the next `group_sizes[g]` rows of x by `w[layer, g].T`, for each g in turn.
+    """Computes a grouped GEMM, as `jax.lax.ragged_dot` does: each run of rows is multiplied by its own matrix.
 
-    An empty group's matrix is not read. Rows past the last group may hold anything, and so may their results.
-    `fill` is the share of rows expected to be in a group; it only steers the tiling.
+    Args:
+        x: The rows, sorted by group. Rows past the last group may hold anything, and so may their results.
+        w: The weights of all layers and groups, [L, G, N, K].
+        layer: The layer to use. It may be traced, and is then not checked.
+        group_sizes: The rows of each group. An empty group's matrix is not read. Their sum must not exceed R, and is
+            not checked.
+        swiglu_limit: As in `matmul`.
+        out_dtype: As in `matmul`.
+        fill: The share of the rows that are expected to be in a group. It only steers the tiling.
+        backend: The kernels to use.
+        config: Overrides the tuning table and the planner.
     """
     if x.ndim != 2 or len(w.shape) != 4 or group_sizes.shape != w.shape[1:2]:
         raise ValueError(
             f"grouped_matmul takes x[R, K], w[L, G, N, K] and G sizes, not {x.shape}, {w.shape}, {group_sizes.shape}"
         )
-    out_dtype = _check(x, w, layer, swiglu_limit, out_dtype)
     if not 0 < fill <= 1:
         raise ValueError(f"fill must be above 0 and at most 1, not {fill}")
-    return _product(x, w, layer, group_sizes.astype(jnp.int32), swiglu_limit, out_dtype, fill, resolve(backend), config)
+    return _gemm(
+        x,
+        w,
+        layer,
+        group_sizes=group_sizes.astype(jnp.int32),
+        fill=fill,
+        swiglu_limit=swiglu_limit,
+        out_dtype=out_dtype,
+        backend=resolve(backend),
+        config=config,
+    )
 
 
-def _product(
+def _gemm(
     x: Array,
     w: Weight,
     layer: int | Array,
-    group_sizes: Array | None,
+    *,
+    group_sizes: Array | None = None,
+    fill: float = 1.0,
     swiglu_limit: float | None,
-    out_dtype: jnp.dtype,
-    fill: float,
+    out_dtype: DTypeLike | None,
     backend: Backend,
     config: Config | None,
 ) -> Array:
+    """Runs a grouped GEMM, or without `group_sizes` a plain or batched one."""
+    out_dtype = jnp.dtype(x.dtype if out_dtype is None else out_dtype)
+    _check_arguments(x, w, layer, swiglu_limit=swiglu_limit, out_dtype=out_dtype)
     layer = jnp.asarray(layer, jnp.int32)
     n, k = w.shape[-2:]
-    groups = w.shape[1] if len(w.shape) == 4 else 1
-    is_ragged, is_gated, itemsize = group_sizes is not None, swiglu_limit is not None, x.dtype.itemsize
+    itemsize = x.dtype.itemsize
     if w.format == "dense":
         itemsize = max(itemsize, w.values.dtype.itemsize)
-    problem = Problem(w.format, x.shape[0], groups, n, k, is_ragged, is_gated, fill, itemsize)
-    name = backend.pick(f"{w.format} matmul {n}x{k}", **_obstacles(problem, x.dtype, w.values.dtype))
-    if name == "xla":
+    problem = Problem(
+        format=w.format,
+        rows=x.shape[0],
+        groups=w.shape[1] if len(w.shape) == 4 else 1,
+        n=n,
+        k=k,
+        ragged=group_sizes is not None,
+        swiglu=swiglu_limit is not None,
+        fill=fill,
+        itemsize=itemsize,
+    )
+    kernel = backend.pick(f"{w.format} matmul {n}x{k}", **_unsupported_reasons(problem, x.dtype, w.values.dtype))
+    if kernel == "xla":
         if group_sizes is None:
             return reference.matmul(x, w, layer, swiglu_limit=swiglu_limit, out_dtype=out_dtype)
         return reference.grouped_matmul(x, w, layer, group_sizes, swiglu_limit=swiglu_limit, out_dtype=out_dtype)
-    if backend.gpu is None:
-        raise ValueError(f"the {backend.name} backend names no GPU")
-    if name == "pallas":
-        from pallas_kernels.gemm.hopper import product
+
+    if kernel == "pallas":
+        from pallas_kernels.gemm.hopper import launch_gemm
     else:
-        from pallas_kernels.gemm.triton import product
-    config = config or look_up(backend, "gemm", name, problem, Config) or planner.plan(name, problem, backend.gpu)
-    if reason := planner.obstacle(name, problem, config, backend.gpu):
-        raise ValueError(f"the {name} kernel cannot run {problem} with {config}: {reason}")
-    options = {"problem": problem, "config": config, "swiglu_limit": swiglu_limit, "out_dtype": out_dtype}
-    return product(x, w, layer, group_sizes, gpu=backend.gpu, **options).reshape(*x.shape[:-1], problem.width)
+        from pallas_kernels.gemm.triton import launch_gemm
+    out = launch_gemm(
+        x,
+        w,
+        layer,
+        group_sizes=group_sizes,
+        problem=problem,
+        config=_choose_config(kernel, problem, backend, override=config),
+        gpu=backend.require_gpu(),
+        swiglu_limit=swiglu_limit,
+        out_dtype=out_dtype,
+    )
+    return out.reshape(*x.shape[:-1], problem.width)
 
 
-def _obstacles(problem: Problem, x_dtype: jnp.dtype, w_dtype: jnp.dtype) -> dict[str, str | None]:
+def _choose_config(kernel: Implementation, problem: Problem, backend: Backend, *, override: Config | None) -> Config:
+    """Returns the caller's config, or else a tuning table's, or else the planner's."""
+    gpu = backend.require_gpu()
+    if override is not None:
+        reason = planner.unsupported_reason(kernel, problem, override, gpu)
+        if reason is not None:
+            raise ValueError(f"the {kernel} kernel cannot run {problem} with {override}: {reason}")
+        return override
+    tuned = tuning.look_up(
+        backend,
+        op="gemm",
+        kernel=kernel,
+        shape=problem,
+        config_type=Config,
+        rejection_reason=lambda config: planner.rejection_reason(kernel, problem, config, gpu),
+    )
+    return tuned or planner.plan(kernel, problem, gpu)
+
+
+def _unsupported_reasons(problem: Problem, x_dtype: jnp.dtype, w_dtype: jnp.dtype) -> dict[str, str | None]:
+    """Returns the kernels that exist for this GEMM, as `Backend.pick` takes them."""
     if problem.format != "dense":
-        obstacle = None if x_dtype == jnp.bfloat16 else f"packed weights need bfloat16 activations, not {x_dtype}"
-        return {"pallas": obstacle, "triton": obstacle}
-    # Dense products of any other shape or type have a Triton kernel only.
+        reason = None if x_dtype == jnp.bfloat16 else f"packed weights need bfloat16 activations, not {x_dtype}"
+        return {"pallas": reason, "triton": reason}
     if x_dtype == w_dtype == jnp.bfloat16 and problem.n % BLOCK == problem.k % BLOCK == 0:
         return {"pallas": None, "triton": None}
-    return {"triton": None}
+    return {"triton": None}  # dense GEMMs of any other shape or type have a Triton kernel only
 
 
-def _check(
-    x: Array, w: Weight, layer: int | Array, swiglu_limit: float | None, out_dtype: DTypeLike | None
-) -> jnp.dtype:
-    """Checks what both products share, and returns the result's dtype."""
+def _check_arguments(
+    x: Array, w: Weight, layer: int | Array, *, swiglu_limit: float | None, out_dtype: jnp.dtype
+) -> None:
     layers, *_, n, k = w.shape
     if x.shape[-1] != k or x.shape[0] < 1:
         raise ValueError(f"x must have at least one row of {k} values, but has shape {x.shape}")
@@ -128,7 +194,5 @@ def _check(
         raise ValueError(f"layer {layer} is outside a stack of {layers}")
     if swiglu_limit is not None and n % 2:
         raise ValueError(f"SwiGLU needs an even number of weight rows, not {n}")
-    dtype = jnp.dtype(x.dtype if out_dtype is None else out_dtype)
-    if dtype not in (x.dtype, jnp.float32):
-        raise ValueError(f"out_dtype must be {x.dtype} or float32, not {dtype}")
-    return dtype
+    if out_dtype not in (x.dtype, jnp.float32):
+        raise ValueError(f"out_dtype must be {x.dtype} or float32, not {out_dtype}")

@@ -1,4 +1,9 @@
-"""Moves between memory and the tensor cores' registers: decoding a tile, passing partial sums, storing results."""
+"""The Hopper GEMM's moves between memory and wgmma's register fragments, as inline PTX.
+
+A fragment is the part of a wgmma operand or accumulator that one thread holds. `dequantize` builds the weights'
+fragments from a packed tile. `send`, `send_to_block` and `receive` pass accumulators between warpgroups for split-K; a
+thread's values always go to the thread of the same index, so no layout changes. `store_transposed` writes the results.
+"""
 
 from typing import Any
 
@@ -18,7 +23,10 @@ _GROUP_BYTES = 16 * 128  # of a warpgroup's float32 results for 8 rows of x
 
 
 def _scales_ptx(format: str) -> list[str]:
-    """Sets s0 to s3, each a pair of bf16 multipliers for the thread's two rows. FP8 has one pair, in s0."""
+    """Returns PTX that sets s0 to s3, each a pair of bf16 multipliers for the thread's two rows.
+
+    FP8 has one multiplier for the whole tile, and s0 holds it as the sum of two bf16.
+    """
     offset = 4 * CODE_WORDS[format]
     if format == "fp8":
         return [f"ld.shared.b32 s0, [$16 + {offset}];"]
@@ -35,16 +43,16 @@ def _scales_ptx(format: str) -> list[str]:
     return lines
 
 
-def _decode_ptx(format: str) -> str:
-    """Sets $0 to $15 to thread $17's registers of the tile at address $16."""
+def _dequantize_ptx(format: str) -> str:
+    """Returns PTX that sets $0 to $15 to thread $17's fragment of the tile at address $16. See `tiles` for how."""
     lines = [".reg .b32 a, r, t, low, high, w<8>, s<4>;", ".reg .b16 l, h;", "mad.lo.u32 a, $17, 16, $16;"]
     for part in range(CODE_WORDS[format] // 512):
         words = ", ".join(f"w{4 * part + i}" for i in range(4))
         lines.append(f"ld.shared.v4.b32 {{{words}}}, [a + {2048 * part}];")
     lines += _scales_ptx(format)
     for i in range(16):
-        word, place = divmod(i, len(MOVES[format]))
-        for j, (shift, mask) in enumerate(MOVES[format][place]):
+        word, position = divmod(i, len(MOVES[format]))
+        for j, (shift, mask) in enumerate(MOVES[format][position]):
             lines.append(f"{'shl' if shift >= 0 else 'shr'}.b32 t, w{word}, {abs(shift)};")
             lines.append(f"lop3.b32 r, t, {mask * BOTH_HALVES:#x}, {'r' if j else 0}, 0xea;")  # t & mask | r
         scale = {"fp8": 0, "mxfp4": i // 8, "nvfp4": i // 4}[format]
@@ -56,15 +64,15 @@ def _decode_ptx(format: str) -> str:
     return "{ " + "\n".join(lines) + " }"
 
 
-def decode(format: str, tile_smem: Ref, thread: Scalar) -> jax.Array:
-    """A packed tile as the bf16[64, 64] register operand of a product."""
+def dequantize(format: str, tile_smem: Ref, thread: Scalar) -> jax.Array:
+    """Returns a packed tile as the bf16[64, 64] register operand of a wgmma."""
 
     @plgpu.inline_mgpu(
         arg_types=(plgpu.RefType(), SCALAR), return_type=plgpu.ShapeDtypeStruct((TILE, TILE), jnp.bfloat16, WGMMA)
     )
     def run(_: mgpu.LaunchContext, *args: Any) -> mgpu.FragmentedArray:
         words = mgpu.utils.inline_ptx(
-            _decode_ptx(format), *map(operand, args), result_types=[int32()] * 16, has_side_effects=True
+            _dequantize_ptx(format), *map(operand, args), result_types=[int32()] * 16, has_side_effects=True
         )
         pair = ir.VectorType.get((2,), ir.BF16Type.get())
         return _from_registers([mgpu.utils.bitcast(word, pair) for word in words], (TILE, TILE))
@@ -72,28 +80,28 @@ def decode(format: str, tile_smem: Ref, thread: Scalar) -> jax.Array:
     return run(tile_smem, thread)
 
 
-def send(partial: jax.Array, place_smem: Ref) -> None:
-    """Writes a thread's share of float32[64, columns] to its place, [columns / 8, 4], in a buffer of 128 places."""
+def send(partial: jax.Array, buffer_smem: Ref) -> None:
+    """Writes a thread's fragment of float32[64, columns] to its own [columns / 8, 4] part of a shared buffer."""
 
     @plgpu.inline_mgpu(arg_types=(WGMMA, plgpu.RefType()))
-    def run(_: mgpu.LaunchContext, partial: mgpu.FragmentedArray, place: ir.Value) -> None:
-        address = operand(place)
+    def run(_: mgpu.LaunchContext, partial: mgpu.FragmentedArray, buffer: ir.Value) -> None:
+        address = operand(buffer)
         for i, values in enumerate(_elements(partial)):
             store = f"st.shared.v4.f32 [$0 + {i * _GROUP_BYTES}], {{$1, $2, $3, $4}};"
             mgpu.utils.inline_ptx(store, address, *values.flat)
 
-    run(partial, place_smem)
+    run(partial, buffer_smem)
 
 
-def send_to_block(partial: jax.Array, place_smem: Ref, barrier: Ref, block: Scalar) -> None:
-    """As `send`, to a block of the cluster, whose `barrier` counts the bytes."""
+def send_to_block(partial: jax.Array, buffer_smem: Ref, *, barrier: Ref, block: Scalar) -> None:
+    """Does what `send` does, into the shared memory of a `block` of the cluster, whose `barrier` counts the bytes."""
 
     @plgpu.inline_mgpu(arg_types=(WGMMA, plgpu.RefType(), plgpu.RefType(), SCALAR))
     def run(_: mgpu.LaunchContext, partial: mgpu.FragmentedArray, *args: Any) -> None:
-        place, barrier, block = map(operand, args)
+        buffer, barrier, block = map(operand, args)
         remote = [
             mgpu.utils.inline_ptx("mapa.shared::cluster.u32 $0, $1, $2;", local, block, result_types=int32())
-            for local in (place, barrier)
+            for local in (buffer, barrier)
         ]
         store = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
         for i, values in enumerate(_elements(partial)):
@@ -101,27 +109,32 @@ def send_to_block(partial: jax.Array, place_smem: Ref, barrier: Ref, block: Scal
                 f"{store} [$0 + {i * _GROUP_BYTES}], {{$2, $3, $4, $5}}, [$1];", *remote, *values.flat
             )
 
-    run(partial, place_smem, barrier, block)
+    run(partial, buffer_smem, barrier, block)
 
 
-def receive(place_smem: Ref) -> jax.Array:
-    """The registers that `send` wrote to the same place."""
-    shape = (TILE, 8 * place_smem.shape[0])
+def receive(buffer_smem: Ref) -> jax.Array:
+    """Reads back a fragment that `send` or `send_to_block` wrote."""
+    shape = (TILE, 8 * buffer_smem.shape[0])
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=plgpu.ShapeDtypeStruct(shape, jnp.float32, WGMMA))
-    def run(_: mgpu.LaunchContext, place: ir.Value) -> mgpu.FragmentedArray:
-        f32, address, registers = ir.F32Type.get(), operand(place), []
+    def run(_: mgpu.LaunchContext, buffer: ir.Value) -> mgpu.FragmentedArray:
+        f32 = ir.F32Type.get()
+        address = operand(buffer)
+        registers = []
         for i in range(shape[1] // 8):
             load = f"ld.shared.v4.f32 {{$0, $1, $2, $3}}, [$4 + {i * _GROUP_BYTES}];"
             values = mgpu.utils.inline_ptx(load, address, result_types=[f32] * 4, has_side_effects=True)
             registers += [vector.from_elements(ir.VectorType.get((2,), f32), values[j : j + 2]) for j in (0, 2)]
         return _from_registers(registers, shape)
 
-    return run(place_smem)
+    return run(buffer_smem)
 
 
-def store_transposed(result: jax.Array, corner_gmem: Ref, row_length: int, rows: Scalar) -> None:
-    """Writes float32[64, tokens] as the first `rows` rows of the output, counting from this thread's own corner."""
+def store_transposed(result: jax.Array, corner_gmem: Ref, *, row_length: int, rows: Scalar) -> None:
+    """Writes the accumulator float32[64, tokens] to the output, which has a row for each token.
+
+    `corner_gmem` is the thread's own first element. Only the first `rows` rows from there are written.
+    """
     row_bytes = row_length * corner_gmem.dtype.itemsize
     if corner_gmem.dtype == jnp.float32:
         store = "@p st.global.v2.f32 [$0 + {}], {{$2, $3}};"
@@ -141,7 +154,7 @@ def store_transposed(result: jax.Array, corner_gmem: Ref, row_length: int, rows:
 
 
 def _elements(x: mgpu.FragmentedArray) -> np.ndarray:
-    """A thread's share of x[64, columns], by group of 8 columns, row of its two, and column of its two."""
+    """Returns a thread's fragment of x[64, columns] as [columns / 8, its two rows, its two columns]."""
     elements = np.empty((x.registers.size, 2), object)
     for i, j in np.ndindex(elements.shape):
         elements[i, j] = vector.extract(x.registers.flat[i], [], [j])

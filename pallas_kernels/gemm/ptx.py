@@ -1,4 +1,7 @@
-"""What the Hopper kernel needs and Pallas does not offer, as inline PTX.
+"""Warp-level operations, mbarriers and TMA copies for the Hopper GEMM, as inline PTX.
+
+Pallas programs a warpgroup as a single thread. The GEMM needs finer control: one elected thread issues all the copies,
+and each warp releases a stage on its own.
 
 Scalars here belong to one CUDA thread and may differ between threads, which lane lowering allows. Barriers are plain
 shared memory because Pallas's own expect all 128 threads to arrive for every copy.
@@ -28,11 +31,12 @@ SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type
 
 
 def int32() -> ir.Type:
+    """Returns MLIR's 32-bit integer type, which exists only while a kernel is lowered."""
     return ir.IntegerType.get_signless(32)
 
 
 def operand(value: Any) -> ir.Value:
-    """A scalar's register, or the address of a reference's first element."""
+    """Returns a scalar's register, or the address of a ref's first element."""
     if isinstance(value, mgpu.FragmentedArray):
         return value.registers.item()
     width = 32 if mgpu.utils.is_smem_ref(value) else 64
@@ -40,6 +44,7 @@ def operand(value: Any) -> ir.Value:
 
 
 def _run(text: str, *args: Ref | Scalar, returns: bool = False) -> Any:
+    """Runs PTX whose operands $0, $1, ... are the int32 result, if it `returns` one, and then `args`."""
     arg_types = [SCALAR if isinstance(a, jax.Array) else plgpu.RefType() for a in args]
     result = plgpu.ShapeDtypeStruct((), jnp.int32, SCALAR) if returns else None
 
@@ -55,30 +60,33 @@ def _run(text: str, *args: Ref | Scalar, returns: bool = False) -> Any:
 
 
 def divide(x: Scalar, divisor: int) -> tuple[Scalar, Scalar]:
-    """`divmod` for an x that is not negative, which spares the sign's corrections."""
+    """Returns `divmod(x, divisor)` for an x that is not negative, which spares the corrections for the sign."""
     return lax.div(x, divisor), lax.rem(x, divisor)
 
 
 def thread_index() -> Scalar:
-    """The thread's place in its warpgroup."""
+    """Returns the thread's index in its warpgroup."""
     return _run("mov.u32 $0, %tid.x;", returns=True) & 127
 
 
 def elect() -> Scalar:
-    """True in one thread of the warp."""
+    """Returns True in one thread of the warp."""
     return _run("{ .reg .pred p; elect.sync _|p, -1; selp.b32 $0, 1, 0, p; }", returns=True) != 0
 
 
 def warp_sum(x: Scalar) -> Scalar:
+    """Returns the sum of `x` over the warp's lanes."""
     return _run("redux.sync.add.s32 $0, $1, -1;", x, returns=True)
 
 
 def warp_cumsum(x: Scalar) -> Scalar:
+    """Returns the sum of `x` over this lane and those before it."""
     steps = "".join(f"shfl.sync.up.b32 t|p, $0, {1 << i}, 0, -1; @p add.s32 $0, $0, t; " for i in range(5))
     return _run(f"{{ .reg .pred p; .reg .b32 t; mov.b32 $0, $1; {steps}}}", x, returns=True)
 
 
 def init_barrier(barrier: Ref, arrivals: Scalar) -> None:
+    """Makes `barrier` an mbarrier whose phase completes after this many arrivals."""
     _run("mbarrier.init.shared::cta.b64 [$0], $1;", barrier, arrivals)
 
 
@@ -89,20 +97,23 @@ def publish_barriers(*, to_cluster: bool) -> None:
 
 
 def sync(warpgroups: int) -> None:
-    """Waits until that many warpgroups are here."""
+    """Waits on a named barrier until that many warpgroups have reached it."""
     _run(f"bar.sync 1, {128 * warpgroups};")
 
 
 def await_cluster() -> None:
+    """Waits until every block of the cluster has published its barriers."""
     _run("barrier.cluster.wait.aligned;")
 
 
 def arrive(barrier: Ref, when: Scalar) -> None:
+    """Arrives at `barrier` from each thread in which `when` is true."""
     text = "{ .reg .pred p; setp.ne.b32 p, $1, 0; @p mbarrier.arrive.shared::cta.b64 _, [$0]; }"
     _run(text, barrier, when.astype(jnp.int32))
 
 
 def arrive_expecting(barrier: Ref, n_bytes: int) -> None:
+    """Arrives at `barrier`, and makes its phase also wait for `n_bytes` of asynchronous copies."""
     _run(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {n_bytes};", barrier)
 
 
@@ -112,19 +123,33 @@ def wait(barrier: Ref, parity: Scalar, scope: str = "cta") -> None:
     _run(f"{{ .reg .pred p; again: {attempt} @!p bra again; }}", barrier, parity)
 
 
-def copy_bytes(src_gmem: Ref, dst_smem: Ref, n_bytes: int, barrier: Ref, *, read_once: bool) -> None:
-    """Starts a contiguous copy. Data that is `read_once` is the first to leave the L2 cache."""
+def copy_bytes(src_gmem: Ref, dst_smem: Ref, *, n_bytes: int, barrier: Ref, read_once: bool) -> None:
+    """Starts a contiguous TMA copy. Data that is `read_once` is the first to leave the L2 cache."""
     policy = f"createpolicy.fractional.L2::{'evict_first' if read_once else 'evict_normal'}.b64 policy, 1.0;"
     copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
     _run(f"{{ .reg .b64 policy; {policy} {copy} [$1], [$0], {n_bytes}, [$2], policy; }}", src_gmem, dst_smem, barrier)
 
 
 def copy_box(
-    src_gmem: Ref, starts: tuple[Scalar, ...], box: tuple[int, ...], order: tuple[int, ...], dst_smem: Ref, barrier: Ref
+    src_gmem: Ref,
+    dst_smem: Ref,
+    *,
+    starts: tuple[Scalar, ...],
+    box: tuple[int, ...],
+    order: tuple[int, ...],
+    barrier: Ref,
 ) -> None:
-    """Starts a swizzled copy of a box of bf16 rows, 64 wide, with its axes put in `order`; zeros lie outside `src`.
+    """Starts a TMA copy of a box of bf16 rows, 64 wide, into wgmma's swizzled layout.
 
-    Unlike a tiled Pallas copy, it may start at any row.
+    Unlike a tiled Pallas copy it may start at any row, as a group of a grouped GEMM does.
+
+    Args:
+        src_gmem: The array to copy from. Any part of the box that lies outside it reads as zeros.
+        dst_smem: Where the box goes.
+        starts: The box's first index on each axis but the last.
+        box: Its size on each axis.
+        order: The order of those axes in shared memory.
+        barrier: Counts the bytes as they arrive.
     """
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), (SCALAR,) * len(starts), plgpu.RefType(SWIZZLED), plgpu.RefType()))

@@ -1,4 +1,4 @@
-"""The matrix products in plain JAX: the oracle, the CPU path and the differentiable path."""
+"""The GEMMs in plain JAX: the kernels' oracle, the CPU path and the differentiable path."""
 
 import functools
 
@@ -14,11 +14,11 @@ _TILE_ROWS = 512
 
 
 def swiglu(gate: Array, up: Array, limit: float) -> Array:
-    """DeepSeek's clamped SwiGLU. The gate has no lower clamp."""
+    """Applies DeepSeek's clamped SwiGLU. The gate has no lower clamp."""
     return jax.nn.silu(jnp.minimum(gate, limit)) * jnp.clip(up, -limit, limit)
 
 
-def _product(x: Array, w: Weight, swiglu_limit: float | None, out_dtype: DTypeLike) -> Array:
+def _gemm(x: Array, w: Weight, *, swiglu_limit: float | None, out_dtype: DTypeLike) -> Array:
     precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
     y = jnp.einsum(
         "t...k,...nk->t...n", x, dequantize(w, x.dtype), precision=precision, preferred_element_type=jnp.float32
@@ -33,7 +33,8 @@ def _product(x: Array, w: Weight, swiglu_limit: float | None, out_dtype: DTypeLi
 def matmul(
     x: Float[Array, "T *G K"], w: Weight, layer: Int[Array, ""], *, swiglu_limit: float | None, out_dtype: DTypeLike
 ) -> Float[Array, "T *G N"]:
-    return _product(x, jax.tree.map(lambda leaf: leaf[layer], w), swiglu_limit, out_dtype)
+    """Computes `gemm.matmul`. The diagnosis finds its kernels in a trace by this function's name."""
+    return _gemm(x, jax.tree.map(lambda leaf: leaf[layer], w), swiglu_limit=swiglu_limit, out_dtype=out_dtype)
 
 
 @functools.partial(jax.jit, static_argnames=("swiglu_limit", "out_dtype"))
@@ -46,11 +47,15 @@ def grouped_matmul(
     swiglu_limit: float | None,
     out_dtype: DTypeLike,
 ) -> Float[Array, "R N"]:
-    """Visits each tile of each group in turn, so one matrix is expanded at a time and empty groups are skipped."""
-    rows, (_, groups, n, _) = x.shape[0], w.shape
+    """Computes `gemm.grouped_matmul`.
+
+    It visits each tile of rows of each group in turn, so it dequantises one matrix at a time and skips empty groups.
+    """
+    rows = len(x)
+    _, groups, n, _ = w.shape
     tile = min(rows, _TILE_ROWS)
     ends = jnp.cumsum(group_sizes)
-    tiles = -(-group_sizes // tile)
+    tiles = -(-group_sizes // tile)  # rounded up
     tile_ends = jnp.cumsum(tiles)
 
     def visit(out: Array, index: Array) -> Array:
@@ -58,14 +63,16 @@ def grouped_matmul(
         first = ends[group] - group_sizes[group] + (index - tile_ends[group] + tiles[group]) * tile
         start = jnp.minimum(first, rows - tile)
         row = start + jnp.arange(tile)[:, None]
-        mine = (row >= first) & (row < ends[group])
-        inputs = jnp.where(mine, lax.dynamic_slice_in_dim(x, start, tile), 0)
-        y = _product(inputs, jax.tree.map(lambda leaf: leaf[layer, group], w), swiglu_limit, out_dtype)
-        y = jnp.where(mine, y, lax.dynamic_slice_in_dim(out, start, tile))
+        in_group = (row >= first) & (row < ends[group])
+        inputs = jnp.where(in_group, lax.dynamic_slice_in_dim(x, start, tile), 0)
+        matrix = jax.tree.map(lambda leaf: leaf[layer, group], w)
+        y = _gemm(inputs, matrix, swiglu_limit=swiglu_limit, out_dtype=out_dtype)
+        y = jnp.where(in_group, y, lax.dynamic_slice_in_dim(out, start, tile))
         return lax.dynamic_update_slice_in_dim(out, y, start, 0)
 
     def step(out: Array, index: Array) -> tuple[Array, None]:
         return lax.cond(index < tile_ends[-1], visit, lambda out, _: out, out, index), None
 
     out = jnp.zeros((rows, n if swiglu_limit is None else n // 2), out_dtype)
-    return lax.scan(step, out, jnp.arange(min(rows, groups + (rows - 1) // tile)))[0]
+    max_tiles = min(rows, groups + (rows - 1) // tile)
+    return lax.scan(step, out, jnp.arange(max_tiles))[0]

@@ -1,13 +1,16 @@
 """The layout of a packed matrix: tiles of 64 x 64 weights, each a run of 32-bit words with its scales at the end.
 
+The layout is made at load time, as Marlin's is, so that the GEMM's mainloop does as little as it can. A run of tiles
+is contiguous, so one bulk copy fetches weights and scales together.
+
 Weights are the register operand of the tensor cores, so a tile holds them in the order that its 128 threads need.
 Thread (warp, quad, lane) of (4, 8, 4) owns rows `16 warp + 2 quad + {0, 1}`. Its register (step, half, row) of
 (4, 2, 2) holds columns `16 step + 8 half + 2 lane + {0, 1}` of one of them. The two rows are neighbours so that their
 results leave in one store.
 
-A code's bits, placed at the sign, the lowest exponent bits and the highest mantissa bits of a bf16, read as its value
-times 2**-126 (e2m1) or 2**-120 (e4m3), subnormals included. The bits are stored so that few shifts and masks put them
-there, and the scales so that multiplying by them removes that factor.
+Dequantising needs no cast. A code's bits, placed at the sign, the lowest exponent bits and the highest mantissa bits of
+a bf16, read as its value times 2**-126 (e2m1) or 2**-120 (e4m3), subnormals included. The bits are stored so that few
+shifts and masks put them there, and the scales so that multiplying by them removes that factor.
 """
 
 import functools
@@ -19,6 +22,7 @@ from jax import lax
 from jaxtyping import Array
 
 TILE = 64
+# The 32-bit words of a tile, by format.
 CODE_WORDS = {"fp8": 1024, "mxfp4": 512, "nvfp4": 512}
 SCALE_WORDS = {"fp8": 4, "mxfp4": 32, "nvfp4": 64}
 
@@ -33,7 +37,12 @@ NVFP4_GAIN = 256.0
 
 
 class _Order:
-    """A reordering of a matrix's elements into tiles. Rows split as (n, warp, quad, row); `columns` splits the rest."""
+    """A reordering of a matrix's elements into tiles, as a reshape and a transpose.
+
+    Args:
+        stored: The names of the axes within a tile, in the order in which they are stored.
+        **columns: The axes that a tile's columns split into, and their sizes. Its rows split into (warp, quad, row).
+    """
 
     def __init__(self, stored: str, **columns: int) -> None:
         self.sizes = {"n": -1, "warp": 4, "quad": 8, "row": 2, "k": -1} | columns
@@ -45,7 +54,8 @@ class _Order:
 
     def to_tiles(self, matrix: Array) -> Array:
         *leading, rows, columns = matrix.shape
-        n, k = rows // TILE, columns // self.columns
+        n = rows // TILE
+        k = columns // self.columns
         split = matrix.reshape(-1, *self._shape(n, k))
         return split.transpose(0, *(1 + a for a in self.axes)).reshape(*leading, n, k, -1)
 
@@ -65,7 +75,7 @@ _SCALE_ORDER = {
 
 
 def encode(format: str, values: Array, scales: Array, global_scale: Array | None) -> tuple[Array, Array]:
-    """The release's tensors as uint32[..., N/64, K/64, words], and a float32[..., N/128] factor for the results.
+    """Packs the release's tensors into uint32[..., N/64, K/64, words], and a float32[..., N/128] factor for results.
 
     For FP8 and MXFP4 that factor is 1 unless a block of rows has scales large enough to overflow the decoding.
     """
@@ -77,17 +87,18 @@ def encode(format: str, values: Array, scales: Array, global_scale: Array | None
         if format == "mxfp4":
             excess = jnp.maximum(scales.reshape(*scales.shape[:-2], -1, 128 * scales.shape[-1]).max(-1), 128) - 128
             scales = scales + jnp.repeat(126 - excess, 128, axis=-1)[..., None]
-        scale_words = _join(_SCALE_ORDER[format].to_tiles(scales), jnp.uint32)
+        scale_words = _from_bytes(_SCALE_ORDER[format].to_tiles(scales), jnp.uint32)
     words = jnp.concatenate([_encode_codes(format, values), scale_words], axis=-1)
     return words, _power_of_two(excess) if global_scale is None else global_scale
 
 
 def decode(format: str, words: Array, factor: Array) -> tuple[Array, Array, Array | None]:
-    """The inverse of `encode`."""
-    values, scale_words = _decode_codes(format, words[..., : CODE_WORDS[format]]), words[..., CODE_WORDS[format] :]
+    """Returns the values, scales and global scale that `encode` was given."""
+    values = _decode_codes(format, words[..., : CODE_WORDS[format]])
+    scale_words = words[..., CODE_WORDS[format] :]
     if format == "fp8":
         return values, lax.bitcast_convert_type(scale_words[..., ::2, ::2, 1], jnp.float32), None
-    scales = _SCALE_ORDER[format].to_matrix(_bytes(scale_words))
+    scales = _SCALE_ORDER[format].to_matrix(_to_bytes(scale_words))
     if format == "nvfp4":
         return values, scales, factor
     excess = ((_bits(factor) >> 23) - 127).astype(jnp.uint8)
@@ -95,7 +106,7 @@ def decode(format: str, words: Array, factor: Array) -> tuple[Array, Array, Arra
 
 
 def _fp8_scale_words(scales: Array, multiplier: Array) -> Array:
-    """Per tile: the multiplier as the sum of two bf16, since it need not be a power of two; then the scale itself."""
+    """Returns each tile's multiplier as the sum of two bf16, since it need not be a power of two, and its scale."""
     high = _bits(multiplier) >> 16 << 16
     low = (multiplier - lax.bitcast_convert_type(high, jnp.float32)).astype(jnp.bfloat16)
     words = jnp.stack([high | lax.bitcast_convert_type(low, jnp.uint16), _bits(scales)], axis=-1)
@@ -104,8 +115,9 @@ def _fp8_scale_words(scales: Array, multiplier: Array) -> Array:
 
 
 def _encode_codes(format: str, values: Array) -> Array:
+    """Spreads each pair of codes into the bf16x2 register that it should become, and then undoes `MOVES`."""
     if format == "fp8":
-        pairs = _FP8_ORDER.to_tiles(_join(values, jnp.uint16)).astype(jnp.uint32)
+        pairs = _FP8_ORDER.to_tiles(_from_bytes(values, jnp.uint16)).astype(jnp.uint32)
         codes = pairs & 0xFF | pairs >> 8 << 16
         registers = (codes & 0x80 * BOTH_HALVES) << 8 | (codes & 0x7F * BOTH_HALVES) << 4
     else:
@@ -122,11 +134,16 @@ def _encode_codes(format: str, values: Array) -> Array:
 
 
 def _decode_codes(format: str, words: Array) -> Array:
-    terms = ((_shift(words, shift) & np.uint32(mask * BOTH_HALVES) for shift, mask in m) for m in MOVES[format])
-    registers = jnp.stack([functools.reduce(operator.or_, t) for t in terms], axis=-1).reshape(*words.shape[:-1], -1)
+    """Applies `MOVES` as the kernels do, and collects the codes' bits from the registers that result."""
+
+    def register(moves: tuple[tuple[int, int], ...]) -> Array:
+        terms = (_shift(words, shift) & np.uint32(mask * BOTH_HALVES) for shift, mask in moves)
+        return functools.reduce(operator.or_, terms)
+
+    registers = jnp.stack([register(moves) for moves in MOVES[format]], axis=-1).reshape(*words.shape[:-1], -1)
     if format == "fp8":
         codes = registers >> 8 & 0x80 * BOTH_HALVES | registers >> 4 & 0x7F * BOTH_HALVES
-        return _bytes(_FP8_ORDER.to_matrix((codes | codes >> 8).astype(jnp.uint16)))
+        return _to_bytes(_FP8_ORDER.to_matrix((codes | codes >> 8).astype(jnp.uint16)))
     codes = registers >> 12 & 0x8 * BOTH_HALVES | registers >> 6 & 0x7 * BOTH_HALVES
     return _FP4_ORDER.to_matrix((codes | codes >> 12).astype(jnp.uint8))
 
@@ -143,9 +160,9 @@ def _power_of_two(exponent: Array) -> Array:
     return lax.bitcast_convert_type((exponent.astype(jnp.int32) + 127) << 23, jnp.float32)
 
 
-def _join(data: Array, dtype: type) -> Array:
+def _from_bytes(data: Array, dtype: type) -> Array:
     return lax.bitcast_convert_type(data.reshape(*data.shape[:-1], -1, jnp.dtype(dtype).itemsize), dtype)
 
 
-def _bytes(data: Array) -> Array:
+def _to_bytes(data: Array) -> Array:
     return lax.bitcast_convert_type(data, jnp.uint8).reshape(*data.shape[:-1], -1)

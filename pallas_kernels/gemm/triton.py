@@ -1,7 +1,10 @@
-"""The Triton kernel, for every weight format and every GPU.
+"""The GEMM in Triton, for every weight format and every GPU.
 
-Like the Hopper kernel it computes `w @ x.T` with persistent programs. A packed tile is loaded in the order in which
-it is stored, which is the order of the tensor cores' registers, so reshaping it to a matrix moves no data.
+Like the Hopper kernel it swaps the operands to compute `w @ x.T`, its programs are persistent, and it fuses SwiGLU into
+the epilogue. A packed tile is loaded in the order in which it is stored. That is the order of the tensor cores'
+registers, so dequantising it and reshaping it to a matrix moves no data between threads.
+
+For split-K, each split writes its partial sums in float32, and XLA adds them up and applies SwiGLU in a second launch.
 """
 
 import functools
@@ -22,15 +25,18 @@ from pallas_kernels.triton_launch import launch, scalar
 
 @triton.jit
 def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
-    """`a * b + c` in bf16. Being impure, it hides the joins from Triton, which would reorder K because of them."""
+    """Returns `a * b + c` in bf16.
+
+    As impure assembly it hides the joins before it from Triton, which would reorder K because of them.
+    """
     asm: tl.constexpr = "fma.rn.bf16x2 $0, $1, $2, $3;"
     return tl.inline_asm_elementwise(asm, "=r,r,r,r", [a, b, c], tl.bfloat16, is_pure=False, pack=2)
 
 
 @triton.jit
-def _finished(product: tl.tensor) -> tl.tensor:
-    """Waits for a product. On Hopper, Triton would let it run on while the next step overwrites its registers."""
-    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [product], tl.float32, is_pure=False, pack=1)
+def _finished(acc: tl.tensor) -> tl.tensor:
+    """Waits for a dot. On Hopper, Triton would let it run on while the next step overwrites its registers."""
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [acc], tl.float32, is_pure=False, pack=1)
 
 
 @triton.jit
@@ -40,8 +46,9 @@ def _bf16(BITS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _halves(words: tl.tensor) -> tl.tensor:
-    """uint32[...] as bf16[..., 2]."""
-    low, high = words.to(tl.uint16), (words >> 16).to(tl.uint16)
+    """Reinterprets uint32[...] as bf16[..., 2]."""
+    low = words.to(tl.uint16)
+    high = (words >> 16).to(tl.uint16)
     return tl.join(low.to(tl.bfloat16, bitcast=True), high.to(tl.bfloat16, bitcast=True))
 
 
@@ -49,11 +56,12 @@ def _halves(words: tl.tensor) -> tl.tensor:
 def _fp8_tiles(
     tiles: tl.tensor, tile_stride: tl.constexpr, WORDS: tl.constexpr, TILES: tl.constexpr, DEPTH: tl.constexpr
 ) -> tl.tensor:
-    """Decodes TILES x DEPTH tiles, following `tiles.MOVES`."""
-    part, i = tl.arange(0, 2 * DEPTH)[:, None], tl.arange(0, 512 * TILES)[None, :]
+    """Dequantises TILES x DEPTH tiles of FP8, along N and K, with the shifts and masks of `tiles.MOVES`."""
+    part = tl.arange(0, 2 * DEPTH)[:, None]
+    i = tl.arange(0, 512 * TILES)[None, :]
     words = tl.load(tiles + (part // 2 * WORDS + part % 2 * 512) + (i // 512 * tile_stride + i % 512))
     pairs = tl.join(words & 0x87F087F0, (words << 4) & 0x80F080F0 | (words >> 4) & 0x07000700)
-    # part, warp, quad, lane, step and half, row, column
+    # The stored axes are: part, warp, quad, lane, step and half, row, column
     codes = _halves(pairs).reshape(2 * DEPTH, 4 * TILES, 8, 4, 4, 2, 2).permute(1, 5, 2, 0, 4, 3, 6)
     codes = codes.reshape(TILES, 64, DEPTH, 64)
     scale = tl.load(tiles + 1024 + tl.arange(0, TILES)[:, None] * tile_stride + tl.arange(0, DEPTH)[None, :] * WORDS)
@@ -65,9 +73,11 @@ def _fp8_tiles(
 def _fp4_tiles(
     tiles: tl.tensor, tile_stride: tl.constexpr, WORDS: tl.constexpr, TILES: tl.constexpr, DEPTH: tl.constexpr
 ) -> tl.tensor:
+    """Does what `_fp8_tiles` does for MXFP4, which has 32 words of scales in a tile, or NVFP4, which has 64."""
     # Scales come first: Triton keeps the layout of the later load, and moves the other's data to match.
     SCALES: tl.constexpr = WORDS - 512
-    depth, i = tl.arange(0, DEPTH)[:, None], tl.arange(0, SCALES * TILES)[None, :]
+    depth = tl.arange(0, DEPTH)[:, None]
+    i = tl.arange(0, SCALES * TILES)[None, :]
     words = tl.load(tiles + 512 + depth * WORDS + (i // SCALES * tile_stride + i % SCALES))
     if SCALES == 32:
         scales = _halves(tl.join((words << 7) & 0x7F807F80, (words >> 1) & 0x7F807F80))
@@ -82,27 +92,28 @@ def _fp4_tiles(
     words = tl.load(tiles + depth * WORDS + (i // 512 * tile_stride + i % 512))
     last = (words << 1) & 0x80008000 | (words >> 3) & 0x01800180 | (words >> 7) & 0x00400040
     pairs = tl.join(tl.join(words & 0x81C081C0, (words << 6) & 0x81C081C0), tl.join((words << 3) & 0x81C081C0, last))
-    # depth, warp, quad, lane, step and half, row, column
+    # The stored axes are: depth, warp, quad, lane, step and half, row, column
     codes = _halves(pairs).reshape(DEPTH, 4 * TILES, 8, 4, 8, 2, 2).permute(1, 5, 2, 0, 4, 3, 6)
     codes = codes.reshape(64 * TILES, DEPTH * GROUPS, 64 // GROUPS)
     return _fma(codes, scales, _bf16(0x8000)).reshape(64 * TILES, 64 * DEPTH)
 
 
 @triton.jit
-def _weights(
+def _load_weights(
     w: tl.tensor, first_n: tl.tensor, first_k: tl.tensor,
-    N: tl.constexpr, K: tl.constexpr, WORDS: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, WORDS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """A block of one matrix. WORDS, the length of a packed tile, tells the formats apart, and is 0 for a dense one."""
+    """Loads a block of one matrix. WORDS, the length of a packed tile, tells the formats apart, and is 0 for dense."""
     if WORDS == 0:
-        n, k = tl.minimum(first_n + tl.arange(0, BN), N - 1), first_k + tl.arange(0, BK)
+        n = tl.minimum(first_n + tl.arange(0, BLOCK_N), N - 1)
+        k = first_k + tl.arange(0, BLOCK_K)
         block = tl.load(w + n[:, None].to(tl.int64) * K + k[None, :], mask=k[None, :] < K, other=0)
     else:
         tiles = w + (first_n // 64 * (K // 64) + first_k // 64) * WORDS
         if WORDS > 1024:
-            block = _fp8_tiles(tiles, K // 64 * WORDS, WORDS, BN // 64, BK // 64)
+            block = _fp8_tiles(tiles, K // 64 * WORDS, WORDS=WORDS, TILES=BLOCK_N // 64, DEPTH=BLOCK_K // 64)
         else:
-            block = _fp4_tiles(tiles, K // 64 * WORDS, WORDS, BN // 64, BK // 64)
+            block = _fp4_tiles(tiles, K // 64 * WORDS, WORDS=WORDS, TILES=BLOCK_N // 64, DEPTH=BLOCK_K // 64)
     return block
 
 
@@ -111,74 +122,90 @@ def gemm_product(
     x: tl.tensor, w: tl.tensor, factor: tl.tensor, layer: tl.tensor, sizes: tl.tensor, out: tl.tensor,
     ROWS: tl.constexpr, GROUPS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, WORDS: tl.constexpr,
     GAIN: tl.constexpr, LIMIT: tl.constexpr, SIZES: tl.constexpr, SPLITS: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """SIZES is GROUPS rounded up to a power of two for a ragged product, and 0 for a batched one."""
+    """Computes this program's work tiles, over its split of K.
+
+    SIZES is GROUPS rounded up to a power of two for a grouped GEMM, and 0 for a batched one.
+    LIMIT is SwiGLU's limit, or None for no SwiGLU.
+    """
     WIDTH: tl.constexpr = N if LIMIT is None else N // 2
-    COLUMNS: tl.constexpr = (WIDTH + BN - 1) // BN
-    SIDE_BY_SIDE: tl.constexpr = 1 if SIZES else GROUPS
-    STEPS: tl.constexpr = (K + BK * SPLITS - 1) // (BK * SPLITS)
-    first_matrix, split = tl.load(layer).to(tl.int64) * GROUPS, tl.program_id(1)
+    COLUMN_BLOCKS: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
+    BATCH: tl.constexpr = 1 if SIZES else GROUPS  # matrices whose inputs and results lie side by side in a row
+    BATCH_ROW_BLOCKS: tl.constexpr = (ROWS + BLOCK_M - 1) // BLOCK_M
+    STEPS: tl.constexpr = (K + BLOCK_K * SPLITS - 1) // (BLOCK_K * SPLITS)
+    first_matrix = tl.load(layer).to(tl.int64) * GROUPS
+    split = tl.program_id(1)
     if SIZES:
         size = tl.load(sizes + tl.arange(0, SIZES), mask=tl.arange(0, SIZES) < GROUPS, other=0)
-        count = (size + BM - 1) // BM
-        start = tl.cumsum(count, 0) - count
-        row_blocks = tl.sum(count, 0)
+        block_count = (size + BLOCK_M - 1) // BLOCK_M
+        first_block = tl.cumsum(block_count, 0) - block_count
+        row_blocks = tl.sum(block_count, 0)
     else:
-        row_blocks = GROUPS * ((ROWS + BM - 1) // BM)
+        row_blocks = GROUPS * BATCH_ROW_BLOCKS
 
-    for job in range(tl.program_id(0), row_blocks * COLUMNS, tl.num_programs(0)):
-        row_block, first_n = job // COLUMNS, job % COLUMNS * BN
+    for work_tile in range(tl.program_id(0), row_blocks * COLUMN_BLOCKS, tl.num_programs(0)):
+        # The tile scheduler.
+        row_block = work_tile // COLUMN_BLOCKS
+        first_n = work_tile % COLUMN_BLOCKS * BLOCK_N
         if SIZES:
-            is_past, has_begun = start + count <= row_block, start <= row_block
-            group, beside = tl.sum(is_past.to(tl.int32), 0), 0
-            first_row = tl.sum(tl.where(is_past, size, tl.where(has_begun, (row_block - start) * BM, 0)), 0)
+            is_before = first_block + block_count <= row_block
+            has_begun = first_block <= row_block
+            group = tl.sum(is_before.to(tl.int32), 0)
+            batch_index = 0
+            rows_into_group = tl.where(has_begun, (row_block - first_block) * BLOCK_M, 0)
+            first_row = tl.sum(tl.where(is_before, size, rows_into_group), 0)
             end_row = tl.sum(tl.where(has_begun, size, 0), 0)
         else:
-            group = row_block // ((ROWS + BM - 1) // BM)
-            beside, first_row, end_row = group, row_block % ((ROWS + BM - 1) // BM) * BM, ROWS
-        rows = first_row + tl.arange(0, BM)
-        place = rows.to(tl.int64) * SIDE_BY_SIDE + beside
+            group = row_block // BATCH_ROW_BLOCKS
+            batch_index = group
+            first_row = row_block % BATCH_ROW_BLOCKS * BLOCK_M
+            end_row = ROWS
+        rows = first_row + tl.arange(0, BLOCK_M)
+        flat_rows = rows.to(tl.int64) * BATCH + batch_index
         matrix = w + (first_matrix + group) * (N // 64 * (K // 64) * WORDS if WORDS else N * K)
 
-        result, up = tl.zeros((BN, BM), tl.float32), tl.zeros((BN, BM), tl.float32)
+        # The mainloop. With SwiGLU, `acc` is the gate.
+        acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+        up = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
         for step in range(STEPS):
-            first_k = (split * STEPS + step) * BK
-            k = first_k + tl.arange(0, BK)
-            present = (rows < end_row)[None, :]
-            if K % (BK * SPLITS):
-                present &= k[:, None] < K
-            inputs = tl.load(x + place[None, :] * K + k[:, None], mask=present, other=0)
-            block = _weights(matrix, first_n, first_k, N, K, WORDS, BN, BK)
-            result = tl.dot(block.to(inputs.dtype), inputs, result, input_precision="ieee")
+            first_k = (split * STEPS + step) * BLOCK_K
+            k = first_k + tl.arange(0, BLOCK_K)
+            in_bounds = (rows < end_row)[None, :]
+            if K % (BLOCK_K * SPLITS):
+                in_bounds &= k[:, None] < K
+            inputs = tl.load(x + flat_rows[None, :] * K + k[:, None], mask=in_bounds, other=0)
+            block = _load_weights(matrix, first_n, first_k, N, K, WORDS, BLOCK_N, BLOCK_K)
+            acc = tl.dot(block.to(inputs.dtype), inputs, acc, input_precision="ieee")
             if LIMIT is not None:
-                block = _weights(matrix, WIDTH + first_n, first_k, N, K, WORDS, BN, BK)
+                block = _load_weights(matrix, WIDTH + first_n, first_k, N, K, WORDS, BLOCK_N, BLOCK_K)
                 up = tl.dot(block.to(inputs.dtype), inputs, up, input_precision="ieee")
             if w.dtype.element_ty != x.dtype.element_ty:  # weights that were converted are in registers
-                result = _finished(result)
+                acc = _finished(acc)
                 if LIMIT is not None:
                     up = _finished(up)
 
-        n = tl.arange(0, BN)
+        # The epilogue.
+        n = tl.arange(0, BLOCK_N)
         if WORDS:
             n = first_n + n // 16 * 16 + n % 8 * 2 + n // 8 % 2  # a thread's two rows are neighbours
             factors = factor + (first_matrix + group) * (N // 128)
-            result *= tl.load(factors + n // 128)[:, None] * GAIN
+            acc *= tl.load(factors + n // 128)[:, None] * GAIN
             if LIMIT is not None:
                 up *= tl.load(factors + (WIDTH + n) // 128)[:, None] * GAIN
         else:
             n += first_n
         if LIMIT is not None:
-            gate = tl.minimum(result, LIMIT, propagate_nan=tl.PropagateNan.ALL)
-            result = gate * tl.sigmoid(gate) * tl.clamp(up, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
-        place += split * ROWS * SIDE_BY_SIDE
-        wanted = (rows < end_row)[None, :] & (n < WIDTH)[:, None]
-        tl.store(out + place[None, :] * WIDTH + n[:, None], result.to(out.dtype.element_ty), mask=wanted)
+            gate = tl.minimum(acc, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+            acc = gate * tl.sigmoid(gate) * tl.clamp(up, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+        flat_rows += split * ROWS * BATCH
+        is_result = (rows < end_row)[None, :] & (n < WIDTH)[:, None]
+        tl.store(out + flat_rows[None, :] * WIDTH + n[:, None], acc.to(out.dtype.element_ty), mask=is_result)
 
 
 @functools.partial(jax.jit, static_argnames=("problem", "config", "gpu", "swiglu_limit", "out_dtype"))
-def product(
-    x: Float[Array, "rows inputs"],
+def launch_gemm(
+    x: Float[Array, "rows ..."],
     w: Weight,
     layer: Int[Array, ""],
     group_sizes: Int[Array, " G"] | None,
@@ -189,14 +216,14 @@ def product(
     swiglu_limit: float | None,
     out_dtype: DTypeLike,
 ) -> Float[Array, "rows outputs"]:
-    """A ragged product, or without `group_sizes` a batched one whose groups lie side by side in x and the result."""
+    """Runs a grouped GEMM, or without `group_sizes` a batched one whose groups lie side by side in x and the result."""
     layer = scalar(layer)
-    whole = config.splits == 1
-    limit = swiglu_limit if whole else None  # partial sums leave the kernel as they are
-    width = problem.width if whole else problem.n
-    side_by_side = 1 if problem.ragged else problem.groups
+    is_split = config.splits > 1
+    limit = None if is_split else swiglu_limit  # partial sums leave the kernel as they are
+    width = problem.n if is_split else problem.width
+    batch = 1 if problem.ragged else problem.groups
     block_n = TILE * config.tiles * config.warpgroups // (1 if limit is None else 2)
-    shape = (config.splits, problem.rows, side_by_side, width)
+    shape = (config.splits, problem.rows, batch, width)
     (out,) = launch(
         gemm_product,
         x,
@@ -204,7 +231,7 @@ def product(
         layer if w.factor is None else w.factor,  # any pointer stands in for one that is not read
         layer,
         layer if group_sizes is None else group_sizes,
-        out=[jax.ShapeDtypeStruct(shape, out_dtype if whole else "float32")],
+        out=[jax.ShapeDtypeStruct(shape, "float32" if is_split else out_dtype)],
         grid=(problem.grid(config, gpu), config.splits),
         gpu=gpu,
         num_warps=4 * config.warpgroups,
@@ -219,11 +246,11 @@ def product(
         LIMIT=limit,
         SIZES=triton.next_power_of_2(problem.groups) if problem.ragged else 0,
         SPLITS=config.splits,
-        BM=config.block_rows,
-        BN=block_n,
-        BK=config.block_k,
+        BLOCK_M=config.block_rows,
+        BLOCK_N=block_n,
+        BLOCK_K=config.block_k,
     )
-    out = out[0] if whole else out.sum(0)
-    if swiglu_limit is not None and not whole:
+    out = out.sum(0) if is_split else out[0]
+    if swiglu_limit is not None and is_split:
         out = swiglu(out[..., : problem.width], out[..., problem.width :], swiglu_limit)
     return out.astype(out_dtype).reshape(problem.rows, -1)

@@ -26,12 +26,12 @@ class Weight:
     """A stack of [N, K] matrices. Every leaf starts with the stack's axes; the layout after them is private."""
 
     values: Array  # dense: [..., N, K]; packed: the words of `tiles.encode`
-    factor: Array | None  # packed: what the results of each 128 rows are multiplied by
+    factor: Array | None  # packed: a multiplier for the results of each 128 rows
     format: Format = dataclasses.field(metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """(*leading, N, K)."""
+        """The shape of the matrices that the stack stands for: (*leading, N, K)."""
         if self.format == "dense":
             return self.values.shape
         *leading, n, k, _ = self.values.shape
@@ -43,15 +43,22 @@ def pack(
 ) -> Weight:
     """Builds a `Weight` from tensors in the release's layout, with any leading axes.
 
-    format  values                scales                      global_scale
-    dense   float [N, K]
-    fp8     e4m3 bytes [N, K]     float32 [N/128, K/128]
-    mxfp4   e2m1 pairs [N, K/2]   E8M0 bytes [N, K/32]
-    nvfp4   e2m1 pairs [N, K/2]   e4m3 bytes [N, K/16]        float32 [N/128]
+        format  values                scales                      global_scale
+        dense   float [N, K]
+        fp8     e4m3 bytes [N, K]     float32 [N/128, K/128]
+        mxfp4   e2m1 pairs [N, K/2]   E8M0 bytes [N, K/32]
+        nvfp4   e2m1 pairs [N, K/2]   e4m3 bytes [N, K/16]        float32 [N/128]
+
+    Args:
+        format: One of the four above. All but "dense" need N and K to be multiples of 128.
+        values: The weights, or their codes as uint8.
+        scales: The block scales. Their values are not checked here, since they may be traced: see `check_scales`.
+        global_scale: NVFP4's second level of scales.
     """
     values = jnp.asarray(values)
-    scales, global_scale = (None if a is None else jnp.asarray(a) for a in (scales, global_scale))
-    _check_release_layout(format, values, scales, global_scale)
+    scales = None if scales is None else jnp.asarray(scales)
+    global_scale = None if global_scale is None else jnp.asarray(global_scale)
+    _check_release_layout(format, values, scales=scales, global_scale=global_scale)
     if scales is None:
         return Weight(values, None, format)
     words, factor = _encode(format, values, scales, global_scale)
@@ -59,12 +66,12 @@ def pack(
 
 
 def unpack(w: Weight) -> tuple[Array, Array | None, Array | None]:
-    """The values, scales and global scale that `pack` was given, bit for bit."""
+    """Returns the values, scales and global scale that `pack` was given, bit for bit."""
     return (w.values, None, None) if w.factor is None else _decode(w.format, w.values, w.factor)
 
 
 def dequantize(w: Weight, dtype: DTypeLike = jnp.float32) -> Float[Array, "*leading N K"]:
-    """The matrices as plain numbers, rounded once to `dtype`."""
+    """Returns the matrices of `w` as plain numbers, rounded once to `dtype`."""
     values, scales, global_scale = unpack(w)
     if scales is None:
         return values.astype(dtype)
@@ -81,13 +88,21 @@ def dequantize(w: Weight, dtype: DTypeLike = jnp.float32) -> Float[Array, "*lead
 
 
 def check_scales(format: Format, scales: np.ndarray) -> None:
-    """Raises ValueError for block scales, as `pack` takes them, that no kernel can apply."""
+    """Raises ValueError if a block scale is one that no kernel can apply, and says where it is.
+
+    Args:
+        format: A format that has scales.
+        scales: The block scales, as `pack` takes them.
+    """
     if format == "fp8":
-        bad, rule = ~np.isfinite(scales), "finite"
+        bad = ~np.isfinite(scales)
+        rule = "finite"
     elif format == "mxfp4":
-        bad, rule = scales == 255, "E8M0 bytes below 255, which is NaN"
+        bad = scales == 255
+        rule = "E8M0 bytes below 255, which is NaN"
     elif format == "nvfp4":
-        bad, rule = scales >= 127, "e4m3 bytes below 127: neither negative nor NaN"
+        bad = scales >= 127
+        rule = "e4m3 bytes below 127: neither negative nor NaN"
     else:
         raise ValueError(f"the format {format!r} has no scales")
     if bad.any():
@@ -99,7 +114,7 @@ def _from_e4m3(codes: Array) -> Array:
     return lax.bitcast_convert_type(codes, jnp.float8_e4m3fn).astype(jnp.float32)
 
 
-def _check_release_layout(format: Format, values: Array, scales: Array | None, global_scale: Array | None) -> None:
+def _check_release_layout(format: Format, values: Array, *, scales: Array | None, global_scale: Array | None) -> None:
     if format not in ("dense", "fp8", "mxfp4", "nvfp4"):
         raise ValueError(f"format must be dense, fp8, mxfp4 or nvfp4, not {format!r}")
     if values.ndim < 2:

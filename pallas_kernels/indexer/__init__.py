@@ -1,4 +1,8 @@
-"""The indexer: scores a request's compressed entries for each token, and keeps the best."""
+"""The lightning indexer, which selects the compressed KV cache entries that each token attends to.
+
+It scores every entry that a token can see, with small FP4 queries and keys, and keeps the exact top k. The result is a
+list of pool rows, as `attention.Keys` takes them.
+"""
 
 from jaxtyping import Array, Float, Float32, Int32
 
@@ -22,18 +26,30 @@ def select_entries(
     top_k: int,
     backend: str | Backend = "auto",
 ) -> Int32[Array, "tokens top_k"]:
-    """The pool rows of each token's best entries, in no particular order, followed by -1.
+    """Selects each token's best entries. An entry's score is the weighted sum over heads of `max(0, q . key)`.
 
-    `q` is not yet rotated or quantised. An entry scores the weighted sum over heads of max(0, q . key).
-    The selection is exact, and among equal scores the earlier entry wins.
+    Args:
+        q: The indexer's queries, not yet rotated or quantised.
+        head_weights: Each head's weight in the score.
+        rotation: Each token's RoPE angles.
+        pool: The indexer's keys.
+        layer: The layer of `pool`.
+        candidates: The entries that each token may select, and their pages.
+        top_k: The most entries to select.
+        backend: The kernels to use.
+
+    Returns:
+        The pool rows of the selected entries, in no particular order, followed by -1. The selection is exact, and among
+        equal scores the earlier entry wins.
     """
-    backend, (_, heads, width) = resolve(backend), q.shape
-    obstacle = pool.obstacle(q.dtype, width, backend.gpu)
-    if heads < 16 or heads & (heads - 1):
-        obstacle = f"it needs a power of two from 16 heads, not {heads}"
-    arguments = (q, head_weights, rotation, pool, layer, candidates, top_k)
-    if backend.pick("indexer", triton=obstacle) == "xla":
-        return reference.select_entries(*arguments)
+    backend = resolve(backend)
+    _, heads, width = q.shape
+    reason = pool.unsupported_reason(q.dtype, width, backend.gpu)
+    if heads < 16 or heads.bit_count() != 1:
+        reason = f"it needs a power of two from 16 heads, not {heads}"
+    operands = (q, head_weights, rotation, pool, layer, candidates)
+    if backend.pick("indexer", triton=reason) == "xla":
+        return reference.select_entries(*operands, top_k=top_k)
     from pallas_kernels.indexer import triton
 
-    return triton.select_entries(*arguments, backend.gpu)
+    return triton.select_entries(*operands, top_k=top_k, gpu=backend.require_gpu())

@@ -1,10 +1,17 @@
-"""The two low-rank vectors that start attention: the query's is normalised, and the key's goes to the window."""
+"""The two low-rank latents that start attention, fused into one op.
+
+One GEMM projects a token to its query latent and its key. This op normalises the query latent for the next GEMM, and
+normalises, rotates and quantises the key and writes it to the sliding window's KV cache.
+"""
 
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.backend import Backend, resolve
+from pallas_kernels.latent import reference
 from pallas_kernels.pools import LatentPool, Layer
-from pallas_kernels.rotary import Rotation, norm, rotate
+from pallas_kernels.rotary import Rotation
+
+__all__ = ["store_latents"]
 
 
 def store_latents(
@@ -19,11 +26,27 @@ def store_latents(
     eps: float = 1e-6,
     backend: str | Backend = "auto",
 ) -> tuple[Float[Array, "tokens rank"], LatentPool]:
-    """Returns the normalised query latent, and the pool with each token's key at its row, unless that is -1."""
-    backend, rank = resolve(backend), query_gain.shape[1]
-    if backend.pick("window write", triton=pool.obstacle(projected.dtype, key_gain.shape[1], backend.gpu)) == "xla":
-        key = rotate(norm(projected[:, rank:], key_gain[layer], eps), rotation)
-        return norm(projected[:, :rank], query_gain[layer], eps), pool.write(layer, rows, key)
+    """Normalises each token's query latent, and writes its key to the KV cache.
+
+    Args:
+        projected: Each token's query latent, followed by its key.
+        query_gain: The weights of the query latent's RMSNorm.
+        key_gain: The weights of the key's RMSNorm.
+        rotation: Each token's RoPE angles.
+        pool: The sliding window's pool.
+        layer: The layer of both gains and of `pool`.
+        rows: The pool row for each token's key, or -1 to store nothing.
+        eps: The epsilon of both norms.
+        backend: The kernels to use.
+
+    Returns:
+        The normalised query latents, and the new pool.
+    """
+    backend = resolve(backend)
+    reason = pool.unsupported_reason(projected.dtype, key_gain.shape[1], backend.gpu)
+    operands = (projected, query_gain, key_gain, rotation, pool, layer, rows)
+    if backend.pick("window write", triton=reason) == "xla":
+        return reference.store_latents(*operands, eps=eps)
     from pallas_kernels.latent import triton
 
-    return triton.store_latents(projected, query_gain, key_gain, rotation, pool, layer, rows, eps, backend.gpu)
+    return triton.store_latents(*operands, eps=eps, gpu=backend.require_gpu())

@@ -1,3 +1,8 @@
+"""The latents' norms and the sliding window's KV cache write, in Triton.
+
+It is one launch with two programs for each token, so that the query latent and the key do not wait for each other.
+"""
+
 import dataclasses
 
 import jax
@@ -28,19 +33,25 @@ def window_write(
     ROTARY: tl.constexpr,
     EPS: tl.constexpr,
 ) -> None:
-    t, index = tl.program_id(0).to(tl.int64), tl.load(layer).to(tl.int64)
-    projected += t * (RANK + WIDTH)
+    """Handles one token's query latent, or its key, by the program's second index."""
+    token = tl.program_id(0).to(tl.int64)
+    layer_index = tl.load(layer).to(tl.int64)
+    projected += token * (RANK + WIDTH)
     if tl.program_id(1) == 0:
         i = tl.arange(0, triton.next_power_of_2(RANK))[None, :]
         query = tl.load(projected + i, i < RANK, 0.0).to(tl.float32)
-        tl.store(out + t * RANK + i, norm(query, tl.load(query_gain + index * RANK + i, i < RANK), RANK, EPS), i < RANK)
+        destination = out + token * RANK + i
+        query_gains = tl.load(query_gain + layer_index * RANK + i, i < RANK)
+        tl.store(destination, norm(query, query_gains, RANK, EPS), i < RANK)
     else:
-        row, c = tl.load(rows + t), tl.arange(0, WIDTH)[None, :]
-        key, gain = tl.load(projected + RANK + c).to(tl.float32), tl.load(key_gain + index * WIDTH + c)
-        cos, sin = load_rotation(rotation + t * ROTARY, WIDTH, ROTARY)
-        key = rotate(norm(key, gain, WIDTH, EPS), cos, sin)
+        row = tl.load(rows + token)
+        channel = tl.arange(0, WIDTH)[None, :]
+        key = tl.load(projected + RANK + channel).to(tl.float32)
+        key_gains = tl.load(key_gain + layer_index * WIDTH + channel)
+        cos, sin = load_rotation(rotation + token * ROTARY, WIDTH, ROTARY)
+        key = rotate(norm(key, key_gains, WIDTH, EPS), cos, sin)
         if row >= 0:
-            store_latent(key, data, scales, index * pool_rows + row, ROTARY)
+            store_latent(key, data, scales, layer_index * pool_rows + row, ROTARY)
 
 
 def store_latents(
@@ -51,14 +62,32 @@ def store_latents(
     pool: LatentPool,
     layer: Layer,
     rows: Array,
+    *,
     eps: float,
-    gpu: Gpu | None,
+    gpu: Gpu,
 ) -> tuple[Array, LatentPool]:
+    """Computes `latent.store_latents`."""
     assert pool.scales is not None
-    tokens, rank = len(projected), query_gain.shape[1]
+    tokens = len(projected)
+    rank = query_gain.shape[1]
     latent, data, scales = launch(
-        window_write, projected, query_gain, key_gain, rotation, InPlace(pool.data), InPlace(pool.scales),
-        scalar(layer), rows, pool.data.shape[1], out=[jax.ShapeDtypeStruct((tokens, rank), projected.dtype)],
-        grid=(tokens, 2), gpu=gpu, num_warps=2, RANK=rank, WIDTH=key_gain.shape[1], ROTARY=pool.rotary, EPS=eps,
-    )  # fmt: skip
+        window_write,
+        projected,
+        query_gain,
+        key_gain,
+        rotation,
+        InPlace(pool.data),
+        InPlace(pool.scales),
+        scalar(layer),
+        rows,
+        pool.data.shape[1],
+        out=[jax.ShapeDtypeStruct((tokens, rank), projected.dtype)],
+        grid=(tokens, 2),
+        gpu=gpu,
+        num_warps=2,
+        RANK=rank,
+        WIDTH=key_gain.shape[1],
+        ROTARY=pool.rotary,
+        EPS=eps,
+    )
     return latent, dataclasses.replace(pool, data=data, scales=scales)

@@ -1,4 +1,11 @@
-"""Manifold-constrained hyper-connections: the residual streams between two sub-layers."""
+"""Manifold-constrained hyper-connections (mHC), which take the place of the residual add between two sub-layers.
+
+The residual is n parallel streams. A sub-layer reads a weighted sum of them. Its output is then added to each stream
+with a weight, while the streams are mixed by a matrix that Sinkhorn's iteration makes nearly doubly stochastic. All
+those weights are computed from the token's own streams.
+
+This op fuses one sub-layer's write with the next one's read and RMSNorm.
+"""
 
 from typing import NamedTuple
 
@@ -9,13 +16,21 @@ from pallas_kernels.backend import Backend, resolve
 from pallas_kernels.mhc import reference
 from pallas_kernels.pools import Layer
 
+__all__ = ["Residual", "hyper_connect"]
+
 
 class Residual(NamedTuple):
-    """The streams with a sub-layer's result not yet written back, so that the next read can do both in one pass."""
+    """The streams with a sub-layer's output not yet written back, so that the next read can do both in one pass.
+
+    Attributes:
+        streams: The residual streams.
+        branch: The sub-layer's output. In the result of `hyper_connect`, it is the next sub-layer's input.
+        mixing: `mixing[:, 0, j]` weighs the branch into stream j, and `mixing[:, 1 + i, j]` weighs stream i into it.
+    """
 
     streams: Float[Array, "tokens n hidden"]
     branch: Float[Array, "tokens hidden"]
-    mixing: Float32[Array, "tokens n+1 n"]  # [0, j] weighs the branch into stream j, and [1 + i, j] stream i
+    mixing: Float32[Array, "tokens n+1 n"]
 
 
 def hyper_connect(
@@ -31,19 +46,39 @@ def hyper_connect(
     norm_eps: float = 1e-6,
     backend: str | Backend = "auto",
 ) -> Residual:
-    """Writes the branch back, and reads the next sub-layer's normalised input, which is the result's `branch`.
+    """Writes the branch back to the streams, and reads the next sub-layer's normalised input from them.
 
-    `fn` has (2 + n) n outputs, or n for the final collapse, whose `mixing` means nothing.
+    Args:
+        residual: The streams, and the last sub-layer's output and mixing weights.
+        fn: Projects the normalised streams to (2 + n) n logits: n for the read weights, n for the write weights and
+            n x n for the mixing matrix. The final read before the head has only the first n.
+        base: The logits' biases.
+        scale: A factor for each of those three kinds of logit, or for the only one.
+        gain: The weights of the RMSNorm on the sub-layer's input.
+        layer: The layer of the four weights.
+        sinkhorn_steps: The iterations that normalise the mixing matrix.
+        eps: Added to the read weights and to Sinkhorn's divisors.
+        norm_eps: The epsilon of both RMS norms.
+        backend: The kernels to use.
+
+    Returns:
+        The new streams, the next sub-layer's input as `branch`, and the mixing weights for that sub-layer's output.
+        After the final read, `mixing` means nothing.
     """
     backend = resolve(backend)
     _, n, hidden = residual.streams.shape
+    dtype = residual.streams.dtype
     if fn.shape[1:] not in ((n, n * hidden), ((2 + n) * n, n * hidden)):
         raise ValueError(f"fn of shape {fn.shape} does not fit {n} streams of width {hidden}")
-    fits = residual.streams.dtype == jnp.bfloat16 and n == 4 and hidden % 64 == 0
-    obstacle = f"it needs 4 bfloat16 streams of 64 k channels, not {n} of {hidden} in {residual.streams.dtype}"
-    arguments = (*residual, fn, base, scale, gain, layer, sinkhorn_steps, eps, norm_eps)
-    if backend.pick("mHC", triton=None if fits else obstacle) == "xla":
-        return Residual(*reference.hyper_connect(*arguments))
+    reason = None
+    if dtype != jnp.bfloat16 or n != 4 or hidden % 64:
+        reason = f"it needs 4 bfloat16 streams whose width is a multiple of 64, not {n} of {hidden} in {dtype}"
+    operands = (*residual, fn, base, scale, gain, layer)
+    if backend.pick("mHC", triton=reason) == "xla":
+        return Residual(*reference.hyper_connect(*operands, sinkhorn_steps=sinkhorn_steps, eps=eps, norm_eps=norm_eps))
     from pallas_kernels.mhc import triton
 
-    return Residual(*triton.hyper_connect(*arguments, backend.gpu))
+    gpu = backend.require_gpu()
+    return Residual(
+        *triton.hyper_connect(*operands, sinkhorn_steps=sinkhorn_steps, eps=eps, norm_eps=norm_eps, gpu=gpu)
+    )

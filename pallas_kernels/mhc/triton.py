@@ -1,4 +1,15 @@
-"""Two launches: the first spreads a token's channels over many blocks, and the second needs their sum."""
+"""The hyper-connections in Triton, for four streams, as two launches.
+
+`mhc_write` computes the new streams. While it has them in registers, it also multiplies them by `fn` and sums their
+squares. That GEMM has at most 24 outputs and a K of four times the hidden size, so it is split-K: each block takes some
+of the channels, and writes a row of 32 partial sums for each token. Columns 0 to 23 of the row are for the logits, and
+column 31 for the sum of squares.
+
+`mhc_read` adds up those rows and so gets the logits. One program for each token then makes the next sub-layer's input,
+while another runs Sinkhorn's iteration. A token's `mixing` is 20 floats: 4 write weights and then the 4 x 4 matrix.
+"""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +22,8 @@ from pallas_kernels.pools import Layer
 from pallas_kernels.triton_launch import launch, scalar
 from pallas_kernels.triton_rows import norm, to_bf16
 
-TOGETHER_ABOVE = 512  # tokens that fill the GPU even if a block makes all four streams, and so reads its inputs once
+# More tokens than this fill the GPU even if a block makes all four streams, and so reads its inputs only once.
+TOGETHER_ABOVE = 512
 
 
 @triton.jit
@@ -31,54 +43,67 @@ def mhc_write(
     STREAMS: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    """Makes one split of 1 or 4 new streams. `partials[token, split]` gets its share of fn's products and, in column
-    31, of the sum of squares."""
-    TEAM: tl.constexpr = 4 // STREAMS  # blocks that read the same channels
+    """Computes one split of the channels of STREAMS new streams, which is 1 or 4, for TOKENS tokens."""
+    STREAM_BLOCKS: tl.constexpr = 4 // STREAMS  # blocks that read the same channels
     split = tl.program_id(0)
-    t = (tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
-    live, mixes = t[:, None] < tokens, ()
+    token = (tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
+    is_token = token[:, None] < tokens
+    # Five weights for each new stream: the branch's, and then those of the four old streams.
+    mixes = ()
     for i in tl.static_range(5 * STREAMS):
-        mixes += (tl.load(mixing + t[:, None] * 20 + i % 5 * 4 + split % TEAM + i // 5, live, 0.0),)  # type: ignore
-    # The streams are exact in bf16, and two bf16 terms, in neighbouring columns, hold 16 bits of each weight.
-    term, c = tl.arange(0, 64)[None, :], tl.arange(0, CHANNELS)
-    fn += (tl.load(layer) * OUTPUTS + term // 2) * (4 * D) + c[:, None]
-    products, squares = tl.zeros((TOKENS, 64), tl.float32), tl.zeros((TOKENS, CHANNELS), tl.float32)
-    for tile in range(TEAM * D // CHANNELS // SPLITS):
-        first = (tile * (SPLITS // TEAM) + split // TEAM) * CHANNELS
-        at = t[:, None] * (4 * D) + first + c[None, :]
-        y = tl.load(branch + t[:, None] * D + first + c[None, :], live, 0.0)
-        x0, x1 = tl.load(streams + at, live, 0.0), tl.load(streams + at + D, live, 0.0)
-        x2, x3 = tl.load(streams + at + 2 * D, live, 0.0), tl.load(streams + at + 3 * D, live, 0.0)
+        mix = tl.load(mixing + token[:, None] * 20 + i % 5 * 4 + split % STREAM_BLOCKS + i // 5, is_token, 0.0)
+        mixes += (mix,)  # type: ignore
+    # The GEMM runs on the bf16 tensor cores. The streams are exact in bf16, and each float32 weight is split into a
+    # high and a low bf16 term, in neighbouring columns, which together hold 16 of its bits.
+    term = tl.arange(0, 64)[None, :]
+    channel = tl.arange(0, CHANNELS)
+    fn += (tl.load(layer) * OUTPUTS + term // 2) * (4 * D) + channel[:, None]
+    acc = tl.zeros((TOKENS, 64), tl.float32)
+    squares = tl.zeros((TOKENS, CHANNELS), tl.float32)
+    for tile in range(STREAM_BLOCKS * D // CHANNELS // SPLITS):
+        first_channel = (tile * (SPLITS // STREAM_BLOCKS) + split // STREAM_BLOCKS) * CHANNELS
+        offset = token[:, None] * (4 * D) + first_channel + channel[None, :]
+        y = tl.load(branch + token[:, None] * D + first_channel + channel[None, :], is_token, 0.0)
+        x0 = tl.load(streams + offset, is_token, 0.0)
+        x1 = tl.load(streams + offset + D, is_token, 0.0)
+        x2 = tl.load(streams + offset + 2 * D, is_token, 0.0)
+        x3 = tl.load(streams + offset + 3 * D, is_token, 0.0)
         for s in tl.static_range(STREAMS):
-            stream = (split % TEAM + s) * D
-            w = tl.load(fn + stream + first, term < 2 * OUTPUTS, 0.0)
+            stream_offset = (split % STREAM_BLOCKS + s) * D
+            w = tl.load(fn + stream_offset + first_channel, term < 2 * OUTPUTS, 0.0)
             x = mixes[5 * s] * y + mixes[5 * s + 1] * x0 + mixes[5 * s + 2] * x1
             x = x + mixes[5 * s + 3] * x2 + mixes[5 * s + 4] * x3
-            # The select keeps Triton from mixing in the product's layout, which sends each input through shared memory.
-            x = tl.where(live, x, 0.0).to(tl.bfloat16)
-            tl.store(new_streams + at + stream, x, live)
+            # The select keeps Triton from mixing in the dot's layout, which sends each input through shared memory.
+            x = tl.where(is_token, x, 0.0).to(tl.bfloat16)
+            tl.store(new_streams + offset + stream_offset, x, is_token)
             squares += x.to(tl.float32) * x.to(tl.float32)
-            products = tl.dot(x, tl.where(term % 2 == 0, w, w - to_bf16(w)).to(tl.bfloat16), products)
-    partials += (t * SPLITS + split) * 32
-    o = tl.arange(0, 32)[None, :]
-    tl.store(partials[:, None] + o, tl.sum(products.reshape(TOKENS, 32, 2), 2), live & (o < 31))
-    tl.store(partials + 31, tl.sum(squares, 1), t < tokens)
+            acc = tl.dot(x, tl.where(term % 2 == 0, w, w - to_bf16(w)).to(tl.bfloat16), acc)
+    partials += (token * SPLITS + split) * 32
+    column = tl.arange(0, 32)[None, :]
+    tl.store(partials[:, None] + column, tl.sum(acc.reshape(TOKENS, 32, 2), 2), is_token & (column < 31))
+    tl.store(partials + 31, tl.sum(squares, 1), token < tokens)
 
 
 @triton.jit
 def element(x: tl.tensor, i: tl.constexpr) -> tl.tensor:
+    """Returns `x[i]`, which Triton cannot index."""
     return tl.sum(tl.where(tl.arange(0, x.shape[0]) == i, x, 0.0), 0)
 
 
 @triton.jit
 def reciprocal(x: tl.tensor) -> tl.tensor:
-    root = tl.rsqrt(x)  # one instruction, where a division is several
+    """Returns `1 / x` for a positive x. The rsqrt is one instruction, where a division is several."""
+    root = tl.rsqrt(x)
     return root * root
 
 
 @triton.jit
 def sinkhorn_step(divisors: tl.tuple, lines: tl.tuple, others: tl.tuple, EPS: tl.constexpr) -> tl.tuple:
-    """The divisors of the rows, or of the columns, once each line is divided again by its sum plus EPS."""
+    """Normalises the rows, or the columns, and returns their new divisors.
+
+    `lines` holds those rows or columns of the first matrix, `divisors` their divisors so far, and `others` the divisors
+    of the other direction.
+    """
     a, b, c, d = reciprocal(others[0]), reciprocal(others[1]), reciprocal(others[2]), reciprocal(others[3])
     return (
         EPS * divisors[0] + lines[0][0] * a + lines[0][1] * b + lines[0][2] * c + lines[0][3] * d,
@@ -90,31 +115,35 @@ def sinkhorn_step(divisors: tl.tuple, lines: tl.tuple, others: tl.tuple, EPS: tl
 
 @triton.jit
 def softmax_row(logits: tl.tensor, FIRST: tl.constexpr, EPS: tl.constexpr) -> tl.tuple:
+    """Returns the softmax of the four logits from FIRST, plus EPS, as scalars."""
     a, b = element(logits, FIRST), element(logits, FIRST + 1)
     c, d = element(logits, FIRST + 2), element(logits, FIRST + 3)
-    top = tl.maximum(tl.maximum(a, b), tl.maximum(c, d))
-    a, b, c, d = tl.exp(a - top), tl.exp(b - top), tl.exp(c - top), tl.exp(d - top)
-    share = reciprocal(a + b + c + d)
-    return a * share + EPS, b * share + EPS, c * share + EPS, d * share + EPS
+    row_max = tl.maximum(tl.maximum(a, b), tl.maximum(c, d))
+    a, b, c, d = tl.exp(a - row_max), tl.exp(b - row_max), tl.exp(c - row_max), tl.exp(d - row_max)
+    inverse_sum = reciprocal(a + b + c + d)
+    return a * inverse_sum + EPS, b * inverse_sum + EPS, c * inverse_sum + EPS, d * inverse_sum + EPS
 
 
 @triton.jit
 def store_sinkhorn(out: tl.tensor, logits: tl.tensor, STEPS: tl.constexpr, EPS: tl.constexpr) -> None:
-    """The matrix stays as it starts, with a divisor for each row and column: all scalars, so that the long chain of
-    steps needs no exchange between threads."""
+    """Runs Sinkhorn's iteration on logits 8 to 23, and stores the 4 x 4 result.
+
+    The matrix stays as it starts, and the steps update a divisor for each row and each column. All of them are scalars,
+    so that the long chain of steps needs no exchange between threads.
+    """
     a, b = softmax_row(logits, 8, EPS), softmax_row(logits, 12, EPS)
     c, d = softmax_row(logits, 16, EPS), softmax_row(logits, 20, EPS)
     rows = (a, b, c, d)
     columns = ((a[0], b[0], c[0], d[0]), (a[1], b[1], c[1], d[1]), (a[2], b[2], c[2], d[2]), (a[3], b[3], c[3], d[3]))
     one = tl.full((), 1.0, tl.float32)
-    by_row = (one, one, one, one)
-    by_column = sinkhorn_step(by_row, columns, by_row, EPS)
+    row_divisors = (one, one, one, one)
+    column_divisors = sinkhorn_step(row_divisors, columns, row_divisors, EPS)
     for _ in range(STEPS - 1):
-        by_row = sinkhorn_step(by_row, rows, by_column, EPS)
-        by_column = sinkhorn_step(by_column, columns, by_row, EPS)
+        row_divisors = sinkhorn_step(row_divisors, rows, column_divisors, EPS)
+        column_divisors = sinkhorn_step(column_divisors, columns, row_divisors, EPS)
     for i in tl.static_range(4):
         for j in tl.static_range(4):
-            tl.store(out + 4 * i + j, rows[i][j] * reciprocal(by_row[i]) * reciprocal(by_column[j]))
+            tl.store(out + 4 * i + j, rows[i][j] * reciprocal(row_divisors[i]) * reciprocal(column_divisors[j]))
 
 
 @triton.jit
@@ -135,26 +164,60 @@ def mhc_read(
     EPS: tl.constexpr,
     NORM_EPS: tl.constexpr,
 ) -> None:
-    """Sinkhorn's long chain runs in a block of its own, beside the one that makes the sub-layer's input."""
-    t, index, o = tl.program_id(0).to(tl.int64), tl.load(layer), tl.arange(0, 32)
-    split, i = tl.arange(0, triton.next_power_of_2(SPLITS))[:, None], tl.arange(0, triton.next_power_of_2(D))[None, :]
-    shares = tl.load(partials + (t * SPLITS + split) * 32 + o[None, :], split < SPLITS, 0.0)
-    bases = tl.load(base + index * OUTPUTS + o, o < OUTPUTS, 0.0)
-    scales = tl.load(scale + index * PARTS + tl.minimum(o // 4, PARTS - 1))
-    at, wanted = streams + t * (4 * D) + i, (i < D) & (tl.program_id(1) == 0)
-    x0, x1 = tl.load(at, wanted, 0.0), tl.load(at + D, wanted, 0.0)
-    x2, x3 = tl.load(at + 2 * D, wanted, 0.0), tl.load(at + 3 * D, wanted, 0.0)
-    gains = tl.load(gain + index * D + i, wanted, 0.0)
+    """Makes one token's input for the next sub-layer, or its mixing weights, by the program's second index."""
+    token = tl.program_id(0).to(tl.int64)
+    layer_index = tl.load(layer)
+    column = tl.arange(0, 32)
+    split = tl.arange(0, triton.next_power_of_2(SPLITS))[:, None]
+    channel = tl.arange(0, triton.next_power_of_2(D))[None, :]
+    partial_sums = tl.load(partials + (token * SPLITS + split) * 32 + column[None, :], split < SPLITS, 0.0)
+    bases = tl.load(base + layer_index * OUTPUTS + column, column < OUTPUTS, 0.0)
+    scales = tl.load(scale + layer_index * PARTS + tl.minimum(column // 4, PARTS - 1))
+    # These loads come before the reduction so that their latency overlaps it. Sinkhorn's program masks them off.
+    source = streams + token * (4 * D) + channel
+    needed = (channel < D) & (tl.program_id(1) == 0)
+    x0 = tl.load(source, needed, 0.0)
+    x1 = tl.load(source + D, needed, 0.0)
+    x2 = tl.load(source + 2 * D, needed, 0.0)
+    x3 = tl.load(source + 3 * D, needed, 0.0)
+    gains = tl.load(gain + layer_index * D + channel, needed, 0.0)
 
-    sums = tl.sum(shares, 0)
+    # The streams' RMS norm is one factor for each token, so it can be applied after the GEMM.
+    sums = tl.sum(partial_sums, 0)
     logits = sums * tl.rsqrt(element(sums, 31) / (4 * D) + NORM_EPS) * scales + bases
     if tl.program_id(1) == 0:
-        pre = tl.sigmoid(logits) + EPS
-        u = element(pre, 0) * x0 + element(pre, 1) * x1 + element(pre, 2) * x2 + element(pre, 3) * x3
-        tl.store(out + t * D + i, norm(to_bf16(u), gains, D, NORM_EPS), i < D)
+        read = tl.sigmoid(logits) + EPS
+        x = element(read, 0) * x0 + element(read, 1) * x1 + element(read, 2) * x2 + element(read, 3) * x3
+        tl.store(out + token * D + channel, norm(to_bf16(x), gains, D, NORM_EPS), channel < D)
     elif OUTPUTS > 4:
-        store_sinkhorn(mixing + t * 20 + 4, logits, STEPS, EPS)
-        tl.store(mixing + t * 20 - 4 + o, 2 * tl.sigmoid(logits), (o >= 4) & (o < 8))
+        store_sinkhorn(mixing + token * 20 + 4, logits, STEPS, EPS)
+        tl.store(mixing + token * 20 - 4 + column, 2 * tl.sigmoid(logits), (column >= 4) & (column < 8))
+
+
+class _WriteTiling(NamedTuple):
+    """How `mhc_write` is launched."""
+
+    tokens: int  # in a block
+    channels: int  # in one step of a block's loop
+    streams: int  # that a block makes
+    splits: int  # blocks for each token, over channels and streams
+    stages: int
+
+
+def _write_tiling(tokens: int, hidden: int, gpu: Gpu) -> _WriteTiling:
+    block_tokens = 16 if tokens <= 128 else 64
+    if tokens > TOGETHER_ABOVE and gpu.shared_memory > 2**17:
+        tiling = _WriteTiling(tokens=block_tokens, channels=32, streams=4, splits=1, stages=3)
+        max_blocks = 512
+    else:
+        channels = 128 if tokens <= 128 and hidden % 128 == 0 else 64
+        tiling = _WriteTiling(tokens=block_tokens, channels=channels, streams=1, splits=4, stages=1)
+        max_blocks = 256
+    # Split the channels as finely as divides them evenly, within `max_blocks` for each of the splits so far.
+    tiles = hidden // tiling.channels
+    max_channel_splits = max(1, max_blocks // triton.cdiv(tokens, block_tokens))
+    channel_splits = max(count for count in range(1, max_channel_splits + 1) if tiles % count == 0)
+    return tiling._replace(splits=tiling.splits * channel_splits)
 
 
 def hyper_connect(
@@ -166,28 +229,52 @@ def hyper_connect(
     scale: Array,
     gain: Array,
     layer: Layer,
+    *,
     sinkhorn_steps: int,
     eps: float,
     norm_eps: float,
-    gpu: Gpu | None,
+    gpu: Gpu,
 ) -> tuple[Array, Array, Array]:
-    assert gpu is not None
+    """Computes `mhc.hyper_connect`."""
     tokens, _, hidden = streams.shape
-    block, channels = (16, 64 if hidden % 128 else 128) if tokens <= 128 else (64, 64)
-    together, stages, most = 1, 1, 256
-    if tokens > TOGETHER_ABOVE and gpu.shared_memory > 2**17:
-        together, channels, stages, most = 4, 32, 3, 512
-    blocks, tiles = triton.cdiv(tokens, block), hidden // channels
-    splits = 4 // together * max(s for s in range(1, tiles + 1) if tiles % s == 0 and (s == 1 or s * blocks <= most))
-    shape = {"D": hidden, "OUTPUTS": fn.shape[1], "SPLITS": splits}
+    tiling = _write_tiling(tokens, hidden, gpu)
     streams, partials = launch(
-        mhc_write, streams, branch, mixing, fn, scalar(layer), tokens,
-        out=[streams, jax.ShapeDtypeStruct((tokens, splits, 32), jnp.float32)],
-        grid=(splits, blocks), gpu=gpu, num_stages=stages, STREAMS=together, TOKENS=block, CHANNELS=channels, **shape,
-    )  # fmt: skip
+        mhc_write,
+        streams,
+        branch,
+        mixing,
+        fn,
+        scalar(layer),
+        tokens,
+        out=[streams, jax.ShapeDtypeStruct((tokens, tiling.splits, 32), jnp.float32)],
+        grid=(tiling.splits, triton.cdiv(tokens, tiling.tokens)),
+        gpu=gpu,
+        num_stages=tiling.stages,
+        D=hidden,
+        OUTPUTS=fn.shape[1],
+        TOKENS=tiling.tokens,
+        CHANNELS=tiling.channels,
+        STREAMS=tiling.streams,
+        SPLITS=tiling.splits,
+    )
     x, mixing = launch(
-        mhc_read, streams, partials, base, scale, gain, scalar(layer), out=[branch, mixing],
-        grid=(tokens, 2), gpu=gpu, num_warps=8 if tokens <= 256 else 4,
-        PARTS=scale.shape[1], STEPS=sinkhorn_steps, EPS=eps, NORM_EPS=norm_eps, **shape,
-    )  # fmt: skip
+        mhc_read,
+        streams,
+        partials,
+        base,
+        scale,
+        gain,
+        scalar(layer),
+        out=[branch, mixing],
+        grid=(tokens, 2),
+        gpu=gpu,
+        num_warps=8 if tokens <= 256 else 4,
+        D=hidden,
+        OUTPUTS=fn.shape[1],
+        PARTS=scale.shape[1],
+        SPLITS=tiling.splits,
+        STEPS=sinkhorn_steps,
+        EPS=eps,
+        NORM_EPS=norm_eps,
+    )
     return streams, x, mixing

@@ -1,10 +1,17 @@
-"""The router: which experts a token visits, and with what weights."""
+"""The MoE router, which picks each token's experts and their weights from the gate's logits.
+
+An expert's score is the square root of the softplus of its logit. The first layers use hash routing: they look their
+experts up by token id. The others take the top k of the scores plus a load-balancing bias. In both, the weights are the
+chosen experts' scores, without the bias, normalised.
+"""
 
 from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.backend import Backend, resolve
 from pallas_kernels.pools import Layer
 from pallas_kernels.router import reference
+
+__all__ = ["route"]
 
 
 def route(
@@ -17,13 +24,24 @@ def route(
     scale: float,
     backend: str | Backend = "auto",
 ) -> tuple[Int32[Array, "tokens k"], Float32[Array, "tokens k"]]:
-    """The first layers look their experts up by token id; the others take the best scores plus `bias`.
+    """Routes each token to k experts.
 
-    A token id of -1 is padding: its experts are -1 and its weights 0. The weights of any other sum to `scale`.
+    Args:
+        logits: The gate's output.
+        token_ids: Each token's id, or -1 for padding.
+        table: The experts of each token id, in each layer that uses hash routing.
+        bias: The load-balancing bias of each later layer.
+        layer: The layer, counted over both kinds.
+        scale: What a token's weights sum to.
+        backend: The kernels to use.
+
+    Returns:
+        Each token's experts, and their weights. Padding has experts of -1 and weights of 0.
     """
     backend = resolve(backend)
+    operands = (logits, token_ids, table, bias, layer)
     if backend.pick("router", triton=None) == "xla":
-        return reference.route(logits, token_ids, table, bias, layer, scale)
+        return reference.route(*operands, scale=scale)
     from pallas_kernels.router import triton
 
-    return triton.route(logits, token_ids, table, bias, layer, scale, backend.gpu)
+    return triton.route(*operands, scale=scale, gpu=backend.require_gpu())

@@ -1,3 +1,8 @@
+"""The router in Triton: one launch, with one warp for each token.
+
+The warp holds all of the token's scores in registers, and finds the top k by taking the maximum k times.
+"""
+
 import jax
 import jax.numpy as jnp
 import triton
@@ -11,7 +16,7 @@ from pallas_kernels.triton_launch import launch, scalar
 
 @triton.jit
 def log_score(x: tl.tensor) -> tl.tensor:
-    """log sqrt softplus. Below -4 a series replaces log(1 + e), which would lose e's digits."""
+    """Returns `log(sqrt(softplus(x)))`. Below -4 a series replaces log(1 + e), which would lose e's digits."""
     e = tl.exp(-tl.abs(x))
     series = x + tl.log(1 - e * (0.5 - e * (1 / 3 - e * 0.25)))
     return tl.where(x < -4, series, tl.log(tl.maximum(x, 0.0) + tl.log(1 + e))) / 2
@@ -32,38 +37,55 @@ def route_token(
     VOCABULARY: tl.constexpr,
     SCALE: tl.constexpr,
 ) -> None:
-    t, index = tl.program_id(0), tl.load(layer)
-    token = tl.load(token_ids + t)
-    e, k = tl.arange(0, triton.next_power_of_2(EXPERTS)), tl.arange(0, triton.next_power_of_2(K))
-    logits += t * EXPERTS
-    row = tl.load(logits + e, e < EXPERTS, 0.0)
-    if index < HASH_LAYERS:
-        chosen = tl.load(table + (index * VOCABULARY + token) * K + k, (k < K) & (token >= 0), 0)
+    """Routes one token."""
+    token = tl.program_id(0)
+    layer_index = tl.load(layer)
+    token_id = tl.load(token_ids + token)
+    expert = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    k = tl.arange(0, triton.next_power_of_2(K))
+    logits += token * EXPERTS
+    row = tl.load(logits + expert, expert < EXPERTS, 0.0)
+    if layer_index < HASH_LAYERS:
+        chosen = tl.load(table + (layer_index * VOCABULARY + token_id) * K + k, (k < K) & (token_id >= 0), 0)
     else:
-        keys = tl.exp(log_score(row)) + tl.load(bias + (index - HASH_LAYERS) * EXPERTS + e, e < EXPERTS, float("-inf"))
+        biased = tl.exp(log_score(row))
+        biased += tl.load(bias + (layer_index - HASH_LAYERS) * EXPERTS + expert, expert < EXPERTS, float("-inf"))
         # As ordered integers a warp finds the largest in one instruction, and NaN picks some expert like any value.
-        bits = keys.to(tl.int32, bitcast=True)
-        ranks = tl.where(e < EXPERTS, bits ^ ((bits >> 31) & 0x7FFFFFFF), -(2**31))
+        bits = biased.to(tl.int32, bitcast=True)
+        ordered = tl.where(expert < EXPERTS, bits ^ ((bits >> 31) & 0x7FFFFFFF), -(2**31))
         chosen = tl.zeros_like(k)
         for i in tl.static_range(K):
-            best = tl.min(tl.where(ranks == tl.max(ranks, 0), e, EXPERTS), 0)
-            chosen, ranks = tl.where(k == i, best, chosen), tl.where(e == best, -(2**31), ranks)
-    picked = tl.where(k < K, log_score(tl.load(logits + chosen)), float("-inf"))
-    scores = tl.exp(picked - tl.max(picked, 0))
-    tl.store(experts + t * K + k, tl.where(token >= 0, chosen, -1), k < K)
-    tl.store(weights + t * K + k, tl.where(token >= 0, SCALE * scores / tl.sum(scores, 0), 0.0), k < K)
+            best = tl.min(tl.where(ordered == tl.max(ordered, 0), expert, EXPERTS), 0)
+            chosen = tl.where(k == i, best, chosen)
+            ordered = tl.where(expert == best, -(2**31), ordered)
+    log_scores = tl.where(k < K, log_score(tl.load(logits + chosen)), float("-inf"))
+    scores = tl.exp(log_scores - tl.max(log_scores, 0))
+    tl.store(experts + token * K + k, tl.where(token_id >= 0, chosen, -1), k < K)
+    tl.store(weights + token * K + k, tl.where(token_id >= 0, SCALE * scores / tl.sum(scores, 0), 0.0), k < K)
 
 
 def route(
-    logits: Array, token_ids: Array, table: Array, bias: Array, layer: Layer, scale: float, gpu: Gpu | None
+    logits: Array, token_ids: Array, table: Array, bias: Array, layer: Layer, *, scale: float, gpu: Gpu
 ) -> tuple[Array, Array]:
-    (tokens, count), (hash_layers, vocabulary, k) = logits.shape, table.shape
-    # A model may lack either kind of layer, and an empty array has no address to pass.
-    table, bias = (x if x.size else jnp.zeros(1, x.dtype) for x in (table, bias))
+    """Computes `router.route`."""
+    tokens, expert_count = logits.shape
+    hash_layers, vocabulary, k = table.shape
     experts, weights = launch(
-        route_token, logits, token_ids, table, bias, scalar(layer),
-        out=[jax.ShapeDtypeStruct((tokens, k), dtype) for dtype in (jnp.int32, jnp.float32)],
-        grid=(tokens,), gpu=gpu, num_warps=1,
-        EXPERTS=count, K=k, HASH_LAYERS=hash_layers, VOCABULARY=vocabulary, SCALE=scale,
-    )  # fmt: skip
+        route_token,
+        logits,
+        token_ids,
+        # A model may lack either kind of layer, and an empty array has no address to pass.
+        table if table.size else jnp.zeros(1, table.dtype),
+        bias if bias.size else jnp.zeros(1, bias.dtype),
+        scalar(layer),
+        out=[jax.ShapeDtypeStruct((tokens, k), jnp.int32), jax.ShapeDtypeStruct((tokens, k), jnp.float32)],
+        grid=(tokens,),
+        gpu=gpu,
+        num_warps=1,
+        EXPERTS=expert_count,
+        K=k,
+        HASH_LAYERS=hash_layers,
+        VOCABULARY=vocabulary,
+        SCALE=scale,
+    )
     return experts, weights

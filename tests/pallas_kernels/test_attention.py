@@ -21,7 +21,7 @@ RAGGED = {"window_counts": [128, 0, 1, 70, 128], "counts": [300, 0, 0, 17, 64], 
 
 
 def triton_cpu():
-    return pytest.importorskip("tests.triton_cpu")
+    return pytest.importorskip("tests.support.triton_cpu")
 
 
 def make_config(name, splits):

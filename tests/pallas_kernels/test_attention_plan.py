@@ -7,7 +7,7 @@ import pytest
 
 from pallas_kernels.attention import AttentionConfig, planner
 from pallas_kernels.attention.planner import MAX_SPLITS, Shape
-from pallas_kernels.attention.schedule import TOKEN_COST, deal
+from pallas_kernels.attention.schedule import TOKEN_COST, partition
 from pallas_kernels.backend import H100, RTX_PRO_6000
 
 DEVICES = pytest.mark.parametrize(("kernel", "gpu"), [("pallas", H100), ("triton", H100), ("triton", RTX_PRO_6000)])
@@ -31,7 +31,7 @@ def test_schedule_covers_every_tile_once_and_evenly(tokens, waves, workers):
     for counts in (np.zeros(tokens), np.full(tokens, 512), one_long, 2 ** rng.uniform(0, 13, tokens)):
         counts = counts.astype(np.int32)
         tiles = 2 + -(-counts // 64)
-        schedule = deal(counts, window=128, key_block=64, workers=workers, splits=MAX_SPLITS, whole=waves * workers)
+        schedule = partition(counts, window=128, key_block=64, workers=workers, splits=MAX_SPLITS, whole=waves * workers)
         visits, slots, load = collections.defaultdict(list), collections.defaultdict(list), np.zeros(workers)
         for worker, token, start, stop, slot in walk(schedule, tiles):
             assert start < stop

@@ -78,7 +78,7 @@ def test_every_shape_has_a_plan(kernel, gpu):
     shapes = [(128, 128), (384, 256), (1536, 7168), (6144, 7168), (7168, 3072), (129280, 4096)]
     for format, rows, (n, k) in itertools.product(("dense", "mxfp4"), (1, 129, 5000), shapes):
         for problem in (Problem(format, rows, 1, n, k), Problem(format, rows, 48, n, k, True, True, 1 / 8)):
-            assert planner.obstacle(kernel, problem, planner.plan(kernel, problem, gpu), gpu) is None
+            assert planner.unsupported_reason(kernel, problem, planner.plan(kernel, problem, gpu), gpu) is None
 
 
 def test_plans_follow_the_rows_and_fill_the_gpu():
@@ -118,4 +118,4 @@ def test_a_table_comes_before_the_planner(tmp_path):
 def test_the_shipped_configs_can_run():
     for entry in tables.load(tables.SHIPPED).values():
         if entry.op == "gemm":
-            assert planner.obstacle(entry.kernel, Problem(**entry.shape), Config(**entry.config), H100) is None
+            assert planner.unsupported_reason(entry.kernel, Problem(**entry.shape), Config(**entry.config), H100) is None

@@ -1,0 +1,108 @@
+"""The indexer's exact top-k in Triton, by radix select: it sorts nothing.
+
+Scores arrive as int32 that compare as the floats did. A program takes one token. It finds the k-th largest score one
+bit at a time, by counting the scores that reach a trial threshold, and then compacts the survivors with a prefix sum.
+
+A long row takes two levels, so that one program never reads all of it. The score kernel also writes the maximum of each
+group of neighbouring scores. The k best entries must lie in the k groups with the best maxima, so the program selects
+those groups first, and then selects among their members.
+"""
+
+import triton
+import triton.language as tl
+
+GROUP = tl.constexpr(16)  # neighbouring scores that one maximum stands for
+LOWEST = tl.constexpr(-(2**31))  # below every score
+
+
+@triton.jit
+def count_at_least(first_tile: tl.tensor, scores: tl.tensor, count: tl.tensor, threshold: tl.tensor) -> tl.tensor:
+    """Counts the scores that reach `threshold`. The caller keeps their first tile in registers between calls."""
+    hits = (first_tile >= threshold).to(tl.int32)
+    for start in range(first_tile.shape[0], count, first_tile.shape[0]):
+        i = start + tl.arange(0, first_tile.shape[0])
+        hits += tl.load(scores + i, i < count, LOWEST) >= threshold
+    return tl.sum(hits, 0)
+
+
+@triton.jit
+def radix_select(scores: tl.tensor, count: tl.tensor, out: tl.tensor, K: tl.constexpr, TILE: tl.constexpr) -> None:
+    """Writes the indices of the K largest of `count` scores to `out`, in rising order. `count` is at least K."""
+    i = tl.arange(0, TILE)
+    first_tile = tl.load(scores + i, i < count, LOWEST)
+
+    # The search stops as soon as a threshold keeps exactly K.
+    threshold = tl.full((), LOWEST, tl.int32)
+    kept = count
+    bit = tl.full((), 31, tl.int32)
+    while (bit >= 0) & (kept != K):
+        trial = threshold ^ (1 << bit)
+        reached = count_at_least(first_tile, scores, count, trial)
+        threshold = tl.where(reached >= K, trial, threshold)
+        kept = tl.where(reached >= K, reached, kept)
+        bit -= 1
+    max_ties = tl.full((), K, tl.int32)  # how many scores that equal the threshold may stay
+    if kept != K:
+        max_ties -= tl.where(threshold == 2**31 - 1, 0, count_at_least(first_tile, scores, count, threshold + 1))
+
+    above_before = 0
+    ties_before = 0
+    for start in range(0, count, TILE):
+        in_row = start + i < count
+        score = tl.load(scores + start + i, in_row, LOWEST)
+        is_above = score > threshold
+        is_tie = in_row & (score == threshold)
+        flags = is_above.to(tl.int32) + (is_tie.to(tl.int32) << 16)  # two counts share one scan
+        running = tl.cumsum(flags, 0)
+        tile_total = tl.sum(flags, 0)
+        ties = ties_before + (running >> 16)
+        position = above_before + (running & 0xFFFF) + tl.minimum(ties, max_ties) - 1
+        tl.store(out + position, start + i, is_above | (is_tie & (ties <= max_ties)))
+        above_before += tile_total & 0xFFFF
+        ties_before += tile_total >> 16
+    tl.debug_barrier()  # other threads read `out` next
+
+
+@triton.jit
+def indexer_top_k(
+    scores: tl.tensor,
+    maxima: tl.tensor,
+    pages: tl.tensor,
+    owners: tl.tensor,
+    counts: tl.tensor,
+    out: tl.tensor,
+    scratch: tl.tensor,
+    PAGES: tl.constexpr,
+    PAGE_ROWS: tl.constexpr,
+    CAPACITY: tl.constexpr,
+    TOP_K: tl.constexpr,
+    ONE_LEVEL_MAX: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Selects one token's entries, and translates them to pool rows through its request's page table."""
+    token = tl.program_id(0).to(tl.int64)
+    count = tl.load(counts + token)
+    owner = tl.load(owners + token)
+    scores += token * CAPACITY
+    out += token * TOP_K
+    k = tl.arange(0, triton.next_power_of_2(TOP_K))
+    entry = k  # a token that sees at most TOP_K entries takes them all, and has no scores
+    if CAPACITY > ONE_LEVEL_MAX and count > ONE_LEVEL_MAX:
+        groups = scratch + token * (TOP_K * (GROUP + 1))
+        shortlist = groups + TOP_K
+        radix_select(maxima + token * (CAPACITY // GROUP), tl.cdiv(count, GROUP), groups, K=TOP_K, TILE=TILE)
+        for start in range(0, TOP_K * GROUP, TILE):
+            i = start + tl.arange(0, TILE)
+            mask = i < TOP_K * GROUP
+            tl.store(shortlist + i, tl.load(scores + tl.load(groups + i // GROUP, mask, 0) * GROUP + i % GROUP), mask)
+        tl.debug_barrier()
+        radix_select(shortlist, tl.full((), TOP_K * GROUP, tl.int32), out, K=TOP_K, TILE=TILE)
+        in_shortlist = tl.load(out + k, k < TOP_K, 0)
+        entry = tl.load(groups + in_shortlist // GROUP) * GROUP + in_shortlist % GROUP
+    elif count > TOP_K:
+        radix_select(scores, count, out, K=TOP_K, TILE=TILE)
+        entry = tl.load(out + k, k < TOP_K, 0)
+    found = k < tl.minimum(count, TOP_K)
+    row = tl.load(pages + owner * PAGES + entry // PAGE_ROWS, found, 0) * PAGE_ROWS + entry % PAGE_ROWS
+    tl.debug_barrier()
+    tl.store(out + k, tl.where(found, row, -1), k < TOP_K)
