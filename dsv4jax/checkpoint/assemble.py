@@ -1,103 +1,86 @@
-"""Fills the model's stacks on their devices a layer at a time, so that the host holds one layer's matrix at most."""
+"""Builds a model's weights on their devices from a source. The host never holds more than a small part of them."""
 
-import functools
-from collections.abc import Iterable
-from typing import Any, Protocol
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 
 from dsv4jax.checkpoint.layout import WeightSpec
-from dsv4jax.parallel.mesh import BY_EXPERT, partition_spec, put
+from dsv4jax.checkpoint.packing import Packing, Stacked, allocate, fill
+from dsv4jax.checkpoint.placed import Placed, expert_slots
+from dsv4jax.checkpoint.source import Source, Streamable, layer_sharding
+from dsv4jax.checkpoint.stream import StreamOptions, stream
+from dsv4jax.parallel.mesh import partition_spec, put
+from dsv4jax.parallel.placement import Placement
 from dsv4jax.progress import progress_bar
-from pallas_kernels import gemm
-
-
-class Source(Protocol):
-    def format(self, stack: WeightSpec) -> gemm.Format: ...
-
-    def array(self, stack: WeightSpec, layer: int) -> np.ndarray | jax.Array:
-        """One layer of a weight that is not a matrix."""
-        ...
-
-    def matrix(self, stack: WeightSpec, layer: int, sharding: NamedSharding) -> tuple[jax.Array, ...]:
-        """One layer's arguments for `gemm.pack`, with the experts, if any, on the first axis."""
-        ...
 
 
 def assemble(
-    weight_specs: Iterable[WeightSpec], source: Source, mesh: Mesh, dtype: np.dtype, *, progress: bool = False
-) -> dict[str, Any]:
-    weight_specs, weights = list(weight_specs), dict[str, Any]()
-
-    def size(stack: WeightSpec) -> int:
-        return int(np.prod(stack.layer_shape)) * (stack.experts or 1)
-
-    with progress_bar("Loading weights", sum(size(s) * len(s.layers) for s in weight_specs), progress) as advance:
-        for stack in weight_specs:
-            sharding = NamedSharding(mesh, partition_spec(stack.path))
-            if stack.kind != "matrix":
-                weights[stack.path] = put(_stack_arrays(stack, source, dtype), sharding)
-                advance(size(stack) * len(stack.layers))
-                continue
-            weight, by_layer = None, layer_sharding(stack, mesh)
-            for index, layer in enumerate(stack.layers):
-                arrays = source.matrix(stack, layer, by_layer)
-                static = (source.format(stack), stack.groups, stack.path, mesh)
-                weight = _allocate(arrays, len(stack.layers), *static) if weight is None else weight
-                # Waiting keeps the host from reading ahead of the transfers.
-                weight = jax.block_until_ready(_fill(weight, arrays, index, *static, by_layer.spec))
-                advance(size(stack))
-            weights[stack.path] = weight
-    return weights
-
-
-def layer_sharding(stack: WeightSpec, mesh: Mesh) -> NamedSharding:
-    """Of a source's arrays. A matrix that the tensor axis splits is packed whole first, so it comes to every device."""
-    return NamedSharding(mesh, BY_EXPERT if stack.experts else PartitionSpec())
-
-
-def _stack_arrays(stack: WeightSpec, source: Source, dtype: np.dtype) -> np.ndarray | jax.Array:
-    if stack.kind == "embedding":
-        return source.array(stack, 0).astype(dtype)
-    stacked = np.empty((len(stack.layers), *stack.layer_shape), np.int32 if stack.kind == "ids" else np.float32)
-    for index, layer in enumerate(stack.layers):
-        stacked[index] = source.array(stack, layer)
-    return stacked
-
-
-def _pack(arrays: tuple[jax.Array, ...], format: gemm.Format, groups: int) -> gemm.Weight:
-    return gemm.pack(format, *(a.reshape(groups, -1, *a.shape[1:]) if groups else a for a in arrays))
-
-
-def _split(weight: gemm.Weight, path: str, mesh: Mesh) -> gemm.Weight:
-    shardings = jax.tree.map(lambda leaf: NamedSharding(mesh, partition_spec(path, leaf.ndim)), weight)
-    return lax.with_sharding_constraint(weight, shardings)
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4, 5))
-def _allocate(
-    arrays: tuple[jax.Array, ...], layers: int, format: gemm.Format, groups: int, path: str, mesh: Mesh
-) -> gemm.Weight:
-    zeros = jax.tree.map(lambda a: jnp.zeros((layers, *a.shape), a.dtype), _pack(arrays, format, groups))
-    return _split(zeros, path, mesh)
-
-
-@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6, 7), donate_argnums=0)
-def _fill(
-    weight: gemm.Weight,
-    arrays: tuple[jax.Array, ...],
-    index: int,
-    format: gemm.Format,
-    groups: int,
-    path: str,
+    weight_specs: Iterable[WeightSpec],
+    source: Source,
     mesh: Mesh,
-    spec: PartitionSpec,
-) -> gemm.Weight:
-    pack = functools.partial(_pack, format=format, groups=groups)
-    layer = jax.shard_map(pack, mesh=mesh, in_specs=(spec,), out_specs=spec, check_vma=False)(arrays)
-    filled = jax.tree.map(lambda stack, new: lax.dynamic_update_index_in_dim(stack, new, index, 0), weight, layer)
-    return _split(filled, path, mesh)
+    dtype: np.dtype,
+    *,
+    progress: bool = False,
+    placement: Placement | None = None,
+    options: StreamOptions | None = None,
+) -> dict[str, Any]:
+    """Returns each weight by its path, packed and sharded as the model holds it.
+
+    What the source can stream takes the fast path. The rest is built a layer at a time on the calling thread, so a
+    source that streams nothing also works under `jax.eval_shape`.
+
+    Args:
+        dtype: the type of embeddings and dense matrices.
+        progress: shows a progress bar.
+        placement: says which expert each slot holds. By default the experts are in order.
+        options: the sizes of the fast path's pipeline.
+    """
+    specs = list(weight_specs)
+    if placement is not None:
+        source = Placed(source, placement)
+    sizes = {spec.path: math.prod(spec.layer_shape) * (expert_slots(spec, placement) or 1) for spec in specs}
+    total = sum(sizes[spec.path] * len(spec.layers) for spec in specs)
+
+    def packing_of(spec: WeightSpec) -> Packing:
+        format = source.format(spec) if spec.kind == "matrix" else "dense"
+        return Packing.of(spec, format, mesh=mesh, dtype=dtype, slots=expert_slots(spec, placement))
+
+    weights: dict[str, Any] = {}
+    streamed = []
+    with progress_bar("Loading weights", total, progress) as advance:
+        for spec in specs:
+            if spec.kind in ("matrix", "embedding") and isinstance(source, Streamable) and source.streams(spec):
+                streamed.append((spec, packing_of(spec)))
+            elif spec.kind == "matrix":
+                weights[spec.path] = _matrix_by_layers(spec, source, packing=packing_of(spec), advance=advance)
+            else:
+                sharding = NamedSharding(mesh, partition_spec(spec.path))
+                weights[spec.path] = put(_stack_arrays(spec, source, dtype), sharding)
+                advance(sizes[spec.path] * len(spec.layers))
+        if streamed:
+            assert isinstance(source, Streamable)
+            weights |= stream(source, streamed, options=options or StreamOptions(), advance=advance)
+    return {spec.path: weights[spec.path] for spec in specs}
+
+
+def _matrix_by_layers(spec: WeightSpec, source: Source, *, packing: Packing, advance: Callable[[int], None]) -> Stacked:
+    (weight,) = allocate((packing,))
+    for index, layer in enumerate(spec.layers):
+        arrays = source.matrix(spec, layer, layer_sharding(spec, packing.mesh))
+        weight = fill(packing, weight, arrays, np.array([index, 0], np.int32))
+        jax.block_until_ready(weight)  # or the host would run ahead, and several layers would be in memory at once
+        advance(math.prod(packing.shape))
+    return weight
+
+
+def _stack_arrays(spec: WeightSpec, source: Source, dtype: np.dtype) -> np.ndarray | jax.Array:
+    if spec.kind == "embedding":
+        return source.array(spec, 0).astype(dtype)
+    stacked = np.empty((len(spec.layers), *spec.layer_shape), np.int32 if spec.kind == "ids" else np.float32)
+    for index, layer in enumerate(spec.layers):
+        stacked[index] = source.array(spec, layer)
+    return stacked

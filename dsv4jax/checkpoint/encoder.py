@@ -4,6 +4,7 @@ import logging
 import re
 from pathlib import Path
 
+from dsv4jax.checkpoint.folder import Folder
 from dsv4jax.checkpoint.hub import Location, fetch, resolve_revision
 from dsv4jax.checkpoint.metadata import read_config
 from dsv4jax.config import PRESETS, Encoder
@@ -11,7 +12,7 @@ from dsv4jax.config import PRESETS, Encoder
 logger = logging.getLogger(__name__)
 
 ENCODER_FILE = "encoding/encoding_dsv4.py"
-_DEFINED_IN_0731 = re.compile(r"^REASONING_EFFORT_PROMPTS\s*[:=]", re.MULTILINE)
+_DEFINED_IN_0731 = re.compile(rb"^REASONING_EFFORT_PROMPTS\s*[:=]", re.MULTILINE)
 
 
 def detect_encoder(source: Location, revision: str | None = None) -> Encoder:
@@ -41,9 +42,9 @@ def detect_encoder(source: Location, revision: str | None = None) -> Encoder:
     return "0731"
 
 
-def bundled_encoder(folder: Path) -> Encoder | None:
+def bundled_encoder(folder: Folder) -> Encoder | None:
     """Returns the release of the encoder in `folder`, if there is one. The file is read as text, and never run."""
     file = folder / ENCODER_FILE
     if not file.exists():
         return None
-    return "0731" if _DEFINED_IN_0731.search(file.read_text("utf-8-sig")) else "first"
+    return "0731" if _DEFINED_IN_0731.search(file.read_bytes()) else "first"

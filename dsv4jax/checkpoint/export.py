@@ -1,7 +1,7 @@
 """Writes weights under the release's names, in its safetensors formats."""
 
-import itertools
-import json
+import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,32 +9,35 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 from jax.sharding import Mesh
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
 
-from dsv4jax.checkpoint.assemble import Source, layer_sharding
-from dsv4jax.checkpoint.folder import write_file, write_json
+from dsv4jax.checkpoint.folder import write_json
 from dsv4jax.checkpoint.layout import WeightSpec
 from dsv4jax.checkpoint.safetensors import INDEX
+from dsv4jax.checkpoint.source import Source, layer_sharding
 from pallas_kernels.gemm import BLOCK, Format
 
-type Named = tuple[str, np.ndarray]
+type NamedTensor = tuple[str, np.ndarray]
 
 SHARD_BYTES = 2**32  # the host holds one shard
-_BF16, _E4M3, _E8M0 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu
-_DTYPE_NAMES = {
-    _BF16: "BF16", _E4M3: "F8_E4M3", _E8M0: "F8_E8M0", np.float32: "F32", np.int8: "I8", np.uint8: "U8",
-    np.int64: "I64",
-}  # fmt: skip
+_BF16 = ml_dtypes.bfloat16
+_E4M3 = ml_dtypes.float8_e4m3fn
+_E8M0 = ml_dtypes.float8_e8m0fnu
 
 
-def config_fields(weight_specs: Sequence[WeightSpec], source: Source) -> dict[str, Any]:
-    """What the release's config.json says about formats. `load` ignores it, but other programs go by it."""
-    if all(source.format(stack) == "dense" for stack in weight_specs if stack.kind == "matrix"):
+def config_fields(specs: Sequence[WeightSpec], source: Source) -> dict[str, Any]:
+    """Returns what the release's config.json says about formats. `load` goes by the tensors, but other programs not."""
+    if all(source.format(spec) == "dense" for spec in specs if spec.kind == "matrix"):
         return {}
     scheme = {
-        "quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0", "weight_block_size": [BLOCK, BLOCK],
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "scale_fmt": "ue8m0",
+        "weight_block_size": [BLOCK, BLOCK],
         "activation_scheme": "dynamic",
-    }  # fmt: skip
-    experts = _expert_format(weight_specs, source)
+    }
+    experts = _expert_format(specs, source)
     if experts == "nvfp4":
         scheme |= {"moe_quant_algo": "NVFP4", "quant_algo": "MIXED_PRECISION"}
     expert_dtype = {"dense": "bf16", "fp8": "fp8"}.get(experts, "fp4")
@@ -42,88 +45,109 @@ def config_fields(weight_specs: Sequence[WeightSpec], source: Source) -> dict[st
 
 
 def release_tensors(
-    weight_specs: Sequence[WeightSpec], source: Source, mesh: Mesh, advance: Callable[[int], None] = lambda _: None
-) -> Iterator[Named]:
-    """Reads the source as it is iterated."""
-    float_scales = _expert_format(weight_specs, source) == "fp8"  # as in the Base releases
-    for stack in weight_specs:
-        for layer in stack.layers:
-            if stack.kind == "matrix":
-                yield from _matrices(stack, layer, source, mesh, float_scales)
+    specs: Sequence[WeightSpec], source: Source, mesh: Mesh, advance: Callable[[int], None] = lambda _: None
+) -> Iterator[NamedTensor]:
+    """Yields the release's tensors, and reads the source only as far as it is iterated.
+
+    Args:
+        advance: is called with 1 after each layer of each weight.
+    """
+    float_scales = _expert_format(specs, source) == "fp8"  # as in the Base releases
+    for spec in specs:
+        for layer in spec.layers:
+            if spec.kind == "matrix":
+                arrays = [np.asarray(array) for array in source.matrix(spec, layer, layer_sharding(spec, mesh))]
+                for name, part in _parts(spec, layer, arrays):
+                    yield from _matrix_tensors(name, part, format=source.format(spec), float_scales=float_scales)
             else:
-                (name,), values = stack.parts, np.asarray(source.array(stack, layer))
-                values = values.astype(np.int64 if stack.kind == "ids" else np.float32)
+                (name,) = spec.parts
+                values = np.asarray(source.array(spec, layer)).astype(np.int64 if spec.kind == "ids" else np.float32)
                 yield name.format(l=layer), _narrow(values, _BF16) if name.endswith(".weight") else values
             advance(1)
 
 
-def write_shards(folder: Path, tensors: Iterable[Named]) -> None:
-    shards: list[list[str]] = []
-    total = 0
-    for shard in _fill_shards(tensors):
-        _write_shard(folder / f"{len(shards)}.partial", shard)
-        shards.append([name for name, _ in shard])
-        total += sum(values.nbytes for _, values in shard)
-        shard.clear()
-    weight_map: dict[str, str] = {}
-    for index, names in enumerate(shards):  # a shard's name holds the count, which is known only now
-        file = (folder / f"{index}.partial").rename(folder / f"model-{index + 1:05d}-of-{len(shards):05d}.safetensors")
-        weight_map |= dict.fromkeys(names, file.name)
-    write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+def write_shards(folder: Path, tensors: Iterable[NamedTensor]) -> None:
+    """Writes tensors as safetensors shards, with their index. No `.partial` file outlives the call."""
+    names_by_file: dict[Path, list[str]] = {}
+    total_bytes = 0
+    try:
+        for shard in _fill_shards(tensors):
+            partial = folder / f"model-{len(names_by_file) + 1:05d}.partial"
+            names_by_file[partial] = list(shard)
+            total_bytes += sum(values.nbytes for values in shard.values())
+            _write_shard(partial, shard)
+            shard.clear()  # frees its memory before the next one fills
+        weight_map: dict[str, str] = {}
+        for partial, names in names_by_file.items():  # a shard's name holds the count, which is known only now
+            file = partial.rename(folder / f"{partial.stem}-of-{len(names_by_file):05d}.safetensors")
+            weight_map |= dict.fromkeys(names, file.name)
+    finally:
+        for partial in names_by_file:
+            partial.unlink(missing_ok=True)
+    write_json(folder / INDEX, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})
+    for name in set(weight_map.values()):
+        shutil.copymode(folder / INDEX, folder / name)  # safetensors makes files that only their owner can read
 
 
-def _expert_format(weight_specs: Sequence[WeightSpec], source: Source) -> Format:
-    return source.format(next(stack for stack in weight_specs if stack.experts))
+def _expert_format(specs: Sequence[WeightSpec], source: Source) -> Format:
+    return source.format(next(spec for spec in specs if spec.experts))
 
 
 def _narrow(values: np.ndarray, dtype: type) -> np.ndarray:
-    """In the release's `dtype` if that loses nothing."""
+    """Returns the values in the release's `dtype` if that loses nothing, and otherwise as they are."""
     narrowed: np.ndarray = values.astype(dtype)
     return narrowed if np.array_equal(narrowed.astype(values.dtype), values) else values
 
 
-def _matrices(stack: WeightSpec, layer: int, source: Source, mesh: Mesh, float_scales: bool) -> Iterator[Named]:
-    arrays = [np.asarray(array) for array in source.matrix(stack, layer, layer_sharding(stack, mesh))]
-    for expert in range(stack.experts or 1):
-        values, *scales = [array[expert] for array in arrays] if stack.experts else arrays
+def _parts(spec: WeightSpec, layer: int, arrays: Sequence[np.ndarray]) -> Iterator[tuple[str, list[np.ndarray]]]:
+    """Cuts one layer of a weight into the release's matrices, and yields the name and the arrays of each."""
+    all_rows = spec.layer_shape[0]
+    for expert in range(spec.experts or 1):
+        joined = [array[expert] for array in arrays] if spec.experts else arrays
         first = 0
-        for pattern, (count, _) in stack.parts.items():
-            name, rows = pattern.format(l=layer, e=expert), slice(first, first + count)
-            blocks, first = slice(first // BLOCK, rows.stop // BLOCK), rows.stop
-            match source.format(stack):
-                case "dense":
-                    yield f"{name}.weight", _narrow(values[rows], _BF16)
-                case "fp8":
-                    yield f"{name}.weight", values[rows].view(_E4M3)
-                    yield f"{name}.scale", scales[0][blocks] if float_scales else _narrow(scales[0][blocks], _E8M0)
-                case "mxfp4":
-                    yield f"{name}.weight", values[rows].view(np.int8)
-                    yield f"{name}.scale", scales[0][rows].view(_E8M0)
-                case "nvfp4":
-                    yield f"{name}.weight", values[rows]
-                    yield f"{name}.weight_scale", scales[0][rows].view(_E4M3)
-                    yield f"{name}.weight_scale_2", np.asarray(scales[1][blocks.start])
+        for name, shape in spec.parts.items():
+            end = first + shape[0]
+            part = [array[len(array) * first // all_rows : len(array) * end // all_rows] for array in joined]
+            yield name.format(l=layer, e=expert), part
+            first = end
 
 
-def _fill_shards(tensors: Iterable[Named]) -> Iterator[list[Named]]:
-    shard: list[Named] = []
+def _matrix_tensors(
+    name: str, arrays: Sequence[np.ndarray], *, format: Format, float_scales: bool
+) -> Iterator[NamedTensor]:
+    values, *scales = arrays
+    match format:
+        case "dense":
+            yield f"{name}.weight", _narrow(values, _BF16)
+        case "fp8":
+            yield f"{name}.weight", values.view(_E4M3)
+            yield f"{name}.scale", scales[0] if float_scales else _narrow(scales[0], _E8M0)
+        case "mxfp4":
+            yield f"{name}.weight", values.view(np.int8)
+            yield f"{name}.scale", scales[0].view(_E8M0)
+        case "nvfp4":
+            yield f"{name}.weight", values
+            yield f"{name}.weight_scale", scales[0].view(_E4M3)
+            yield f"{name}.weight_scale_2", np.asarray(scales[1][0])
+
+
+def _fill_shards(tensors: Iterable[NamedTensor]) -> Iterator[dict[str, np.ndarray]]:
+    shard: dict[str, np.ndarray] = {}
     size = 0
     for name, values in tensors:
         if shard and size + values.nbytes > SHARD_BYTES:
             yield shard
-            shard, size = [], 0
-        shard.append((name, values))
+            shard = {}
+            size = 0
+        shard[name] = np.asarray(values, order="C")  # safetensors writes an array's memory as it lies
         size += values.nbytes
     yield shard
 
 
-def _write_shard(file: Path, tensors: list[Named]) -> None:
-    tensors = sorted(tensors, key=lambda named: -named[1].itemsize)  # so that every tensor is aligned
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    start = 0
-    for name, values in tensors:
-        offsets = [start, start := start + values.nbytes]
-        header[name] = {"dtype": _DTYPE_NAMES[values.dtype.type], "shape": values.shape, "data_offsets": offsets}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    write_file(file, itertools.chain([len(text).to_bytes(8, "little"), text], (v.tobytes() for _, v in tensors)))
+def _write_shard(file: Path, tensors: dict[str, np.ndarray]) -> None:
+    try:
+        save_file(tensors, file, metadata={"format": "pt"})
+        with file.open("rb") as stream:
+            os.fsync(stream.fileno())
+    except (SafetensorError, OSError) as error:
+        raise OSError(f"{file} cannot be written: {error}") from None

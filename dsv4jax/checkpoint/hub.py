@@ -7,6 +7,8 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub.errors import RevisionResolutionError
 
+from dsv4jax.checkpoint import foreign
+from dsv4jax.checkpoint.folder import Folder, as_folder
 from dsv4jax.config import PRESETS
 
 type Location = str | os.PathLike[str]
@@ -42,7 +44,7 @@ def resolve_revision(source: Location, revision: str | None = None) -> str | Non
         raise _not_supplied(source, error) from error
 
 
-def fetch(source: Location, revision: str | None, *patterns: str) -> Path:
+def fetch(source: Location, revision: str | None, *patterns: str) -> Folder:
     """Returns the folder that `source` names. For a Hugging Face id, it first downloads what matches `patterns`."""
     commit = resolve_revision(source, revision)
     if commit is not None:
@@ -50,7 +52,7 @@ def fetch(source: Location, revision: str | None, *patterns: str) -> Path:
             return Path(huggingface_hub.snapshot_download(str(source), revision=commit, allow_patterns=list(patterns)))
         except OSError as error:
             raise _not_supplied(source, error) from error
-    folder = _NANO if source == "nano" else Path(source).expanduser()
+    folder = _NANO if source == "nano" else as_folder(source)
     if folder.is_dir():
         return folder
     if source in PRESETS:
@@ -58,7 +60,9 @@ def fetch(source: Location, revision: str | None, *patterns: str) -> Path:
             f"{source} is not a folder, and as a preset it has shapes but no weights: name the checkpoint, "
             f"deepseek-ai/DeepSeek-V4-{str(source).title()}, or ask for random_weights"
         )
-    hint = "; name the folder that holds it" if folder.is_file() else ""
+    if folder.suffix == ".gguf":
+        raise foreign.refusal("GGUF")
+    hint = "; name the folder that holds it" if folder.exists() else ""
     raise FileNotFoundError(f"{source} is not a folder, a Hugging Face id such as owner/name, or nano{hint}")
 
 

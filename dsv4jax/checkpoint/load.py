@@ -1,29 +1,32 @@
-"""`dsv4jax.load`."""
+"""`dsv4jax.load`, and all that it checks before it reads a weight."""
 
 import dataclasses
 import logging
 import os
+import time
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from tokenizers import Tokenizer
 
-from dsv4jax.checkpoint import safetensors
-from dsv4jax.checkpoint.assemble import Source, assemble
+from dsv4jax.checkpoint import foreign, safetensors
+from dsv4jax.checkpoint.assemble import assemble
 from dsv4jax.checkpoint.encoder import ENCODER_FILE, bundled_encoder
-from dsv4jax.checkpoint.folder import MANIFEST, ORBAX_FOLDER
+from dsv4jax.checkpoint.folder import CONFIG, MANIFEST, ORBAX_FOLDER, TOKENIZER
 from dsv4jax.checkpoint.hub import fetch, resolve_revision
 from dsv4jax.checkpoint.layout import weight_specs
-from dsv4jax.checkpoint.metadata import TOKENIZER, read_config, read_tokenizer
+from dsv4jax.checkpoint.metadata import ADAPTER_CONFIG, read_config, read_tokenizer, refuse_adapter
 from dsv4jax.checkpoint.names import release_names
-from dsv4jax.checkpoint.placed import Placed
+from dsv4jax.checkpoint.orbax import OrbaxWeights
 from dsv4jax.checkpoint.quantize import Requantized
 from dsv4jax.checkpoint.seeded import SeededWeights
+from dsv4jax.checkpoint.source import FileWeights, Source
 from dsv4jax.checkpoint.stored import StoredWeights
-from dsv4jax.config import PRESETS, SPARSE_RATIO, Config
+from dsv4jax.config import PRESETS, Config
 from dsv4jax.model.model import Model
 from dsv4jax.model.parts import ModelContext
 from dsv4jax.parallel.mesh import TENSOR, make_mesh
@@ -33,11 +36,19 @@ from pallas_kernels.backend import Backend, resolve
 from pallas_kernels.gemm import Format
 from pallas_kernels.quantizers import FP4_BLOCK, FP8_BLOCK
 
+__all__ = ["PRESETS", "OpenCheckpoint", "check_tensors", "load", "make_context", "open_checkpoint", "read_config"]
+
 logger = logging.getLogger(__name__)
 
-__all__ = ["PRESETS", "check_tensors", "load", "make_context", "open_checkpoint", "read_config"]
-
 _DRAFTER_FIELD = "num_nextn_predict_layers"
+
+
+class OpenCheckpoint(NamedTuple):
+    """A checkpoint that is known to fit its config, and whose weights are still unread."""
+
+    setup: ModelContext
+    weights: Source
+    tokenizer: Tokenizer | None
 
 
 def load(
@@ -59,10 +70,11 @@ def load(
     """Loads DeepSeek-V4, with its weights packed as they are stored.
 
     Args:
-        source: a folder, a Hugging Face id, or `nano`, the bundled model. With `random_weights`, also `flash` or `pro`.
+        source: a folder, a Hugging Face id, or `nano`, the bundled model. An Orbax checkpoint may be a `gs://` URL.
+            With `random_weights`, it may also be `flash` or `pro`.
         mesh: a device count, expert x tensor as in "2x4", or a mesh.
         dtype: of the activations, `bfloat16` or `float32`.
-        quantize_cache: True is the released model, with FP8 cache rows and an FP4 indexer.
+        quantize_cache: True is the released model, with an FP8 KV cache and an FP4 indexer.
         backend: `auto`, `pallas`, `triton` or `xla`.
         random_weights: makes seeded weights on the devices, and reads only the config and the tokenizer.
         config_overrides: fields of config.json to replace.
@@ -70,7 +82,7 @@ def load(
             release has in FP8. `dense` expands them all to `dtype`, which makes them trainable.
         drafter: whether to load MTP or DSpark. By default `num_nextn_predict_layers` in `config_overrides` decides;
             without that, it is loaded if the checkpoint's weights include one.
-        spare_experts: places on each device and layer for extra copies of busy experts.
+        spare_experts: extra expert slots on each device and layer, for replicas of busy experts.
         placement: which device holds which experts, or a file of that. By default they are in order.
         progress: shows a progress bar.
         revision: a branch, a tag or a commit hash of a Hugging Face id. Every file comes from that one commit.
@@ -79,24 +91,33 @@ def load(
         raise ValueError(f"spare_experts must be an integer from 0, not {spare_experts!r}")
     if not isinstance(placement, Placement | None):
         placement = Placement.load(placement)
-    setup, weights, tokenizer = open_checkpoint(
-        source, mesh, dtype, quantize_cache, backend, random_weights, config_overrides, drafter, revision
+    setup, stored, tokenizer = open_checkpoint(
+        source,
+        mesh=mesh,
+        dtype=dtype,
+        quantize_cache=quantize_cache,
+        backend=backend,
+        random_weights=random_weights,
+        config_overrides=config_overrides,
+        drafter=drafter,
+        revision=revision,
     )
+    specs = list(weight_specs(setup.config))
+    weights = stored
     if weight_format is not None:
-        weights = Requantized(weights, weight_specs(setup.config), weight_format, setup.dtype)
-    if spare_experts > (elsewhere := setup.config.n_routed_experts - setup.topology.expert_slots):
-        raise ValueError(f"spare_experts is {spare_experts}, and the other devices have only {elsewhere} experts")
-    if placement or spare_experts:
-        sizes = setup.config.num_hidden_layers, setup.config.n_routed_experts, setup.mesh.size
-        placement = (placement or Placement.in_order(*sizes)).widened(setup.topology.expert_slots + spare_experts)
-        placement.check_fits(*sizes)
-        setup = dataclasses.replace(
-            setup, topology=dataclasses.replace(setup.topology, expert_slots=placement.experts.shape[2])
-        )
-        weights = Placed(weights, placement)
+        weights = Requantized(stored, specs, format=weight_format, dtype=setup.dtype)
+    if placement is not None or spare_experts:
+        placement = _fit_placement(setup, placement, spare_experts)
+        topology = dataclasses.replace(setup.topology, expert_slots=placement.experts.shape[2])
+        setup = dataclasses.replace(setup, topology=topology)
+
     logger.info("Loading %s on %d devices, with the %s backend", source, setup.mesh.size, setup.backend.name)
-    arrays = assemble(weight_specs(setup.config), weights, setup.mesh, setup.dtype, progress=progress)
-    return Model(setup, arrays, tokenizer, placement)
+    start = time.perf_counter()
+    arrays = assemble(specs, weights, mesh=setup.mesh, dtype=setup.dtype, progress=progress, placement=placement)
+    if isinstance(stored, FileWeights):
+        gigabytes = stored.bytes_read / 1e9
+        logger.info("Loaded %.3f GB of weights, at %.2f GB/s", gigabytes, gigabytes / (time.perf_counter() - start))
+    return Model(setup, arrays, tokenizer=tokenizer, placement=placement)
 
 
 def open_checkpoint(
@@ -109,10 +130,11 @@ def open_checkpoint(
     config_overrides: Mapping[str, Any] | None = None,
     drafter: bool | None = None,
     revision: str | None = None,
-) -> tuple[ModelContext, Source, Tokenizer | None]:
-    """All of `load` that comes before reading a weight."""
-    folder, tokenizer, overrides = None, None, config_overrides or {}
+) -> OpenCheckpoint:
+    """Does all of `load` that comes before reading a weight. Its arguments are those of `load`."""
     commit = resolve_revision(source, revision)
+    overrides = config_overrides or {}
+    tokenizer = None
     if random_weights and isinstance(source, str) and source in PRESETS:
         config = PRESETS[source]
     else:
@@ -120,62 +142,114 @@ def open_checkpoint(
         folder = fetch(source, commit, TOKENIZER, MANIFEST, ENCODER_FILE)
         config = dataclasses.replace(config, chat_encoder=bundled_encoder(folder) or config.chat_encoder)
         tokenizer = read_tokenizer(folder)
+
     fewer_layers = "num_hidden_layers" in overrides
     if drafter is None and _DRAFTER_FIELD in overrides:
         drafter = config.override({_DRAFTER_FIELD: overrides[_DRAFTER_FIELD]}).drafter is not None
-    # A drafter cannot guess what random weights or a cut model will say.
-    wanted = not (random_weights or fewer_layers) if drafter is None else drafter
-    drafts = max(config.num_nextn_predict_layers, random_weights) if wanted else 0
-    config = config.override({**overrides, _DRAFTER_FIELD: int(drafts)})
-    setup = make_context(config, mesh, dtype, quantize_cache, backend)
+    # A drafter cannot predict what random weights or a cut model will say.
+    wants_drafter = not (random_weights or fewer_layers) if drafter is None else drafter
+    draft_layers = config.num_nextn_predict_layers or (1 if random_weights else 0)
+    config = config.override({**overrides, _DRAFTER_FIELD: draft_layers if wants_drafter else 0})
+    setup = make_context(config, mesh=mesh, dtype=dtype, quantize_cache=quantize_cache, backend=backend)
 
     weights: Source
     if random_weights:
         logger.warning("%s has seeded random weights: it exercises the engine, and its text means nothing", source)
         weights = SeededWeights(config.n_routed_experts, setup.dtype)
-    elif folder and (folder / MANIFEST).exists():
-        from dsv4jax.checkpoint.orbax import OrbaxWeights  # takes seconds to import
-
-        weights = OrbaxWeights(fetch(source, commit, f"{ORBAX_FOLDER}/*"), list(weight_specs(config)), setup.dtype)
+    elif (folder / MANIFEST).exists():
+        weights = OrbaxWeights(fetch(source, commit, f"{ORBAX_FOLDER}/*"), config, setup.dtype)
+    elif isinstance(folder, Path):
+        raw_config = safetensors.read_json(folder / CONFIG)
+        foreign.refuse_foreign_config(raw_config)
+        fetch(source, commit, "*.safetensors", safetensors.INDEX)
+        setup, weights = _open_safetensors(folder, setup, raw_config=raw_config, fewer_layers=fewer_layers)
     else:
-        tensors = safetensors.read_headers(fetch(source, commit, "*.safetensors", safetensors.INDEX))
-        if not any(name.startswith("mtp.") for name in tensors):  # transformers drops them, and keeps the field
-            setup = dataclasses.replace(setup, config=config.override({_DRAFTER_FIELD: 0}))
-        weights = check_tensors(setup, tensors, fewer_layers)
+        raise ValueError(f"{source} has no {MANIFEST}, and only Orbax is read from a bucket: copy it to a local folder")
     if drafter and not setup.config.drafter:
         raise ValueError(f"{source} has no drafter")
-    return setup, weights, tokenizer
+    return OpenCheckpoint(setup, weights, tokenizer)
 
 
 def make_context(
     config: Config, mesh: int | str | Mesh, dtype: DTypeLike, quantize_cache: bool, backend: str | Backend
 ) -> ModelContext:
+    """Checks `load`'s options against a config, and returns the context of a model with its experts in order."""
     if dtype not in ("bfloat16", "float32", jnp.bfloat16, jnp.float32):
         raise ValueError(f"dtype must be bfloat16 or float32, not {dtype!r}")
-    plain, key = config.head_dim - config.qk_rope_head_dim, config.index_head_dim
-    if quantize_cache and (plain < FP8_BLOCK or plain % FP8_BLOCK):
-        raise ValueError(f"quantize_cache needs head_dim - qk_rope_head_dim in blocks of {FP8_BLOCK}, not {plain}")
-    if quantize_cache and SPARSE_RATIO in config.ratios and (key < FP4_BLOCK or key & (key - 1)):
-        raise ValueError(f"quantize_cache needs index_head_dim to be a power of two from {FP4_BLOCK}, not {key}")
+    if quantize_cache:
+        _check_cache_blocks(config)
     mesh = make_mesh(mesh, config)
+    draft_experts = config.draft_layers.n_routed_experts
+    if draft_experts % mesh.size:
+        raise ValueError(
+            f"{mesh.size} devices do not divide the drafter's {draft_experts} experts (dspark_n_routed_experts): "
+            "choose a count that does, or load the model without its drafter"
+        )
     topology = Topology(mesh.size, config.n_routed_experts // mesh.size, mesh.shape[TENSOR])
     return ModelContext(
-        config, mesh, topology, jnp.dtype(dtype), quantize_cache, resolve(backend, mesh.local_devices[0])
+        config=config,
+        mesh=mesh,
+        topology=topology,
+        dtype=jnp.dtype(dtype),
+        quantize_cache=quantize_cache,
+        backend=resolve(backend, mesh.local_devices[0]),
     )
 
 
 def check_tensors(
     setup: ModelContext, tensors: Mapping[str, safetensors.Tensor], fewer_layers: bool = False
 ) -> StoredWeights:
-    """Matches a checkpoint's headers with the model's weights, in both directions."""
-    config = setup.config
-    stored = StoredWeights(release_names(tensors), weight_specs(config), config.n_routed_experts, setup.dtype)
-    kept = tuple(f"layers.{layer}." for layer in range(config.num_hidden_layers))
-    unused = [
-        name for name in stored.unused if not (fewer_layers and name.startswith("layers.")) or name.startswith(kept)
-    ]
+    """Matches a checkpoint's headers with the model's weights, in both directions.
+
+    Args:
+        tensors: by their release names.
+        fewer_layers: allows the checkpoint to have layers past the model's last.
+    """
+    stored = StoredWeights(tensors, setup.config, setup.dtype)
+    unused = stored.unused
+    if fewer_layers:
+        kept = tuple(f"layers.{layer.index}." for layer in setup.config.layers)
+        unused = [name for name in unused if name.startswith(kept) or not name.startswith("layers.")]
     if unused:
-        raise ValueError(
-            f"DeepSeek-V4 with this config has no place for {len(unused)} tensors: {', '.join(unused[:5])}"
-        )
+        examples = ", ".join(unused[:5])
+        raise ValueError(f"DeepSeek-V4 with this config has no place for {len(unused)} tensors: {examples}")
     return stored
+
+
+def _open_safetensors(
+    folder: Path, setup: ModelContext, *, raw_config: Mapping[str, Any], fewer_layers: bool
+) -> tuple[ModelContext, StoredWeights]:
+    """Reads and checks the headers. The context that it returns has no drafter if the tensors have none."""
+    tensors = release_names(safetensors.read_headers(folder))
+    if "embed.weight" not in tensors:
+        refuse_adapter(folder)
+    elif (folder / ADAPTER_CONFIG).exists():
+        logger.warning("%s holds a PEFT adapter beside the model, and the adapter is not applied", folder)
+    if not any(name.startswith("mtp.") for name in tensors):  # transformers drops them, and keeps the field
+        setup = dataclasses.replace(setup, config=setup.config.override({_DRAFTER_FIELD: 0}))
+    try:
+        return setup, check_tensors(setup, tensors, fewer_layers)
+    except ValueError as error:
+        raise foreign.explain(error, raw_config, tensors) from None
+
+
+def _check_cache_blocks(config: Config) -> None:
+    unrotated = config.head_dim - config.qk_rope_head_dim
+    if unrotated < FP8_BLOCK or unrotated % FP8_BLOCK:
+        raise ValueError(f"quantize_cache needs head_dim - qk_rope_head_dim in blocks of {FP8_BLOCK}, not {unrotated}")
+    width = config.index_head_dim
+    if any(layer.has_indexer for layer in config.layers) and (width < FP4_BLOCK or width.bit_count() != 1):
+        raise ValueError(f"quantize_cache needs index_head_dim to be a power of two from {FP4_BLOCK}, not {width}")
+
+
+def _fit_placement(setup: ModelContext, placement: Placement | None, spare_experts: int) -> Placement:
+    """Returns the given placement, or else one in order, with room for the spare experts."""
+    config = setup.config
+    own_experts = setup.topology.expert_slots
+    other_experts = config.n_routed_experts - own_experts
+    if spare_experts > other_experts:
+        raise ValueError(f"spare_experts is {spare_experts}, and the other devices have only {other_experts} experts")
+    sizes = (config.num_hidden_layers, config.n_routed_experts, setup.mesh.size)
+    placement = (placement or Placement.in_order(*sizes)).widened(own_experts + spare_experts)
+    placement.check_fits(*sizes)
+    return placement

@@ -1,6 +1,7 @@
 """Gives the tensors that transformers saves the names that they have in the release."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Iterator, Mapping
 
@@ -10,7 +11,7 @@ from dsv4jax.checkpoint.safetensors import Tensor
 _RENAMES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in {
-        r"^model\.": "",
+        r"^(model\.|language_model\.)+": "",
         r"^lm_head\.": "head.",
         r"^embed_tokens\.": "embed.",
         r"^hc_head\.hc_": "hc_head_",
@@ -35,26 +36,43 @@ _RENAMES = [
         r"\.weight_scale_inv$": ".scale",
     }.items()
 ]
+_EXPERT_NUMBER = re.compile(r"\.experts\.\d+\.")
 _FUSED_EXPERTS = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
 
 
 def release_names(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns the tensors by their release names. A tensor that fuses all experts becomes one for each matrix."""
     renamed: dict[str, Tensor] = {}
-    for name, tensor in tensors.items():
-        for pattern, replacement in _RENAMES:
-            name = pattern.sub(replacement, name)
+    for stored_name, stored in tensors.items():
+        name = _release_name(stored_name)
         prefix, _, last = name.rpartition(".")
-        if last in _FUSED_EXPERTS and len(tensor.shape) == 3:
-            renamed.update(_split_experts(prefix, tensor, _FUSED_EXPERTS[last]))
-        else:
-            renamed[name] = tensor
+        is_fused = last in _FUSED_EXPERTS and len(stored.shape) == 3
+        for own_name, tensor in _split_experts(prefix, stored, _FUSED_EXPERTS[last]) if is_fused else [(name, stored)]:
+            if own_name in renamed:
+                raise ValueError(f"the checkpoint has {own_name} twice: as {renamed[own_name].name} and {tensor.name}")
+            renamed[own_name] = tensor
     return renamed
+
+
+def _release_name(name: str) -> str:
+    """Renames all experts of a layer for the price of one, since they are nearly all of a checkpoint's tensors."""
+    expert = _EXPERT_NUMBER.search(name)
+    if expert is None:
+        return _rename(name)
+    return _rename(name.replace(expert[0], ".experts.#.")).replace(".experts.#.", expert[0])
+
+
+@functools.lru_cache(maxsize=4096)
+def _rename(name: str) -> str:
+    for pattern, replacement in _RENAMES:
+        name = pattern.sub(replacement, name)
+    return name
 
 
 def _split_experts(prefix: str, fused: Tensor, matrices: tuple[str, ...]) -> Iterator[tuple[str, Tensor]]:
     experts, rows, columns = fused.shape
-    piece = dataclasses.replace(fused, shape=(rows // len(matrices), columns))
+    first = dataclasses.replace(fused, shape=(rows // len(matrices), columns))
     for expert in range(experts):
-        for i, matrix in enumerate(matrices):
-            offset = fused.offset + (expert * len(matrices) + i) * piece.nbytes
-            yield f"{prefix}.{expert}.{matrix}.weight", dataclasses.replace(piece, offset=offset)
+        for index, matrix in enumerate(matrices):
+            offset = fused.offset + (expert * len(matrices) + index) * first.nbytes
+            yield f"{prefix}.{expert}.{matrix}.weight", dataclasses.replace(first, offset=offset)

@@ -7,17 +7,14 @@ from typing import Literal
 
 import jax
 from jax.typing import DTypeLike
-from tokenizers import Tokenizer
 
-from dsv4jax.checkpoint import export
-from dsv4jax.checkpoint.assemble import Source
-from dsv4jax.checkpoint.folder import new_checkpoint
+from dsv4jax.checkpoint import export, orbax
+from dsv4jax.checkpoint.folder import Folder, as_folder, new_checkpoint, refuse_taken
 from dsv4jax.checkpoint.layout import weight_specs
-from dsv4jax.checkpoint.load import open_checkpoint
+from dsv4jax.checkpoint.load import OpenCheckpoint, open_checkpoint
 from dsv4jax.checkpoint.quantize import Requantized
 from dsv4jax.checkpoint.resident import ResidentWeights
 from dsv4jax.model.model import Model
-from dsv4jax.model.parts import ModelContext
 from dsv4jax.progress import progress_bar
 from pallas_kernels.gemm import Format
 
@@ -37,14 +34,17 @@ def save(
     """Writes a checkpoint that `load` restores on any mesh, a layer at a time.
 
     Args:
-        folder: must be new or empty.
+        model: what `load` or `add_lora` returned. Adapters are merged into their matrices.
+        folder: must be new or empty. For `orbax`, it may be a `gs://` URL.
         format: `orbax`, or `safetensors` for the release's own names and layout.
         weight_format: as in `load`. By default every weight is restored bit for bit.
         progress: shows a progress bar.
     """
     if not isinstance(model, Model):
         raise TypeError(f"save takes a model and then a folder, not {type(model).__name__} first")
-    _write(model.setup, ResidentWeights(model), model.tokenizer, folder, format, weight_format, progress)
+    destination = _destination(folder, format)
+    checkpoint = OpenCheckpoint(model.setup, ResidentWeights(model), model.tokenizer)
+    _write(checkpoint, destination, format=format, weight_format=weight_format, progress=progress)
 
 
 def convert(
@@ -57,38 +57,41 @@ def convert(
     progress: bool = False,
     revision: str | None = None,
 ) -> None:
-    """Equals `save(load(source), folder)`, but needs memory for one layer only."""
-    setup, weights, tokenizer = open_checkpoint(source, 1, dtype, False, "xla", revision=revision)
-    _write(setup, weights, tokenizer, folder, format, weight_format, progress)
+    """Writes what `save(load(source), folder)` would, but needs memory for one layer only.
+
+    `source`, `dtype` and `revision` are as in `load`, and the other arguments are as in `save`.
+    """
+    destination = _destination(folder, format)  # before anything is downloaded
+    checkpoint = open_checkpoint(source, mesh=1, dtype=dtype, quantize_cache=False, backend="xla", revision=revision)
+    _write(checkpoint, destination, format=format, weight_format=weight_format, progress=progress)
 
 
-def _write(
-    setup: ModelContext,
-    source: Source,
-    tokenizer: Tokenizer | None,
-    destination: str | os.PathLike[str],
-    format: Container,
-    weight_format: Format | None,
-    progress: bool,
-) -> None:
+def _destination(location: str | os.PathLike[str], format: Container) -> Folder:
     if format not in ("orbax", "safetensors"):
         raise ValueError(f"format must be orbax or safetensors, not {format!r}")
     if jax.process_count() > 1:
         raise NotImplementedError(f"a save runs in one process, and JAX has {jax.process_count()}")
-    if "://" in str(destination):
-        raise ValueError(f"a save goes to a local folder, not to {destination}")
-    folder, weights = Path(destination).expanduser().resolve(), list(weight_specs(setup.config))
-    if weight_format is not None:
-        source = Requantized(source, weights, weight_format, setup.dtype)
-    config = setup.config.to_json() | export.config_fields(weights, source) | {"torch_dtype": setup.dtype.name}
-    with (
-        new_checkpoint(folder, config, tokenizer),
-        progress_bar("Saving weights", sum(len(stack.layers) for stack in weights), progress) as advance,
-    ):
-        if format == "safetensors":
-            export.write_shards(folder, export.release_tensors(weights, source, setup.mesh, advance))
-        else:
-            from dsv4jax.checkpoint import orbax  # takes seconds to import
+    folder = as_folder(location)
+    if isinstance(folder, Path):
+        folder = folder.resolve()
+    elif format == "safetensors":
+        raise ValueError(f"safetensors go to a local folder, not to {location}: only an Orbax save takes a bucket")
+    refuse_taken(folder)
+    return folder
 
-            orbax.write(folder, weights, source, setup.mesh, advance)
+
+def _write(
+    checkpoint: OpenCheckpoint, folder: Folder, *, format: Container, weight_format: Format | None, progress: bool
+) -> None:
+    setup, source, tokenizer = checkpoint
+    specs = list(weight_specs(setup.config))
+    if weight_format is not None:
+        source = Requantized(source, specs, format=weight_format, dtype=setup.dtype)
+    config = setup.config.to_json() | export.config_fields(specs, source) | {"torch_dtype": setup.dtype.name}
+    total = sum(len(spec.layers) for spec in specs)
+    with new_checkpoint(folder, config, tokenizer), progress_bar("Saving weights", total, progress) as advance:
+        if format == "safetensors":
+            export.write_shards(Path(folder), export.release_tensors(specs, source, setup.mesh, advance=advance))
+        else:
+            orbax.write(folder, specs, source, mesh=setup.mesh, advance=advance)
     logger.info("Saved to %s", folder)

@@ -120,7 +120,7 @@ def test_a_damaged_or_newer_checkpoint_names_the_cause(saved, tmp_path):
         dsv4jax.load(folder, config_overrides={"vocab_size": 100})
     for file in (folder / "orbax" / "top").glob("ocdbt.*/d/*"):
         file.write_bytes(file.read_bytes()[:100])
-    with pytest.raises(ValueError, match="embed cannot be read"):
+    with pytest.raises(ValueError, match=r"hc_head\.fn cannot be read from .*top"):
         dsv4jax.load(folder)
     shutil.rmtree(folder / "orbax" / "layers.1")
     with pytest.raises(FileNotFoundError, match=r"lacks layers\.1"):
