@@ -1,7 +1,6 @@
-"""What one device remembers of its requests."""
+"""The arrays of one DP rank's KV cache."""
 
 import dataclasses
-import functools
 from typing import Any, Self
 
 import jax
@@ -9,15 +8,23 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float32, Int32
 
-from dsv4jax.config import SPARSE_RATIO, Config
-from dsv4jax.config.units import MAX_DRAFT_TOKENS, PAGE_TOKENS, WINDOW_BLOCK_TOKENS
+from dsv4jax.config import Config
+from dsv4jax.config.layers import CacheGroup
+from dsv4jax.config.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS, cdiv
 from dsv4jax.parallel.mesh import BY_CACHE_ROW, BY_REQUEST
 from pallas_kernels.pools import IndexPool, LatentPool
 
 
 @dataclasses.dataclass(frozen=True)
 class Capacity:
-    """Per device."""
+    """The size of one DP rank's KV cache.
+
+    Attributes:
+        slots: How many requests can run at once.
+        pages: The pages of compressed entries, each for `PAGE_TOKENS` positions.
+        window_blocks: The blocks of sliding-window keys, each for `WINDOW_BLOCK_TOKENS` positions.
+        max_context: The most tokens that one request can have, which sets the width of the block tables.
+    """
 
     slots: int
     pages: int
@@ -25,63 +32,111 @@ class Capacity:
     max_context: int
 
 
-def ring_rows(config: Config, ratio: int) -> int:
-    """A slot's compressor state is a ring indexed by position, long enough for one group and any wrong drafts."""
-    return config.span(ratio) + MAX_DRAFT_TOKENS
+def ring_rows(config: Config, ratio: int) -> int:  # TRANSITION
+    return config.cache_groups[ratio].ring_rows
 
 
-def carried_rows(config: Config, ratio: int) -> int:
-    """How many tokens before a group's start its entry pools. At a window block's end, the block keeps their state."""
-    return config.span(ratio) - ratio
+def carried_rows(config: Config, ratio: int) -> int:  # TRANSITION
+    return config.cache_groups[ratio].carried_rows
 
 
 def latent_pool(config: Config, layers: int, rows: int, dtype: DTypeLike, quantized: bool, packed: bool) -> LatentPool:
-    rotary = config.qk_rope_head_dim
-    return LatentPool.zeros(layers, rows, config.head_dim, dtype, rotary=rotary, quantized=quantized, packed=packed)
+    """Returns an empty pool of attention keys. `Cache.zeros` explains `quantized` and `packed`."""
+    return LatentPool.zeros(
+        layers, rows, config.head_dim, dtype, rotary=config.qk_rope_head_dim, quantized=quantized, packed=packed
+    )
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Compressed:
-    """For the layers of one ratio. Page p owns `PAGE_TOKENS // ratio` rows of each pool, from p times that."""
+    """The compressed KV caches of one `CacheGroup`, stacked on the first axis.
+
+    Attributes:
+        entries: The compressed entries. Page p owns n = `PAGE_TOKENS // ratio` rows, from row p n.
+        index_keys: The indexer's key for each entry, at the same row, if the group has an indexer.
+        state: The values and gates of tokens that an entry has yet to pool. First come `ring_rows` rows for each
+            request slot, and then `carried_rows` rows for each window block.
+    """
 
     entries: LatentPool
     index_keys: IndexPool | None
-    state: Float32[Array, "layers rows columns"]  # each slot's ring, then each window block's carried rows
+    state: Float32[Array, "layers rows columns"]
+
+    @classmethod
+    def zeros(
+        cls, config: Config, group: CacheGroup, capacity: Capacity, *, dtype: DTypeLike, quantized: bool, packed: bool
+    ) -> Self:
+        """Returns the empty caches of `group`. The other arguments are those of `Cache.zeros`."""
+        layers = len(group.layers)
+        rows = capacity.pages * PAGE_TOKENS // group.ratio
+        index_keys = None
+        if group.has_index_keys:
+            index_keys = IndexPool.zeros(layers, rows, config.index_head_dim, dtype, quantized=quantized, packed=packed)
+        state_rows = capacity.slots * group.ring_rows + capacity.window_blocks * group.carried_rows
+        state_columns = group.state_columns(config.head_dim, config.index_head_dim)
+        state = jnp.zeros((layers, state_rows, state_columns), jnp.float32)
+        entries = latent_pool(config, layers, rows, dtype=dtype, quantized=quantized, packed=packed)
+        return cls(entries, index_keys, state)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Cache:
+    """The KV cache of one DP rank.
+
+    Attributes:
+        page_table: For each request slot, the page that holds each run of `PAGE_TOKENS` positions.
+        window_table: For each request slot, the window block that holds each run of `WINDOW_BLOCK_TOKENS` positions.
+        window: The sliding-window keys of every layer. Block b owns `WINDOW_BLOCK_TOKENS` rows, from b times that.
+        compressed: The caches of each `CacheGroup`, by its ratio.
+    """
+
     page_table: Int32[Array, "slots pages"]
     window_table: Int32[Array, "slots blocks"]
     window: LatentPool
-    compressed: dict[int, Compressed]  # by ratio
+    compressed: dict[int, Compressed]
 
     @classmethod
     def zeros(cls, config: Config, capacity: Capacity, dtype: DTypeLike, *, quantized: bool, packed: bool) -> Self:
-        """Only a cache that is not `packed` passes gradients; both kinds hold the same values."""
-        latents = functools.partial(latent_pool, config, dtype=dtype, quantized=quantized, packed=packed)
+        """Returns an empty cache.
 
-        def compressed(ratio: int, layers: int) -> Compressed:
-            rows, keys = capacity.pages * PAGE_TOKENS // ratio, None
-            if ratio == SPARSE_RATIO:
-                keys = IndexPool.zeros(layers, rows, config.index_head_dim, dtype, quantized=quantized, packed=packed)
-            kept = capacity.slots * ring_rows(config, ratio) + capacity.window_blocks * carried_rows(config, ratio)
-            state = jnp.zeros((layers, kept, config.compressor_columns(ratio)), jnp.float32)
-            return Compressed(latents(layers, rows), keys, state)
-
-        def table(tokens_per_entry: int) -> Array:
-            return jnp.zeros((capacity.slots, -(-capacity.max_context // tokens_per_entry)), jnp.int32)
-
+        Args:
+            config: The model.
+            capacity: The cache's size.
+            dtype: The type of the model's activations.
+            quantized: Whether keys are rounded to FP8, and the indexer's to FP4.
+            packed: Whether they are also stored in those types. The values are the same either way, but only a cache
+                that is not packed passes gradients.
+        """
+        storage: dict[str, Any] = {"dtype": dtype, "quantized": quantized, "packed": packed}
+        window_rows = capacity.window_blocks * WINDOW_BLOCK_TOKENS
+        groups = config.cache_groups
         return cls(
-            table(PAGE_TOKENS),
-            table(WINDOW_BLOCK_TOKENS),
-            latents(config.num_hidden_layers, capacity.window_blocks * WINDOW_BLOCK_TOKENS),
-            {ratio: compressed(ratio, len(layers)) for ratio, layers in config.compressed_layers.items()},
+            page_table=jnp.zeros((capacity.slots, cdiv(capacity.max_context, PAGE_TOKENS)), jnp.int32),
+            window_table=jnp.zeros((capacity.slots, cdiv(capacity.max_context, WINDOW_BLOCK_TOKENS)), jnp.int32),
+            window=latent_pool(config, config.num_hidden_layers, window_rows, **storage),
+            compressed={ratio: Compressed.zeros(config, group, capacity, **storage) for ratio, group in groups.items()},
         )
 
     def specs(self) -> Any:
-        """How the devices' caches join into global arrays."""
+        """Returns a tree of `PartitionSpec`s, which says how the caches of the DP ranks join into global arrays."""
         pools = jax.tree.map(lambda _: BY_CACHE_ROW, self)
         return dataclasses.replace(pools, page_table=BY_REQUEST, window_table=BY_REQUEST)
+
+    def state_rows(
+        self, group: CacheGroup, slots: Int32[Array, "..."], positions: Int32[Array, "..."]
+    ) -> Int32[Array, "..."]:
+        """Returns the row of `Compressed.state` that holds the values and gates of the token at each position.
+
+        Most tokens use their request slot's ring, indexed by position. The last tokens of a window block use that
+        block's own rows, since the next block's first entry pools them. A prefix hit therefore has nothing to restore.
+        """
+        carried_index = positions % WINDOW_BLOCK_TOKENS - (WINDOW_BLOCK_TOKENS - group.carried_rows)
+        blocks = self.window_table[slots, positions // WINDOW_BLOCK_TOKENS]
+        in_block = self.first_carried_row(group) + blocks * group.carried_rows + carried_index
+        return jnp.where(carried_index >= 0, in_block, slots * group.ring_rows + positions % group.ring_rows)
+
+    def first_carried_row(self, group: CacheGroup) -> int:
+        """Returns the row of `Compressed.state` at which the rings end and the window blocks' rows begin."""
+        return len(self.page_table) * group.ring_rows

@@ -8,6 +8,10 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Literal, Protocol
 
+from dsv4jax.config.units import MAX_DRAFT_TOKENS
+
+type RopeTable = Literal["plain", "compressed"]
+
 SPARSE_RATIO = 4  # In DeepSeek-V4, the layers of this ratio overlap their groups and have an indexer.
 
 
@@ -48,7 +52,7 @@ class LayerSpec:
     kv_source: int | None = None
     index_source: int | None = None
     router: Literal["hash", "score"] = "score"
-    rope: Literal["plain", "compressed"] = "plain"
+    rope: RopeTable = "plain"
     engram: bool = False
 
     def __post_init__(self) -> None:
@@ -100,6 +104,16 @@ class CacheGroup:
     def span(self) -> int:
         """How many tokens one entry pools."""
         return 2 * self.ratio if self.overlap else self.ratio
+
+    @property
+    def ring_rows(self) -> int:
+        """The rows of compressor state that a request keeps: enough for one entry, and for any rejected drafts."""
+        return self.span + MAX_DRAFT_TOKENS
+
+    @property
+    def carried_rows(self) -> int:
+        """How many tokens before its own group an entry pools. A window block keeps that many rows of state."""
+        return self.span - self.ratio
 
     def compressor_columns(self, width: int) -> int:
         """The number of values and gates that each token gives a compressor whose entries have `width` channels."""

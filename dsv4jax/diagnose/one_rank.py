@@ -1,9 +1,11 @@
-"""One rank of a node, alone on one device: it holds its share of the experts, with random weights."""
+"""One rank of a node, alone on one device. It holds its share of the experts, with random weights."""
 
 import dataclasses
 import functools
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 
 from dsv4jax.checkpoint.assemble import assemble
 from dsv4jax.checkpoint.layout import weight_specs
@@ -16,34 +18,54 @@ from dsv4jax.parallel.topology import Topology
 from pallas_kernels.backend import Backend
 
 
-class NoNetwork(Topology):
-    """Keeps the parcel meant for each peer, as if that peer had sent it: the local experts get as many rows as they
-    would on a full node, spread in the same way, and nothing is transferred."""
+@dataclasses.dataclass(frozen=True)
+class NoNetwork:
+    """`Collectives` that transfer nothing, and give results of the right shapes.
 
-    def all_to_all(self, parcels: jax.Array) -> jax.Array:
-        return jax.lax.optimization_barrier(parcels)
+    The all-to-all returns the buffer meant for each peer as if that peer had sent it. The local experts therefore get
+    as many rows as on a full node, spread in the same way. A barrier stands where each transfer would be, so that XLA
+    does not fuse the work on either side of it.
+    """
+
+    tp_size: int = 1
 
     def all_reduce(self, part: jax.Array) -> jax.Array:
-        return jax.lax.optimization_barrier(part) if self.tp_size > 1 else part
+        return lax.optimization_barrier(part)
 
     def all_gather(self, columns: jax.Array) -> jax.Array:
-        return jax.numpy.tile(columns, self.tp_size)
+        return jnp.tile(columns, self.tp_size)
+
+    def all_to_all(self, send_buffers: jax.Array) -> jax.Array:
+        return lax.optimization_barrier(send_buffers)
 
 
 def one_rank(config: Config, ranks: int, backend: str | Backend = "auto", tensor: int = 1) -> Model:
+    """Builds the part of a model that the first device of a node would hold. Its outputs mean nothing.
+
+    Args:
+        config: The whole model.
+        ranks: How many devices the node has.
+        backend: The kernels to run.
+        tensor: The length of the node's tensor axis.
+    """
     check_divides(config, ranks // tensor, tensor)
-    held = config.n_routed_experts // ranks
-    setup = make_context(config, 1, "bfloat16", True, backend)
-    setup = dataclasses.replace(setup, topology=NoNetwork(ranks, held, tensor))
-    local = [dataclasses.replace(stack, experts=held) if stack.experts else stack for stack in weight_specs(config)]
-    weights = assemble(local, SeededWeights(config.n_routed_experts, setup.dtype), setup.mesh, setup.dtype)
+    topology = Topology(ranks, config.n_routed_experts // ranks, tensor, collectives=NoNetwork(tensor))
+    setup = make_context(config, mesh=1, dtype="bfloat16", quantize_cache=True, backend=backend)
+    setup = dataclasses.replace(setup, topology=topology)
+
+    local_specs = [dataclasses.replace(spec, experts=spec.experts // ranks) for spec in weight_specs(config)]
+    source = SeededWeights(config.n_routed_experts, setup.dtype)
+    weights = assemble(local_specs, source, setup.mesh, setup.dtype)
     if tensor > 1:
-        weights = {path: jax.tree.map(functools.partial(_first_part, path, tensor), w) for path, w in weights.items()}
+        for path, weight in weights.items():
+            weights[path] = jax.tree.map(functools.partial(_first_shard, path, tensor), weight)
     return Model(setup, weights)
 
 
-def _first_part(path: str, tensor: int, array: jax.Array) -> jax.Array:
-    if TENSOR not in (spec := tuple(partition_spec(path, array.ndim))):
+def _first_shard(path: str, tp_size: int, array: jax.Array) -> jax.Array:
+    """Returns the part of a weight's array that TP rank 0 holds."""
+    spec = tuple(partition_spec(path, array.ndim))
+    if TENSOR not in spec:
         return array
     axis = spec.index(TENSOR)
-    return jax.lax.slice_in_dim(array, 0, array.shape[axis] // tensor, axis=axis)
+    return lax.slice_in_dim(array, 0, array.shape[axis] // tp_size, axis=axis)

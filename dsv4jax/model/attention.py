@@ -1,16 +1,20 @@
-"""Latent attention: one vector per token is the key and the value of every head."""
+"""Latent attention, in which one vector for each token is both the key and the value of every head."""
 
 import dataclasses
 
+import chex
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int32
 
-from dsv4jax.cache.batch import AttentionMetadata
 from dsv4jax.cache.cache import Cache
-from dsv4jax.model.compressor import CompressedAttention
-from dsv4jax.model.parts import Linear, ModelContext, Weights
+from dsv4jax.config.layers import LayerSpec
+from dsv4jax.model.compressed_attention import CompressedAttention
+from dsv4jax.model.context import ModelContext, Weights
+from dsv4jax.model.linear import Linear
+from dsv4jax.model.metadata import AttentionMetadata
+from dsv4jax.model.stack import LayerIndex
 from pallas_kernels.attention import Keys, sparse_attention
 from pallas_kernels.latent import store_latents
 from pallas_kernels.pools import LatentPool, Layer
@@ -18,6 +22,8 @@ from pallas_kernels.rotary import Rotation
 
 
 class Attention(nnx.Module):
+    """The attention of every layer. With a tensor axis, each device holds some of the heads."""
+
     def __init__(self, setup: ModelContext, weights: Weights):
         self.setup = setup
         self.wq_a_wkv = Linear(setup, weights["attn.wq_a_wkv"])
@@ -27,58 +33,105 @@ class Attention(nnx.Module):
         self.attn_sink = nnx.Param(weights["attn.attn_sink"])
         self.wo_a = Linear(setup, weights["attn.wo_a"])
         self.wo_b = Linear(setup, weights["attn.wo_b"])
+        groups = setup.config.cache_groups
         self.long_range = nnx.Dict(
-            {str(r): CompressedAttention(setup, weights, r) for r in setup.config.compressed_layers}
+            {str(ratio): CompressedAttention(setup, weights, group) for ratio, group in groups.items()}
         )
 
     def __call__(
         self,
         x: Float[Array, "tokens hidden"],
-        at: AttentionMetadata,
         cache: Cache,
-        ratio: int,
-        layer: Layer,
-        nth: Layer,
-        rows: Int32[Array, "tokens entries"] | None = None,
+        *,
+        meta: AttentionMetadata,
+        spec: LayerSpec,
+        index: LayerIndex,
+        selected_rows: Int32[Array, "tokens entries"] | None = None,
     ) -> tuple[Float[Array, "tokens hidden"], Cache, Int32[Array, "tokens entries"] | None]:
-        """`layer` is the `nth` of its `ratio`. Also returns the compressed rows that it read: `rows`, if given."""
-        config, backend, tokens = self.setup.config, self.setup.backend, len(x)
-        rotation = at.compressed[ratio].rotation if ratio else at.rotation
+        """Writes the tokens' keys to the cache, and attends to the sliding window and any compressed entries.
+
+        Args:
+            x: The normalised input.
+            cache: The KV cache.
+            meta: The step's metadata.
+            spec: What kind of layer this is.
+            index: Where its weights and caches lie in their stacks.
+            selected_rows: The rows of the compressed pool to read, in place of the indexer's choice.
+
+        Returns:
+            The output, the new cache, and the rows of the compressed pool that were read if the layer selects them.
+        """
+        config = self.setup.config
+        tokens = len(x)
+        chex.assert_shape(x, (tokens, config.hidden_size))
+        rotation = meta.rotation if spec.rope == "plain" else meta.compressed[spec.ratio].rotation
+
         with jax.named_scope("qkv"):
-            query_latent, window = self.store(x, rotation, cache.window, layer, at.window_writes)
-            q = self.wq_b(query_latent, layer).reshape(tokens, -1, config.head_dim)
-        far, pools = None, dict(cache.compressed)
-        if ratio:
-            far, pools[ratio] = self.long_range[str(ratio)](x, query_latent, at.compressed[ratio], pools[ratio], nth)
-            far = far if rows is None else dataclasses.replace(far, indices=rows)
+            query_latent, window = self.write_keys(
+                x, cache.window, rotation=rotation, layer=index.layer, rows=meta.window_writes
+            )
+            queries = self.wq_b(query_latent, index.layer).reshape(tokens, -1, config.head_dim)
+        chex.assert_axis_dimension(queries, 1, config.num_attention_heads // self.setup.topology.tp_size)
+        cache = dataclasses.replace(cache, window=window)
+
+        compressed_keys = None
+        schedule = None
+        if spec.is_compressed:
+            group_meta = meta.compressed[spec.ratio]
+            schedule = group_meta.schedule
+            compressed_keys, group_cache = self.long_range[str(spec.ratio)](
+                x, query_latent, cache.compressed[spec.ratio], meta=group_meta, index=index
+            )
+            cache = dataclasses.replace(cache, compressed=cache.compressed | {spec.ratio: group_cache})
+            if selected_rows is not None:
+                chex.assert_equal_shape([selected_rows, compressed_keys.indices])
+                compressed_keys = dataclasses.replace(compressed_keys, indices=selected_rows)
+
         with jax.named_scope("attention"):
-            near = Keys(window, layer, at.window_reads, at.window_counts)
+            window_keys = Keys(pool=window, layer=index.layer, indices=meta.window_reads, counts=meta.window_counts)
             heads = sparse_attention(
-                q,
-                near,
-                far,
+                queries,
+                window_keys,
+                compressed_keys,
                 self.attn_sink[...],
                 rotation=rotation,
                 eps=config.rms_norm_eps,
-                backend=backend,
-                schedule=at.compressed[ratio].schedule if ratio else None,
+                backend=self.setup.backend,
+                schedule=schedule,
             )
         with jax.named_scope("attention_output"):
-            topology = self.setup.topology
-            grouped = self.wo_a(heads.reshape(tokens, config.o_groups // topology.tp_size, -1), layer)
-            part = self.wo_b(grouped.reshape(tokens, -1), layer, dtype=jnp.float32 if topology.tp_size > 1 else None)
-            y = topology.all_reduce(part).astype(x.dtype)
-        return y, dataclasses.replace(cache, window=window, compressed=pools), far.indices if far else None
+            output = self._project_output(heads, index.layer).astype(x.dtype)
+        return output, cache, compressed_keys.indices if compressed_keys and spec.is_sparse else None
 
-    def store(
+    def write_keys(
         self,
         x: Float[Array, "tokens hidden"],
-        rotation: Rotation,
         window: LatentPool,
+        *,
+        rotation: Rotation,
         layer: Layer,
         rows: Int32[Array, "tokens"],
     ) -> tuple[Float[Array, "tokens rank"], LatentPool]:
-        """Writes each token's key to its row of the window, and returns the query latents too."""
-        projected, gains = self.wq_a_wkv(x, layer), (self.q_norm[...], self.kv_norm[...])
-        eps, backend = self.setup.config.rms_norm_eps, self.setup.backend
-        return store_latents(projected, *gains, rotation, window, layer, rows, eps=eps, backend=backend)
+        """Writes each token's key to its row of the window pool. Returns the query latents, and the new pool."""
+        chex.assert_shape(rows, (len(x),))
+        return store_latents(
+            self.wq_a_wkv(x, layer),
+            query_gain=self.q_norm[...],
+            key_gain=self.kv_norm[...],
+            rotation=rotation,
+            pool=window,
+            layer=layer,
+            rows=rows,
+            eps=self.setup.config.rms_norm_eps,
+            backend=self.setup.backend,
+        )
+
+    def _project_output(self, heads: Float[Array, "tokens heads width"], layer: Layer) -> Float[Array, "tokens hidden"]:
+        """Projects each group of heads to a low rank, and then all groups together to the hidden size."""
+        topology = self.setup.topology
+        tokens = len(heads)
+        local_groups = self.setup.config.o_groups // topology.tp_size
+        low_rank = self.wo_a(heads.reshape(tokens, local_groups, -1), layer)
+        # The partial sums of a tensor axis stay in float32 until they have been added.
+        dtype = jnp.float32 if topology.tp_size > 1 else None
+        return topology.all_reduce(self.wo_b(low_rank.reshape(tokens, -1), layer, dtype=dtype))

@@ -1,172 +1,271 @@
-"""The checkpoints' own drafters, which guess the next few tokens from what the model last computed.
+"""The checkpoints' own drafters, MTP and DSpark, which propose the next few tokens for speculative decoding.
 
-A drafter's layers read a window only. Its pool has the rows of the model's window blocks, so that a prefix hit brings
-them along, and after those `MAX_DRAFT_TOKENS` rows a request for the keys of guesses.
+A drafter's layers read only a sliding window, from a pool of their own. The pool has the rows of the model's window
+blocks, so that a prefix hit brings them along. After those come `MAX_DRAFT_TOKENS` scratch rows for each request, which
+hold the keys of its draft tokens.
 """
 
+import abc
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
+import chex
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Float32, Int32
 
-from dsv4jax.cache.batch import AttentionMetadata, window_reads
+from dsv4jax.cache.batch import window_reads
 from dsv4jax.cache.cache import Cache
+from dsv4jax.config import DRAFTER
 from dsv4jax.config.units import MAX_DRAFT_TOKENS
 from dsv4jax.model.attention import Attention
-from dsv4jax.model.mhc import HyperConnection, spread
+from dsv4jax.model.block import block
+from dsv4jax.model.context import ModelContext, Weights
+from dsv4jax.model.linear import Linear
+from dsv4jax.model.metadata import AttentionMetadata
+from dsv4jax.model.mhc import HyperConnection, initial_residual
 from dsv4jax.model.moe import MoE
-from dsv4jax.model.parts import Linear, ModelContext, Weights
 from dsv4jax.model.rope import rotation_at
+from dsv4jax.model.stack import layer_index
 from pallas_kernels.mhc import Residual
 from pallas_kernels.pools import LatentPool
 from pallas_kernels.rotary import norm
 
-if TYPE_CHECKING:
-    from dsv4jax.model.model import Model
+# Takes the logits for some new tokens, and their positions. Returns their ids.
+type Choose = Callable[[Float32[Array, "rows vocabulary"], Int32[Array, "rows"]], Int32[Array, "rows"]]
 
-type Choose = Callable[[Array, Array], Array]  # from logits [rows, vocabulary] and the new tokens' positions to ids
+
+class TargetModel(Protocol):
+    """What a drafter borrows from the model that it drafts for."""
+
+    def embedding(self, tokens: Int32[Array, "tokens"]) -> Float[Array, "tokens hidden"]: ...
+
+    def logits(self, hidden: Float[Array, "tokens hidden"]) -> Float32[Array, "tokens vocabulary"]: ...
 
 
 class Start(NamedTuple):
-    """Where each row's guesses begin."""
+    """Where each request stands before a pass of the drafter.
 
-    slots: Int32[Array, "rows"]  # in the window table
-    positions: Int32[Array, "rows"]  # of the last token that the model has processed, or -1 for padding
-    scratch: Int32[Array, "rows"]  # the first of the pool's rows for its guesses
-    tokens: Int32[Array, "rows"]  # the latest token: the model's own, or else the last guess
-    features: Float[Array, "rows n hidden"]  # the model's, or else those of the last proposal
-    made: Int32[Array, "rows"]  # guesses so far
+    Attributes:
+        slots: The request's row of the window table.
+        positions: The position of the last token that the model has processed, or -1 for padding.
+        scratch: The first of the request's scratch rows in the drafter's pool.
+        tokens: The latest token: the one that the model sampled, or else the last draft token.
+        features: What the drafter reads: the model's features, or else those of the last proposal.
+        made: How many draft tokens the request has so far.
+    """
+
+    slots: Int32[Array, "rows"]
+    positions: Int32[Array, "rows"]
+    scratch: Int32[Array, "rows"]
+    tokens: Int32[Array, "rows"]
+    features: Float[Array, "rows n hidden"]
+    made: Int32[Array, "rows"]
 
 
 class Proposal(NamedTuple):
-    tokens: Int32[Array, "rows guesses"]
-    logits: Float32[Array, "rows guesses vocabulary"]
-    confidence: Float32[Array, "rows guesses"] | None
+    """The result of one pass of a drafter.
+
+    Attributes:
+        tokens: The draft tokens.
+        logits: The logits that each was chosen from.
+        confidence: DSpark's confidence in each, before any sigmoid. MTP has none.
+        features: The `Start.features` of the next pass.
+    """
+
+    tokens: Int32[Array, "rows drafts"]
+    logits: Float32[Array, "rows drafts vocabulary"]
+    confidence: Float32[Array, "rows drafts"] | None
     features: Float[Array, "rows n hidden"]
 
 
 class Drafter(nnx.Module):
-    """`cache` holds the model's window table and the drafter's own pool."""
+    """The layers of a drafter. Its `setup.config` is the model's `draft_layers`, which gives all its sizes."""
 
-    guesses: int  # that one call of `propose` makes
+    tokens_per_pass: int  # How many draft tokens one call of `propose` makes for each request.
+    guesses = property(lambda self: self.tokens_per_pass)  # TRANSITION
 
     def __init__(self, setup: ModelContext, weights: Weights):
-        places = setup.config.n_routed_experts // setup.topology.devices
-        topology = dataclasses.replace(setup.topology, expert_slots=places)
-        self.setup = setup = dataclasses.replace(setup, config=setup.config.draft_layers, topology=topology)
-        self.hc_attn = HyperConnection(setup, weights, "hc_attn")
-        self.attn = Attention(setup, weights)
-        self.hc_ffn = HyperConnection(setup, weights, "hc_ffn")
-        self.ffn = MoE(setup, weights)
-        self.hc_head = HyperConnection(setup, weights, "hc_head")
+        config = setup.config.draft_layers
+        # A drafter's experts lie in order, with no spare slots, whatever the placement of the model's.
+        topology = dataclasses.replace(setup.topology, expert_slots=config.n_routed_experts // setup.topology.devices)
+        self.setup = dataclasses.replace(setup, config=config, topology=topology)
+        self.hc_attn = HyperConnection(self.setup, weights, "hc_attn")
+        self.attn = Attention(self.setup, weights)
+        self.hc_ffn = HyperConnection(self.setup, weights, "hc_ffn")
+        self.ffn = MoE(self.setup, weights)
+        self.hc_head = HyperConnection(self.setup, weights, "hc_head")
 
     def observe(
         self,
-        model: "Model",
+        model: TargetModel,
         features: Float[Array, "tokens n hidden"],
         following: Int32[Array, "tokens"],
         positions: Int32[Array, "tokens"],
         rows: Int32[Array, "tokens"],
         window: LatentPool,
     ) -> LatentPool:
-        """Writes the keys of tokens that the model has processed. That takes no attention and no expert."""
+        """Writes the drafter's keys for tokens that the model has processed. That takes no attention and no expert.
+
+        Args:
+            model: The model that is drafted for.
+            features: The `StepResult.features` of the tokens.
+            following: The token that follows each of them.
+            positions: Their positions.
+            rows: The rows of `window` that receive their keys, with -1 for padding.
+            window: The drafter's pool.
+        """
+        chex.assert_shape([following, positions, rows], (len(features),))
         x = self._key_input(model, features, following)
-        rotation = rotation_at(self.setup.config, positions, compressed=False)
-        for layer in range(self.setup.config.num_hidden_layers):
-            _, window = self.attn.store(x, rotation, window, layer, rows)
+        rotation = rotation_at(self.setup.config, positions, "plain")
+        for spec in self.setup.config.layers:
+            _, window = self.attn.write_keys(x, window, rotation=rotation, layer=spec.index, rows=rows)
         return window
 
-    def propose(self, model: "Model", start: Start, cache: Cache, choose: Choose) -> tuple[Proposal, Cache]:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def propose(self, model: TargetModel, start: Start, cache: Cache, choose: Choose) -> tuple[Proposal, Cache]:
+        """Makes `tokens_per_pass` draft tokens for each request.
 
-    def _key_input(self, model: "Model", features: Array, following: Array) -> Array:
-        raise NotImplementedError
+        Args:
+            model: The model that is drafted for.
+            start: Where each request stands.
+            cache: The model's cache, with the drafter's pool as its `window`.
+            choose: Picks each token from its logits.
+        """
 
-    def _layers(
-        self, residual: Residual, cache: Cache, positions: Array, writes: Array, reads: Array
+    @abc.abstractmethod
+    def _key_input(self, model: TargetModel, features: Array, following: Array) -> Float[Array, "tokens hidden"]:
+        """Returns the attention input from which the keys of processed tokens are projected."""
+
+    def _run_layers(
+        self, residual: Residual, cache: Cache, *, positions: Array, writes: Array, reads: Array
     ) -> tuple[Residual, Cache]:
-        """A position of -1 marks padding."""
-        live, rotation = positions >= 0, rotation_at(self.setup.config, positions, compressed=False)
-        reads, counts = jnp.where(live[:, None], reads, -1), jnp.where(live, reads.shape[1], 0)
-        at = AttentionMetadata(jnp.where(live, 0, -1), rotation, jnp.where(live, writes, -1), reads, counts, {})
-        for layer in range(self.setup.config.num_hidden_layers):
-            residual = self.hc_attn(residual, layer)
-            y, cache, _ = self.attn(residual.branch, at, cache, 0, layer, layer)
-            residual = self.hc_ffn(residual._replace(branch=y), layer)
-            residual = residual._replace(branch=self.ffn(residual.branch, at.token_ids, layer)[0])
+        """Runs the layers and the final collapse over given rows of the pool. A position of -1 marks padding."""
+        config = self.setup.config
+        is_real = positions >= 0
+        meta = AttentionMetadata(
+            rotation=rotation_at(config, positions, "plain"),
+            window_reads=jnp.where(is_real[:, None], reads, -1),
+            window_counts=jnp.where(is_real, reads.shape[1], 0),
+            token_ids=jnp.where(is_real, 0, -1),  # No drafter routes by hash, so the ids only mark the padding.
+            window_writes=jnp.where(is_real, writes, -1),
+            compressed={},
+        )
+        for spec in config.layers:
+            output = block(self, residual, cache, meta=meta, spec=spec, index=layer_index(config.layers, spec))
+            residual, cache = output.residual, output.cache
         return self.hc_head(residual, 0), cache
 
 
 class Mtp(Drafter):
-    """One layer that takes a token's final streams and its successor, and predicts the token after that."""
+    """Multi-token prediction: one layer that takes a token's final streams and its successor, and predicts the next."""
 
-    guesses = 1
+    tokens_per_pass = 1
 
     def __init__(self, setup: ModelContext, weights: Weights):
         super().__init__(setup, weights)
-        self.e_proj, self.enorm = Linear(self.setup, weights["e_proj"]), nnx.Param(weights["enorm"])
-        self.h_proj, self.hnorm = Linear(self.setup, weights["h_proj"]), nnx.Param(weights["hnorm"])
+        self.e_proj = Linear(self.setup, weights["e_proj"])
+        self.enorm = nnx.Param(weights["enorm"])
+        self.h_proj = Linear(self.setup, weights["h_proj"])
+        self.hnorm = nnx.Param(weights["hnorm"])
 
-    def join(self, streams: Float[Array, "tokens n hidden"], embedded: Float[Array, "tokens hidden"]) -> Residual:
-        """The layer's input: the embedding is a branch still to be added to every stream."""
-        (tokens, n, hidden), eps = streams.shape, self.setup.config.rms_norm_eps
-        return Residual(
-            self.h_proj(norm(streams, self.hnorm[0], eps).reshape(-1, hidden), 0).reshape(streams.shape),
-            self.e_proj(norm(embedded, self.enorm[0], eps), 0),
-            jnp.broadcast_to(jnp.concatenate([jnp.ones((1, n)), jnp.eye(n)]), (tokens, n + 1, n)),
-        )
+    def layer_input(
+        self, streams: Float[Array, "tokens n hidden"], embedded: Float[Array, "tokens hidden"]
+    ) -> Residual:
+        """Projects the streams and the successor's embedding. The latter is a branch, to be added to every stream."""
+        tokens, n, hidden = streams.shape
+        eps = self.setup.config.rms_norm_eps
+        projected_streams = self.h_proj(norm(streams, self.hnorm[0], eps).reshape(-1, hidden), 0).reshape(streams.shape)
+        branch = self.e_proj(norm(embedded, self.enorm[0], eps), 0)
+        add_to_each_stream = jnp.concatenate([jnp.ones((1, n)), jnp.eye(n)])
+        return Residual(projected_streams, branch, jnp.broadcast_to(add_to_each_stream, (tokens, n + 1, n)))
 
-    def propose(self, model: "Model", start: Start, cache: Cache, choose: Choose) -> tuple[Proposal, Cache]:
+    def propose(self, model: TargetModel, start: Start, cache: Cache, choose: Choose) -> tuple[Proposal, Cache]:
         positions = jnp.where(start.positions < 0, -1, start.positions + start.made)
-        seen, reads = window_reads(self.setup.config, cache.window_table, start.slots, positions)
-        ahead = seen - start.positions[:, None]
-        reads = jnp.where((ahead >= 0) & (seen <= positions[:, None]), start.scratch[:, None] + ahead, reads)
-        residual = self.join(start.features, model.embedding(start.tokens))
-        residual, cache = self._layers(residual, cache, positions, start.scratch + start.made, reads)
-        logits = model.logits(residual.branch)
-        return Proposal(choose(logits, positions + 2)[:, None], logits[:, None], None, residual.streams), cache
+        key_positions, reads = window_reads(
+            self.setup.config, cache.window_table, slots=start.slots, positions=positions
+        )
+        # The keys from the last processed token onwards are those of this round's passes, in the scratch rows.
+        scratch_index = key_positions - start.positions[:, None]
+        in_scratch = (scratch_index >= 0) & (key_positions <= positions[:, None])
+        reads = jnp.where(in_scratch, start.scratch[:, None] + scratch_index, reads)
 
-    def _key_input(self, model: "Model", features: Array, following: Array) -> Array:
-        return self.hc_attn(self.join(features, model.embedding(following)), 0).branch
+        residual = self.layer_input(start.features, model.embedding(start.tokens))
+        writes = start.scratch + start.made
+        residual, cache = self._run_layers(residual, cache, positions=positions, writes=writes, reads=reads)
+        logits = model.logits(residual.branch)
+        tokens = choose(logits, positions + 2)
+        proposal = Proposal(tokens=tokens[:, None], logits=logits[:, None], confidence=None, features=residual.streams)
+        return proposal, cache
+
+    def _key_input(self, model: TargetModel, features: Array, following: Array) -> Float[Array, "tokens hidden"]:
+        return self.hc_attn(self.layer_input(features, model.embedding(following)), 0).branch
 
 
 class DSpark(Drafter):
-    """Three layers that guess a whole block at once. A bigram term then ties each guess to the one before."""
+    """Layers that draft a whole block of tokens at once. A bigram term then ties each token to the one before."""
 
     def __init__(self, setup: ModelContext, weights: Weights):
         super().__init__(setup, weights)
-        assert setup.config.dspark_block_size is not None
-        self.guesses = setup.config.dspark_block_size
-        self.main_proj, self.main_norm = Linear(self.setup, weights["main_proj"]), nnx.Param(weights["main_norm"])
-        self.markov_w1, self.markov_w2 = nnx.Param(weights["markov_w1"]), Linear(self.setup, weights["markov_w2"])
+        assert setup.config.dspark_block_size is not None and setup.config.dspark_noise_token_id is not None
+        self.tokens_per_pass = setup.config.dspark_block_size
+        self.noise_token_id = setup.config.dspark_noise_token_id
+        self.main_proj = Linear(self.setup, weights["main_proj"])
+        self.main_norm = nnx.Param(weights["main_norm"])
+        self.markov_w1 = nnx.Param(weights["markov_w1"])
+        self.markov_w2 = Linear(self.setup, weights["markov_w2"])
         self.confidence = nnx.Param(weights["confidence"])
 
-    def propose(self, model: "Model", start: Start, cache: Cache, choose: Choose) -> tuple[Proposal, Cache]:
-        rows, block, places = len(start.tokens), jnp.arange(self.guesses), jnp.arange(MAX_DRAFT_TOKENS)
-        positions = jnp.where(start.positions[:, None] < 0, -1, start.positions[:, None] + 1 + block)
-        # Every place of the block reads the same keys: the whole block, and the window that ends before it.
-        own = jnp.where(places < self.guesses, start.scratch[:, None] + places, -1)
-        _, past = window_reads(self.setup.config, cache.window_table, start.slots, start.positions)
-        reads = jnp.concatenate([own, past], 1).repeat(self.guesses, 0)
-        tokens = jnp.where(block == 0, start.tokens[:, None], model.config.dspark_noise_token_id or 0)
-        residual = spread(model.embedding(tokens.ravel()), self.setup.config.hc_mult)
-        residual, cache = self._layers(residual, cache, positions.ravel(), own[:, : self.guesses].ravel(), reads)
+    def propose(self, model: TargetModel, start: Start, cache: Cache, choose: Choose) -> tuple[Proposal, Cache]:
+        config = self.setup.config
+        requests = len(start.tokens)
+        block_size = self.tokens_per_pass
+        offsets = jnp.arange(block_size)
+        scratch_index = jnp.arange(MAX_DRAFT_TOKENS)
+        positions = jnp.where(start.positions[:, None] < 0, -1, start.positions[:, None] + 1 + offsets)
 
-        base = model.logits(residual.branch).reshape(rows, self.guesses, -1)
-        guess, steps = start.tokens, []
-        for place in range(self.guesses):
-            before = self.markov_w1[...][guess]
-            logits = base[:, place] + self.markov_w2(before, 0, dtype=jnp.float32)
-            guess = choose(logits, positions[:, place] + 1)
-            steps.append((guess, logits, before))
-        guesses, logits, before = (jnp.stack(kind, 1) for kind in zip(*steps, strict=True))
-        collapsed = self.hc_head.collapse(residual.streams).reshape(rows, self.guesses, -1)
-        confidence = (jnp.concatenate([collapsed, before], -1) * self.confidence[0, 0]).sum(-1)
-        return Proposal(guesses, logits, confidence, start.features), cache
+        # Attention within the block is not causal. Each of its tokens reads the whole block, and the window before it.
+        block_rows = jnp.where(scratch_index < block_size, start.scratch[:, None] + scratch_index, -1)
+        _, window_rows = window_reads(config, cache.window_table, slots=start.slots, positions=start.positions)
+        reads = jnp.concatenate([block_rows, window_rows], axis=1).repeat(block_size, axis=0)
 
-    def _key_input(self, model: "Model", features: Array, following: Array) -> Array:
+        inputs = jnp.where(offsets == 0, start.tokens[:, None], self.noise_token_id)
+        residual = initial_residual(model.embedding(inputs.ravel()), config.hc_mult)
+        residual, cache = self._run_layers(
+            residual, cache, positions=positions.ravel(), writes=block_rows[:, :block_size].ravel(), reads=reads
+        )
+        block_logits = model.logits(residual.branch).reshape(requests, block_size, -1)
+        tokens, logits, bigram_inputs = self._choose_in_turn(
+            block_logits, start.tokens, positions=positions, choose=choose
+        )
+
+        collapsed = self.hc_head.collapse(residual.streams).reshape(requests, block_size, -1)
+        confidence = (jnp.concatenate([collapsed, bigram_inputs], axis=-1) * self.confidence[0, 0]).sum(-1)
+        return Proposal(tokens=tokens, logits=logits, confidence=confidence, features=start.features), cache
+
+    def _choose_in_turn(
+        self, block_logits: Array, previous: Array, *, positions: Array, choose: Choose
+    ) -> tuple[Array, Array, Array]:
+        """Returns the draft tokens, their logits with the bigram term, and the embedding of each one's predecessor."""
+        tokens = []
+        logits = []
+        embeddings = []
+        for offset in range(self.tokens_per_pass):
+            embeddings.append(self.markov_w1[...][previous])
+            logits.append(block_logits[:, offset] + self.markov_w2(embeddings[-1], 0, dtype=jnp.float32))
+            previous = choose(logits[-1], positions[:, offset] + 1)
+            tokens.append(previous)
+        return jnp.stack(tokens, axis=1), jnp.stack(logits, axis=1), jnp.stack(embeddings, axis=1)
+
+    def _key_input(self, model: TargetModel, features: Array, following: Array) -> Float[Array, "tokens hidden"]:
         projected = self.main_proj(features.reshape(len(features), -1), 0)
         return norm(projected, self.main_norm[0], self.setup.config.rms_norm_eps)
+
+
+def build_drafter(setup: ModelContext, weights: Weights) -> Drafter | None:
+    """Returns the drafter that the model's config names, if any, made from those of `weights` that are its own."""
+    if setup.config.drafter is None:
+        return None
+    own = {path.removeprefix(DRAFTER): weight for path, weight in weights.items() if path.startswith(DRAFTER)}
+    return Mtp(setup, own) if setup.config.drafter == "mtp" else DSpark(setup, own)

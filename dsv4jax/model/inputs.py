@@ -8,78 +8,125 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int32
 
-from dsv4jax.config import SPARSE_RATIO, Config
+from dsv4jax.config import Config
 
-type Rows = ArrayLike | Sequence[Any]  # an array, or a list of sequences that may differ in length
+type Rows = ArrayLike | Sequence[Any]  # An array, or a list of sequences that may differ in length.
+type _Array = Any  # A NumPy array, whose values can be checked, or a traced one.
 
 
 class Inputs(NamedTuple):
+    """The arguments of `model(tokens)`, as rectangular arrays."""
+
     tokens: Int32[Array, "batch length"]
     lengths: Int32[Array, "batch"]
     experts: Int32[Array, "batch length layers k"] | None
-    selections: Int32[Array, "batch length sparse_layers index_topk"] | None
+    selections: Int32[Array, "batch length indexers index_topk"] | None
 
 
 def check_inputs(
-    config: Config, tokens: Rows, lengths: Rows | None, experts: Rows | None, selections: Rows | None
+    config: Config,
+    tokens: Rows,
+    *,
+    lengths: Rows | None = None,
+    experts: Rows | None = None,
+    selections: Rows | None = None,
 ) -> Inputs:
-    ids, given = _stack("tokens", tokens)
+    """Returns the arguments of `model(tokens)` as arrays, or raises a `ValueError` that names the wrong one."""
+    _refuse_text(tokens)
+    ids, given_lengths = _stack("tokens", tokens)
     if ids.ndim != 2:
         raise ValueError(f"tokens must have shape [batch, length], not {list(ids.shape)}")
-    count, length = ids.shape
+    batch, length = ids.shape
     if length > config.max_position_embeddings:
         raise ValueError(f"{length} tokens exceed the model's {config.max_position_embeddings} positions")
-    sizes: Any = given if lengths is None else _integers("lengths", lengths)
-    if sizes.shape != (count,):
-        raise ValueError(f"lengths must have shape [{count}], not {list(sizes.shape)}")
-    if isinstance(sizes, np.ndarray):
-        if (wrong := np.flatnonzero((sizes < 0) | (sizes > given))).size:
-            raise ValueError(
-                f"lengths[{wrong[0]}] is {sizes[wrong[0]]}, and that sequence has {given[wrong[0]]} tokens"
-            )
-        live = np.arange(length) < sizes[:, None]
-        if isinstance(ids, np.ndarray) and (outside := ids[live & ((ids < 0) | (ids >= config.vocab_size))]).size:
+    sizes = given_lengths if lengths is None else _check_lengths(lengths, given_lengths)
+    if isinstance(ids, np.ndarray) and isinstance(sizes, np.ndarray):
+        real_ids = ids[np.arange(length) < sizes[:, None]]
+        outside = real_ids[(real_ids < 0) | (real_ids >= config.vocab_size)]
+        if outside.size:
             raise ValueError(f"token id {outside[0]} is outside the vocabulary of {config.vocab_size}")
 
-    def choices(name: str, rows: Rows | None, shape: tuple[int, int], limit: int) -> Any:
-        if rows is None:
-            return None
-        values, covered = _stack(name, rows)
-        if values.shape != (count, length, *shape):
-            raise ValueError(f"{name} must have shape {[count, length, *shape]}, not {list(values.shape)}")
-        if isinstance(sizes, np.ndarray) and (short := np.flatnonzero(covered < sizes)).size:
-            raise ValueError(f"{name}[{short[0]}] covers {covered[short[0]]} of {sizes[short[0]]} tokens")
-        if isinstance(values, np.ndarray) and (outside := values[(values < -1) | (values >= limit)]).size:
-            raise ValueError(f"{name} must run from -1 to {limit - 1}, but holds {outside[0]}")
-        return values.astype(np.int32)
-
-    sparse = (config.ratios.count(SPARSE_RATIO), config.index_topk)
+    indexers = [spec for spec in config.layers if spec.has_indexer]
     return Inputs(
-        ids.astype(np.int32),
-        sizes.astype(np.int32),
-        choices("experts", experts, (config.num_hidden_layers, config.num_experts_per_tok), config.n_routed_experts),
-        choices("selections", selections, sparse, length // SPARSE_RATIO),
+        tokens=ids.astype(np.int32),
+        lengths=sizes.astype(np.int32),
+        experts=_check_choices(
+            "experts",
+            experts,
+            shape=(batch, length, config.num_hidden_layers, config.num_experts_per_tok),
+            lengths=sizes,
+            limit=config.n_routed_experts,
+        ),
+        selections=_check_choices(
+            "selections",
+            selections,
+            shape=(batch, length, len(indexers), config.index_topk),
+            lengths=sizes,
+            limit=max((length // spec.ratio for spec in indexers), default=0),
+        ),
     )
 
 
-def _integers(name: str, values: Any) -> Any:
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
-    array = jnp.asarray(values) if traced else np.asarray(values)
+def _refuse_text(tokens: Rows) -> None:
+    rows = tokens if isinstance(tokens, list | tuple) else [tokens]
+    if any(isinstance(row, str | bytes) for row in rows):
+        raise ValueError(
+            "tokens must be token ids, not text: call model([model.tokenizer.encode(text).ids]) for logits, "
+            "or dsv4jax.Engine(model).generate([text], params) for a reply"
+        )
+
+
+def _check_lengths(lengths: Rows, given_lengths: np.ndarray) -> _Array:
+    sizes = _integers("lengths", lengths)
+    if sizes.shape != given_lengths.shape:
+        raise ValueError(f"lengths must have shape {list(given_lengths.shape)}, not {list(sizes.shape)}")
+    if isinstance(sizes, np.ndarray):
+        wrong = np.flatnonzero((sizes < 0) | (sizes > given_lengths))
+        if wrong.size:
+            row = wrong[0]
+            raise ValueError(f"lengths[{row}] is {sizes[row]}, and that sequence has {given_lengths[row]} tokens")
+    return sizes
+
+
+def _check_choices(name: str, rows: Rows | None, *, shape: tuple[int, ...], lengths: _Array, limit: int) -> _Array:
+    """Checks that the choices to replay cover every token, and lie below `limit`."""
+    if rows is None:
+        return None
+    values, covered = _stack(name, rows)
+    if values.shape != shape:
+        raise ValueError(f"{name} must have shape {list(shape)}, not {list(values.shape)}")
+    if isinstance(lengths, np.ndarray):
+        short = np.flatnonzero(covered < lengths)
+        if short.size:
+            row = short[0]
+            raise ValueError(f"{name}[{row}] covers {covered[row]} of {lengths[row]} tokens")
+    if isinstance(values, np.ndarray):
+        outside = values[(values < -1) | (values >= limit)]
+        if outside.size:
+            raise ValueError(f"{name} must run from -1 to {limit - 1}, but holds {outside[0]}")
+    return values.astype(np.int32)
+
+
+def _integers(name: str, values: Any) -> _Array:
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+    array = jnp.asarray(values) if is_traced else np.asarray(values)
     if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
         raise ValueError(f"{name} must be integers, not {array.dtype}")
     return array
 
 
-def _stack(name: str, rows: Rows) -> tuple[Any, np.ndarray]:
-    """One array, padded with -1, and the length that each sequence had."""
+def _stack(name: str, rows: Rows) -> tuple[_Array, np.ndarray]:
+    """Returns the rows as one array that is padded with -1, and the length that each row had."""
     if isinstance(rows, list | tuple):
         arrays = [_integers(name, row) for row in rows]
-        if all(array.ndim for array in arrays) and len(set(lengths := [len(array) for array in arrays])) > 1:
-            padded = []
-            for array in arrays:
-                xp = np if isinstance(array, np.ndarray) else jnp
-                padding = [(0, max(lengths) - len(array))] + [(0, 0)] * (array.ndim - 1)
-                padded.append(xp.pad(array.astype(int), padding, constant_values=-1))
-            return _integers(name, padded), np.array(lengths)
+        lengths = [len(array) for array in arrays if array.ndim]
+        if len(lengths) == len(arrays) and len(set(lengths)) > 1:
+            return _integers(name, [_pad(array, max(lengths)) for array in arrays]), np.array(lengths)
     array = _integers(name, rows)
     return array, np.full(array.shape[:1], array.shape[1] if array.ndim > 1 else 0)
+
+
+def _pad(array: _Array, length: int) -> _Array:
+    library = np if isinstance(array, np.ndarray) else jnp
+    padding = [(0, length - len(array))] + [(0, 0)] * (array.ndim - 1)
+    return library.pad(array.astype(int), padding, constant_values=-1)

@@ -1,14 +1,14 @@
-"""The router, the routed experts and the shared expert."""
+"""The mixture of experts: the router, the routed experts and the shared expert."""
 
-import functools
-
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int, Int32
+from jaxtyping import Array, Float, Float32, Int, Int32
 
-from dsv4jax.model.parts import Fixed, Linear, ModelContext, Weights
+from dsv4jax.model.context import ModelContext, Weights
+from dsv4jax.model.linear import ExpertMatrices, Fixed, Linear
 from dsv4jax.parallel import relocate
 from dsv4jax.parallel.mesh import EXPERT, put
 from dsv4jax.parallel.placement import MAX_REPLICAS, Placement
@@ -19,6 +19,8 @@ from pallas_kernels.router.reference import weigh
 
 
 class MoE(nnx.Module):
+    """The MoE of every layer. Each device holds some of the routed experts, and all of the other weights."""
+
     def __init__(self, setup: ModelContext, weights: Weights, placement: Placement | None = None):
         self.setup = setup
         self.gate = Linear(setup, weights["ffn.gate"])
@@ -26,63 +28,109 @@ class MoE(nnx.Module):
         self.bias = nnx.Param(weights["ffn.bias"])
         self.shared_w13 = Linear(setup, weights["ffn.shared_w13"])
         self.shared_w2 = Linear(setup, weights["ffn.shared_w2"])
-        self.w13 = Linear(setup, weights["ffn.w13"])
-        self.w2 = Linear(setup, weights["ffn.w2"])
-        c, devices = setup.config, setup.topology.devices
-        placement = placement or Placement.in_order(c.num_hidden_layers, c.n_routed_experts, devices)
-        self.routes = Fixed(self._everywhere(placement.routes()))
-
-    @property
-    def placement(self) -> Placement:
-        topology = self.setup.topology
-        return Placement.from_routes(np.asarray(self.routes[...]), topology.devices, topology.expert_slots)
-
-    def place(self, layer: int, experts: Int[np.ndarray, "devices places"]) -> None:
-        """Rearranges one layer's experts in place, so the arrays that held them become invalid."""
-        routes = np.array(self.routes[...])
-        how = layer, routes[layer, experts.ravel(), 0], self.setup.mesh
-        for linear in (self.w13, self.w2):
-            linear.weight.set_value(jax.tree.map(lambda leaf: relocate.rearrange(leaf, *how), linear.stack))
-        routes[layer] = Placement(experts[None]).routes()[0]
-        self.routes.set_value(self._everywhere(routes))
-
-    def compile_place(self) -> None:
-        for leaf in jax.tree.leaves((self.w13.stack, self.w2.stack)):
-            relocate.rearrange.lower(leaf, 0, np.zeros(leaf.shape[1], np.int32), self.setup.mesh).compile()
-
-    def to_physical(self, experts: Int32[Array, "*layers tokens k"], layer: Layer) -> Int32[Array, "*layers tokens k"]:
-        """Where each choice is computed. Tokens take an expert's copies in turn."""
-        turn = (jnp.arange(experts.shape[-2])[:, None] + jax.lax.axis_index(EXPERT)) % MAX_REPLICAS
-        return jnp.where(experts >= 0, self.routes[...][layer, experts, turn], -1)
-
-    def _everywhere(self, array: np.ndarray) -> Array:
-        return put(array, jax.NamedSharding(self.setup.mesh, jax.P()))
+        self.w13 = ExpertMatrices(setup, weights["ffn.w13"])
+        self.w2 = ExpertMatrices(setup, weights["ffn.w2"])
+        if placement is None:
+            config = setup.config
+            placement = Placement.in_order(config.num_hidden_layers, config.n_routed_experts, setup.topology.devices)
+        # The placement is data, so that experts can move without a program being compiled again.
+        self.logical_to_physical = Fixed(self._replicated(placement.routes()))
 
     def __call__(
         self,
         x: Float[Array, "tokens hidden"],
         token_ids: Int32[Array, "tokens"],
         layer: Layer,
+        *,
         given: Int32[Array, "tokens k"] | None = None,
     ) -> tuple[Float[Array, "tokens hidden"], Int32[Array, "tokens k"]]:
-        """Returns the output, and the experts that each token chose: those `given`, unless one of them is -1."""
-        setup = self.setup
+        """Returns the output, and the experts that each token chose.
+
+        Args:
+            x: The normalised input.
+            token_ids: The ids that hash layers route by. -1 marks padding, which chooses no expert.
+            layer: The index into the stacked weights.
+            given: Replaces the router's choices, for each token that has no -1 among them.
+        """
+        chex.assert_shape(x, (len(token_ids), self.setup.config.hidden_size))
         with jax.named_scope("router"):
-            logits = self.gate(x, layer, dtype=jnp.float32)
-            experts, weights = route(
-                logits,
-                token_ids,
-                self.tid2eid[...],
-                self.bias[...],
-                layer,
-                scale=setup.config.routed_scaling_factor,
-                backend=setup.backend,
-            )
-            if given is not None:
-                experts = jnp.where((experts >= 0) & (given >= 0).all(-1, keepdims=True), given, experts)
-                weights = weigh(logits, experts, setup.config.routed_scaling_factor)
-        run_local = functools.partial(
-            routed_experts,
+            experts, weights = self._route(x, token_ids, layer=layer, given=given)
+        with jax.named_scope("routed_experts"):
+            routed = self._routed_experts(x, layer, experts=experts, weights=weights)
+        with jax.named_scope("shared_expert"):
+            shared = self.shared_expert(x, layer)
+        return (routed + shared).astype(x.dtype), experts
+
+    def shared_expert(self, x: Float[Array, "tokens hidden"], layer: Layer) -> Float[Array, "tokens hidden"]:
+        """Applies the expert that every token visits."""
+        return self.shared_w2(self.shared_w13(x, layer, swiglu_limit=self.setup.swiglu_limit), layer)
+
+    def to_physical(self, experts: Int32[Array, "*layers tokens k"], layer: Layer) -> Int32[Array, "*layers tokens k"]:
+        """Returns each choice's expert slot, counted over all devices. Tokens take an expert's replicas in turn."""
+        turn = (jnp.arange(experts.shape[-2])[:, None] + jax.lax.axis_index(EXPERT)) % MAX_REPLICAS
+        return jnp.where(experts >= 0, self.logical_to_physical[...][layer, experts, turn], -1)
+
+    @property
+    def placement(self) -> Placement:
+        """Which device holds which experts at present."""
+        topology = self.setup.topology
+        return Placement.from_routes(np.asarray(self.logical_to_physical[...]), topology.devices, topology.expert_slots)
+
+    def move_experts(self, layer: int, experts: Int[np.ndarray, "devices expert_slots"]) -> None:
+        """Moves one layer's experts to the given slots. The arrays that held the experts become invalid."""
+        table = np.array(self.logical_to_physical[...])
+        source_slots = table[layer, experts.ravel(), 0]
+
+        def move(leaf: Array) -> Array:
+            return relocate.rearrange(leaf, layer, source_slots, self.setup.mesh)
+
+        for matrices in (self.w13, self.w2):
+            matrices.weight.set_value(jax.tree.map(move, matrices.stack))
+        table[layer] = Placement(experts[None]).routes()[0]
+        self.logical_to_physical.set_value(self._replicated(table))
+
+    def compile_move_experts(self) -> None:
+        """Compiles what `move_experts` runs, so that the first move does not hold up requests."""
+        for leaf in jax.tree.leaves((self.w13.stack, self.w2.stack)):
+            source_slots = np.zeros(leaf.shape[1], np.int32)
+            relocate.rearrange.lower(leaf, 0, source_slots, self.setup.mesh).compile()
+
+    place = move_experts  # TRANSITION
+    compile_place = compile_move_experts  # TRANSITION
+    routes = property(lambda s: s.logical_to_physical, lambda s, x: setattr(s, "logical_to_physical", x))  # TRANSITION
+
+    def _route(
+        self, x: Array, token_ids: Array, *, layer: Layer, given: Array | None
+    ) -> tuple[Int32[Array, "tokens k"], Float32[Array, "tokens k"]]:
+        """Returns each token's experts and their weights. Given experts are weighted by the router's own scores."""
+        scale = self.setup.config.routed_scaling_factor
+        logits = self.gate(x, layer, dtype=jnp.float32)
+        experts, weights = route(
+            logits,
+            token_ids,
+            table=self.tid2eid[...],
+            bias=self.bias[...],
+            layer=layer,
+            scale=scale,
+            backend=self.setup.backend,
+        )
+        chex.assert_shape([experts, weights], (len(x), self.setup.config.num_experts_per_tok))
+        if given is None:
+            return experts, weights
+        chex.assert_equal_shape([given, experts])
+        experts = jnp.where((experts >= 0) & (given >= 0).all(-1, keepdims=True), given, experts)
+        return experts, weigh(logits, experts, scale)
+
+    def _routed_experts(
+        self, x: Array, layer: Layer, *, experts: Array, weights: Array
+    ) -> Float32[Array, "tokens hidden"]:
+        """Dispatches the tokens, runs this device's experts on the rows that arrive, and combines the outputs."""
+        setup = self.setup
+        slots = self.to_physical(experts, layer)
+        dispatched = setup.dispatcher.dispatch(setup.topology, x, slots=slots, weights=weights)
+        outputs = routed_experts(
+            dispatched.x,
+            dispatched.choices,
             w13=self.w13.stack,
             w2=self.w2.stack,
             layer=layer,
@@ -90,8 +138,7 @@ class MoE(nnx.Module):
             fill=1 / setup.topology.devices,
             backend=setup.backend,
         )
-        with jax.named_scope("routed_experts"):
-            routed = setup.topology(x, self.to_physical(experts, layer), weights, run_local)
-        with jax.named_scope("shared_expert"):
-            shared = self.shared_w2(self.shared_w13(x, layer, swiglu_limit=setup.swiglu_limit), layer)
-        return (routed + shared).astype(x.dtype), experts
+        return setup.dispatcher.combine(setup.topology, outputs, dispatched)
+
+    def _replicated(self, array: np.ndarray) -> Array:
+        return put(array, jax.NamedSharding(self.setup.mesh, jax.P()))

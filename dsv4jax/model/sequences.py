@@ -1,163 +1,229 @@
-"""`model(tokens)`: whole sequences as one step, over a cache of their own."""
+"""`model(tokens)`: whole sequences as one step, over a KV cache of their own."""
 
 import dataclasses
 import functools
-import logging
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from dsv4jax.cache.batch import Batch, window_writes
 from dsv4jax.cache.cache import Cache, Capacity, latent_pool
-from dsv4jax.config import SPARSE_RATIO
-from dsv4jax.config.units import MAX_DRAFT_TOKENS, PAGE_TOKENS, WINDOW_BLOCK_TOKENS
-from dsv4jax.model.drafter import Proposal, Start
+from dsv4jax.config import Config
+from dsv4jax.config.units import MAX_DRAFT_TOKENS, PAGE_TOKENS, WINDOW_BLOCK_TOKENS, cdiv
+from dsv4jax.model.context import ModelContext
+from dsv4jax.model.drafter import Drafter, Proposal, Start, TargetModel
+from dsv4jax.model.gradients import with_reference_gradients
 from dsv4jax.model.inputs import Inputs
-from dsv4jax.model.parts import StepOptions
+from dsv4jax.model.probe import StepOptions, StepResult
 from dsv4jax.parallel.mesh import BY_REQUEST, EXPERT, partition_specs
-from pallas_kernels.backend import Backend
-
-if TYPE_CHECKING:
-    from dsv4jax.model.model import Model
-
-logger = logging.getLogger(__name__)
 
 
 class Output(NamedTuple):
-    """Past a sequence's end, floats are 0 and ids are -1. What was not asked for is None."""
+    """What `model(tokens)` returns. A field that was not asked for is None.
+
+    Past a sequence's end, floats are 0 and ids are -1.
+
+    Attributes:
+        logits: The logits for the token that follows each position.
+        streams: The residual streams before each layer, and after the last.
+        experts: The routed experts that each token chose.
+        selections: The compressed entries that each indexer chose, latest first and then -1.
+        draft_logits: The drafter's logits for the tokens after the next, each given the likeliest token before it.
+        draft_confidence: DSpark's confidence in those tokens, before any sigmoid.
+    """
 
     logits: Float32[Array, "batch length vocabulary"]
-    streams: Float[Array, "batch length layers+1 streams hidden"] | None = None  # before each layer, and after the last
+    streams: Float[Array, "batch length layers+1 streams hidden"] | None = None
     experts: Int32[Array, "batch length layers k"] | None = None
-    selections: Int32[Array, "batch length sparse_layers index_topk"] | None = None  # entries, latest first, then -1
-    draft_logits: Float32[Array, "batch length guesses vocabulary"] | None = None  # each given the likeliest before it
-    draft_confidence: Float32[Array, "batch length guesses"] | None = None  # DSpark's, before any sigmoid
+    selections: Int32[Array, "batch length indexers index_topk"] | None = None
+    draft_logits: Float32[Array, "batch length drafts vocabulary"] | None = None
+    draft_confidence: Float32[Array, "batch length drafts"] | None = None
 
 
 class Wanted(NamedTuple):
+    """The optional parts of an `Output` that the caller has asked for."""
+
     streams: bool
     experts: bool
     selections: bool
     drafts: bool
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def run_sequences(model: "Model", inputs: Inputs, wanted: Wanted) -> Output:
-    if model.setup.backend.name == "xla":
-        return _run(model, inputs, wanted)
-    leaves, structure = jax.tree.flatten((model, inputs))
+class SteppingModel(TargetModel, Protocol):
+    """What this module needs of a `Model`."""
 
-    # The kernels run outside this function, since JAX cannot lower their in-place writes inside a `custom_jvp`.
-    @jax.custom_jvp
-    def differentiable(output: Output, leaves: list[Array]) -> Output:
-        return output
+    setup: ModelContext
+    drafter: Drafter | None
 
-    @functools.partial(differentiable.defjvp, symbolic_zeros=True)
-    def with_reference(primals: tuple[Output, list[Array]], tangents: tuple[Any, list[Any]]) -> tuple[Output, Output]:
-        logger.warning(
-            "The kernels have no gradients, so model(tokens) is differentiated on XLA, forward pass included"
+    def step(self, batch: Batch, cache: Cache, options: StepOptions | None = None) -> StepResult: ...
+
+
+class _Layout:
+    """One DP rank's sequences as a flat batch. Each has its own request slot, and consecutive pages and blocks."""
+
+    def __init__(self, inputs: Inputs):
+        self.sequences, self.length = inputs.tokens.shape
+        self.pages_each = cdiv(self.length, PAGE_TOKENS)
+        blocks_each = cdiv(self.length, WINDOW_BLOCK_TOKENS)
+        slots, positions = jnp.divmod(jnp.arange(self.sequences * self.length), self.length)
+        self.lengths = inputs.lengths[slots]
+        self.is_real = positions < self.lengths
+        self.batch = Batch(
+            tokens=jnp.where(self.is_real, inputs.tokens.ravel(), 0),
+            positions=jnp.where(self.is_real, positions, -1),
+            slots=slots,
+            pages=slots * self.pages_each + positions // PAGE_TOKENS,
+            window_blocks=slots * blocks_each + positions // WINDOW_BLOCK_TOKENS,
         )
-        # Frozen weights stay out of the differentiation, where each would cost a tangent of its own size.
-        moving = {i: tangent for i, tangent in enumerate(tangents[1]) if not isinstance(tangent, SymbolicZero)}
-        leaves = primals[1]
+        self.capacity = Capacity(
+            slots=self.sequences,
+            pages=self.sequences * self.pages_each,
+            window_blocks=self.sequences * blocks_each,
+            max_context=self.length,
+        )
 
-        def run(changed: dict[int, Array]) -> Output:
-            model, inputs = jax.tree.unflatten(structure, [changed.get(i, leaf) for i, leaf in enumerate(leaves)])
-            model.set_attributes(setup=dataclasses.replace(model.setup, backend=Backend("xla")))
-            return _run(model, inputs, wanted)
+    def by_layer(self, x: Int32[Array, "batch length layers n"]) -> Int32[Array, "layers tokens n"]:
+        """Turns a caller's choices into the shape that a step takes."""
+        return x.reshape(self.sequences * self.length, *x.shape[2:]).swapaxes(0, 1)
 
-        return jax.jvp(run, ({i: leaves[i] for i in moving},), (moving,))
+    def by_sequence(self, x: Array, *, fill: int, valid: Bool[Array, "tokens"] | None = None) -> Array:
+        """Splits the first axis into sequences, with `fill` for tokens that are not `valid`: by default, padding."""
+        valid = self.is_real if valid is None else valid
+        x = jnp.where(valid.reshape(-1, *[1] * (x.ndim - 1)), x, fill)
+        return x.reshape(self.sequences, self.length, *x.shape[1:])
 
-    return differentiable(_run(*jax.lax.stop_gradient((model, inputs)), wanted), leaves)
+    def entries_each(self, ratio: int) -> int:
+        """Returns how many rows each sequence has in a compressed pool. Its entries fill them in order."""
+        return self.pages_each * PAGE_TOKENS // ratio
+
+    def first_rows(self, ratio: int) -> Int32[Array, "tokens 1"]:
+        """Returns the row of a compressed pool at which each token's sequence begins."""
+        return self.batch.slots[:, None] * self.entries_each(ratio)
 
 
-def _run(model: "Model", inputs: Inputs, wanted: Wanted) -> Output:
-    """Deals the sequences out over the mesh, with empty ones to fill the last device's share."""
-    mesh, count = model.setup.mesh, len(inputs.tokens)
-    inputs = jax.tree.map(lambda x: jnp.pad(x, [(0, -count % mesh.shape[EXPERT])] + [(0, 0)] * (x.ndim - 1)), inputs)
+@functools.partial(jax.jit, static_argnums=2)
+def run_sequences(model: SteppingModel, inputs: Inputs, wanted: Wanted) -> Output:
+    """Runs checked inputs through the model. The result is differentiable on any backend."""
+    run = functools.partial(_run_on_mesh, wanted=wanted)
+    if model.setup.backend.name == "xla":
+        return run(model, inputs)
+    return with_reference_gradients(run, model, inputs)
+
+
+def _run_on_mesh(model: SteppingModel, inputs: Inputs, wanted: Wanted) -> Output:
+    """Shards the sequences over the DP ranks, adding empty ones until they divide evenly."""
+    mesh = model.setup.mesh
+    sequences = len(inputs.tokens)
+    padding = -sequences % mesh.shape[EXPERT]
+    inputs = jax.tree.map(lambda x: jnp.pad(x, [(0, padding)] + [(0, 0)] * (x.ndim - 1)), inputs)
     run = jax.shard_map(
-        functools.partial(_on_device, wanted=wanted),
+        functools.partial(_run_on_device, wanted=wanted),
         mesh=mesh,
         in_specs=(partition_specs(model), BY_REQUEST),
         out_specs=BY_REQUEST,
         check_vma=False,
     )
-    return jax.tree.map(lambda x: x[:count], run(model, inputs))
+    return jax.tree.map(lambda x: x[:sequences], run(model, inputs))
 
 
-def _on_device(model: "Model", inputs: Inputs, wanted: Wanted) -> Output:
-    setup, config, (count, length) = model.setup, model.config, inputs.tokens.shape
-    pages, blocks = -(-length // PAGE_TOKENS), -(-length // WINDOW_BLOCK_TOKENS)
-    slots, places = jnp.divmod(jnp.arange(count * length), length)
-    live = places < inputs.lengths[slots]
-    batch = Batch(
-        tokens=jnp.where(live, inputs.tokens.ravel(), 0),
-        positions=jnp.where(live, places, -1),
-        slots=slots,
-        pages=slots * pages + places // PAGE_TOKENS,
-        window_blocks=slots * blocks + places // WINDOW_BLOCK_TOKENS,
+def _run_on_device(model: SteppingModel, inputs: Inputs, wanted: Wanted) -> Output:
+    setup = model.setup
+    config = setup.config
+    layout = _Layout(inputs)
+    # Only the XLA backend is ever differentiated, and a packed cache would pass no gradients.
+    differentiable = setup.backend.name == "xla"
+    packed = setup.quantize_cache and not differentiable
+    cache = Cache.zeros(config, layout.capacity, setup.dtype, quantized=setup.quantize_cache, packed=packed)
+    options = StepOptions(
+        keep_streams=wanted.streams,
+        keep_selections=wanted.selections,
+        keep_features=wanted.drafts,
+        remat=differentiable,
+        selected_rows=_entries_to_rows(config, layout, inputs.selections),
+        experts=None if inputs.experts is None else layout.by_layer(inputs.experts),
     )
-    packed = setup.quantize_cache and setup.backend.name != "xla"
-    capacity = Capacity(count, count * pages, count * blocks, length)
-    cache = Cache.zeros(config, capacity, setup.dtype, quantized=setup.quantize_cache, packed=packed)
+    result = model.step(layout.batch, cache, options)
 
-    def by_layer(x: Array) -> Array:
-        return x.reshape(count * length, *x.shape[2:]).swapaxes(0, 1)
-
-    def by_sequence(x: Array, fill: int) -> Array:
-        return jnp.where(live.reshape(-1, *[1] * (x.ndim - 1)), x, fill).reshape(count, length, *x.shape[1:])
-
-    # A sequence's pages are consecutive, so its entries are consecutive rows of the pool.
-    entries_each = pages * PAGE_TOKENS // SPARSE_RATIO
-    first_row, rows = slots[:, None] * entries_each, None
-    if inputs.selections is not None:
-        visible = (batch.positions[:, None] + 1) // SPARSE_RATIO
-        entries = _tidy(by_layer(inputs.selections), visible)[..., :entries_each]
-        rows = jnp.where(entries < 0, -1, first_row + entries)
-    experts = None if inputs.experts is None else by_layer(inputs.experts)
-    result = model.step(
-        batch, cache, StepOptions(wanted.streams, wanted.selections, wanted.drafts, True, experts, rows)
-    )
-
-    output = Output(by_sequence(model.logits(result.hidden), 0))
+    output = Output(logits=layout.by_sequence(model.logits(result.hidden), fill=0))
     if result.streams is not None:
-        output = output._replace(streams=by_sequence(result.streams.swapaxes(0, 1), 0))
+        output = output._replace(streams=layout.by_sequence(result.streams.swapaxes(0, 1), fill=0))
     if wanted.experts:
-        output = output._replace(experts=by_sequence(result.experts.swapaxes(0, 1), -1))
+        output = output._replace(experts=layout.by_sequence(result.experts.swapaxes(0, 1), fill=-1))
     if wanted.selections:
-        rows = jnp.zeros((0, len(live), 0), jnp.int32) if result.rows is None else result.rows
-        entries = jnp.sort(jnp.where(rows < 0, -1, rows - first_row), descending=True)
-        entries = jnp.pad(entries, ((0, 0), (0, 0), (0, config.index_topk - rows.shape[2])), constant_values=-1)
-        output = output._replace(selections=by_sequence(entries.swapaxes(0, 1), -1))
+        entries = _rows_to_entries(config, layout, result.selected_rows)
+        output = output._replace(selections=layout.by_sequence(entries.swapaxes(0, 1), fill=-1))
     if result.features is not None:
-        followed = places + 1 < inputs.lengths[slots]
-        batch = batch._replace(positions=jnp.where(followed, places, -1))
-        proposal = _draft(model, batch, result.features, result.cache)
-        logits, confidence = jax.tree.map(
-            lambda x: by_sequence(jnp.where(followed, x.T, 0).T, 0), (proposal.logits, proposal.confidence)
-        )
-        output = output._replace(draft_logits=logits, draft_confidence=confidence)
+        has_successor = layout.is_real & (layout.batch.positions + 1 < layout.lengths)
+        batch = layout.batch._replace(positions=jnp.where(has_successor, layout.batch.positions, -1))
+        proposal = _draft_everywhere(model, batch, features=result.features, cache=result.cache)
+        by_sequence = functools.partial(layout.by_sequence, fill=0, valid=has_successor)
+        draft_logits, draft_confidence = jax.tree.map(by_sequence, (proposal.logits, proposal.confidence))
+        output = output._replace(draft_logits=draft_logits, draft_confidence=draft_confidence)
     return output
 
 
-def _draft(model: "Model", batch: Batch, features: Array, cache: Cache) -> Proposal:
-    """Drafts from every token at once, as if each were the latest of a request."""
-    assert model.drafter is not None
-    config, pool, following = model.drafter.setup.config, cache.window, jnp.roll(batch.tokens, -1)
-    rows, tokens = pool.data.shape[1], len(following)
-    size = rows + tokens * MAX_DRAFT_TOKENS
-    window = latent_pool(config, config.num_hidden_layers, size, model.setup.dtype, pool.quantized, pool.packed)
-    window = model.drafter.observe(model, features, following, batch.positions, window_writes(batch), window)
-    scratch = rows + jnp.arange(tokens) * MAX_DRAFT_TOKENS
-    start = Start(batch.slots, batch.positions, scratch, following, features, jnp.zeros_like(following))
-    cache = dataclasses.replace(cache, window=window)
-    return model.drafter.propose(model, start, cache, lambda logits, _: logits.argmax(1))[0]
+def _indexer_ratio(config: Config) -> int:
+    """Returns the ratio of the caches that the model's indexers select from."""
+    (ratio,) = {spec.ratio for spec in config.layers if spec.has_indexer}
+    return ratio
 
 
-def _tidy(entries: Array, visible: Array) -> Array:
-    """Drops repeats and entries that lie ahead, and puts the rest first, as attention needs them."""
+def _entries_to_rows(
+    config: Config, layout: _Layout, selections: Int32[Array, "batch length indexers index_topk"] | None
+) -> Int32[Array, "indexers tokens entries"] | None:
+    """Turns a caller's selections into pool rows as attention needs them: visible, distinct, and with -1 last."""
+    if selections is None or not selections.size:
+        return None
+    ratio = _indexer_ratio(config)
+    visible = (layout.batch.positions[:, None] + 1) // ratio
+    entries = layout.by_layer(selections)
     entries = jnp.sort(jnp.where(entries < visible, entries, -1), descending=True)
-    return jnp.sort(jnp.where(jnp.diff(entries, prepend=-1) == 0, -1, entries), descending=True)
+    is_repeat = jnp.diff(entries, prepend=-1) == 0
+    entries = jnp.sort(jnp.where(is_repeat, -1, entries), descending=True)
+    entries = entries[..., : layout.entries_each(ratio)]
+    return jnp.where(entries < 0, -1, layout.first_rows(ratio) + entries)
+
+
+def _rows_to_entries(
+    config: Config, layout: _Layout, rows: Int32[Array, "indexers tokens entries"] | None
+) -> Int32[Array, "indexers tokens index_topk"]:
+    """Turns the pool rows that the indexers selected into entry numbers within each sequence, latest first."""
+    if rows is None:
+        return jnp.zeros((0, len(layout.is_real), config.index_topk), jnp.int32)
+    entries = jnp.where(rows < 0, -1, rows - layout.first_rows(_indexer_ratio(config)))
+    padding = ((0, 0), (0, 0), (0, config.index_topk - rows.shape[2]))
+    return jnp.pad(jnp.sort(entries, descending=True), padding, constant_values=-1)
+
+
+def _draft_everywhere(model: SteppingModel, batch: Batch, *, features: Array, cache: Cache) -> Proposal:
+    """Drafts greedily from every token at once, as if each were the latest token of a request of its own."""
+    drafter = model.drafter
+    assert drafter is not None
+    config = drafter.setup.config
+    tokens = len(batch.tokens)
+    following = jnp.roll(batch.tokens, -1)
+    window_rows = cache.window.data.shape[1]
+    window = latent_pool(
+        config,
+        layers=config.num_hidden_layers,
+        rows=window_rows + tokens * MAX_DRAFT_TOKENS,
+        dtype=model.setup.dtype,
+        quantized=cache.window.quantized,
+        packed=cache.window.packed,
+    )
+    window = drafter.observe(
+        model, features, following, positions=batch.positions, rows=window_writes(batch), window=window
+    )
+    start = Start(
+        slots=batch.slots,
+        positions=batch.positions,
+        scratch=window_rows + jnp.arange(tokens) * MAX_DRAFT_TOKENS,
+        tokens=following,
+        features=features,
+        made=jnp.zeros_like(following),
+    )
+    cache = dataclasses.replace(cache, window=window)
+    proposal, _ = drafter.propose(model, start, cache, choose=lambda logits, _: logits.argmax(1))
+    return proposal

@@ -1,1 +1,6 @@
-"""The mesh, its collectives, and the placement of experts on it."""
+"""How the model is spread over devices: data-parallel attention, expert parallelism and an optional tensor axis.
+
+`mesh` builds the device mesh and holds the sharding table. `topology` is one device's view of that mesh, and
+`collectives` its means of communication. `dispatch` carries tokens to their experts and back. `placement` says which
+device holds which experts, `balance` plans that, and `relocate` moves their weights. `hosts` joins several hosts.
+"""

@@ -8,14 +8,15 @@ import pytest
 import dsv4jax
 
 extra = functools.partial(pytest.param, marks=pytest.mark.extra)
-CASES = [("tiny", 1), ("tiny", 8), ("tiny-nvfp4", 8), ("tiny-fp8", 1), ("tiny-fp8", "1x8"), ("tiny-dspark", 8)]
+# test_drafters.py checks tiny-nvfp4 on 8 devices and tiny-dspark on 2x4, and test_research.py checks tiny-fp8 on 2.
+CASES = [("tiny", 1), ("tiny", 8), ("tiny-fp8", "1x8")]
 CASES += [extra("tiny-nvfp4", 1), extra("tiny-fp8", 8), extra("tiny-dspark", 1)]
 # The loose bounds take a sample: formats and sharding are what the sharp test shows.
 
 
 def errors(case, mesh, dtype, quantized):
     model = dsv4jax.load(case.folder, mesh, dtype, quantized, backend="xla", drafter=False)
-    logits = model(case.tokens[None]).logits
+    logits = np.asarray(model(case.tokens[None]).logits)
     assert logits.dtype == np.float32
     return case.errors(logits[0], quantized)
 

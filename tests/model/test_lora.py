@@ -1,19 +1,18 @@
+"""LoRA adapters: their arithmetic, their merge into a save, and their targets."""
+
 import jax
 import numpy as np
 import pytest
 from flax import nnx
 
 import dsv4jax
+from tests.support.dense import dense_model
 
 
-@pytest.fixture(scope="module")
-def base(golden):
-    return dsv4jax.load(
+def test_adapters_start_at_zero_and_a_save_merges_them(golden, tmp_path):
+    base = dsv4jax.load(
         golden("tiny-fp8").folder, 2, "float32", False, "xla", config_overrides={"num_hidden_layers": 2}
     )
-
-
-def test_adapters_start_at_zero_and_a_save_merges_them(base, tmp_path):
     model, rng = dsv4jax.add_lora(base, 2, ["attn.wo_a", "ffn.shared_w13"]), np.random.default_rng(0)
     assert not nnx.state(base, nnx.LoRAParam) and model.ffn.w2.stack.values is base.ffn.w2.stack.values
     heads, x = rng.standard_normal((3, 8, 128), np.float32), rng.standard_normal((3, 256), np.float32)
@@ -35,7 +34,19 @@ def test_adapters_start_at_zero_and_a_save_merges_them(base, tmp_path):
     assert np.abs(run(model) - run(base)).max() > 1
 
 
-@pytest.mark.parametrize("targets", [["ffn.w13"], ["attn.wq"], "head", []])
-def test_a_wrong_target_lists_the_right_ones(base, targets):
-    with pytest.raises(ValueError, match=r"a list from attn\.long_range\.4\.index_wq_b, .*, head, not"):
-        dsv4jax.add_lora(base, 2, targets)
+@pytest.fixture(scope="module")
+def with_drafter():
+    return dense_model()
+
+
+@pytest.mark.parametrize("targets", [["attn.wq"], "head", [], [["head"]]])
+def test_a_wrong_target_lists_the_right_ones(with_drafter, targets):
+    with pytest.raises(ValueError, match=r"a list from attn\.long_range\.128\.projection, .*, head, not") as error:
+        dsv4jax.add_lora(with_drafter, 2, targets)
+    assert "drafter.ffn.shared_w2" in str(error.value) and "ffn.w" not in str(error.value)
+
+
+@pytest.mark.parametrize("target", ["ffn.w13", "ffn.w2", "drafter.ffn.w13", "drafter.ffn.w2"])
+def test_routed_experts_are_refused(with_drafter, target):
+    with pytest.raises(ValueError, match=rf"routed experts \({target}\) take no adapters"):
+        dsv4jax.add_lora(with_drafter, 2, ["head", target])

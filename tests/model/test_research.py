@@ -2,6 +2,7 @@
 
 import logging
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -85,6 +86,9 @@ def test_a_replay_follows_the_choices_given(model, out, case):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        ({"tokens": "hello"}, r"token ids, not text: call model\(\[model.tokenizer.encode\(text\).ids\]\)"),
+        ({"tokens": ["hello", "there"]}, "token ids, not text"),
+        ({"tokens": [[-1]]}, "token id -1 is outside"),
         ({"tokens": [1, 2]}, r"shape \[batch, length\]"),
         ({"tokens": [[1.5]]}, "must be integers"),
         ({"tokens": [[1], [2, 256]]}, "token id 256"),
@@ -97,6 +101,10 @@ def test_a_replay_follows_the_choices_given(model, out, case):
 def test_bad_arguments_name_the_cause(model, arguments, message):
     with pytest.raises(ValueError, match=message):
         model(**arguments)
+
+
+def test_an_empty_batch_has_empty_logits(model):
+    assert model(np.zeros((2, 0), int)).logits.shape == (2, 0, 256)
 
 
 def test_gradients_with_kernels_packed_weights_a_quantised_cache_and_padding(case, caplog):
@@ -120,7 +128,7 @@ def test_gradients_with_kernels_packed_weights_a_quantised_cache_and_padding(cas
     paths, leaves = zip(*jax.tree.leaves_with_path(params), strict=True)
     names = [jax.tree_util.keystr(path, simple=True, separator=".") for path in paths]
     grads = dict(zip(names, map(np.asarray, jax.tree.leaves(grads)), strict=True))
-    assert all(np.isfinite(grad).all() for grad in grads.values())
+    chex.assert_tree_all_finite(grads)
     # Only the choices, which have no gradient, depend on the indexer and on the router's bias.
     assert all(grad.any() != ("index" in name or "bias" in name) for name, grad in grads.items())
 

@@ -1,0 +1,117 @@
+"""One decoder layer: attention and then the MoE, each wrapped in a hyper-connection.
+
+It is a function and not a module, because each of its modules holds the weights of every layer. The model, both
+drafters and nano's training recipe run it.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import chex
+import jax
+from jaxtyping import Array, Float, Int32
+
+from dsv4jax.config.layers import LayerSpec
+from dsv4jax.model.mhc import HyperConnection
+from dsv4jax.model.stack import LayerIndex
+from pallas_kernels.mhc import Residual
+
+
+class Sublayers(Protocol):
+    """The modules of a layer. `attn` is called as `Attention` is, and `ffn` as `MoE` is."""
+
+    @property
+    def hc_attn(self) -> HyperConnection: ...
+
+    @property
+    def attn(self) -> Callable[..., tuple[Array, Any, Array | None]]: ...
+
+    @property
+    def hc_ffn(self) -> HyperConnection: ...
+
+    @property
+    def ffn(self) -> Callable[..., tuple[Array, Array]]: ...
+
+
+class StepMetadata(Protocol):
+    """What a layer knows of the step. The block reads the token ids, and hands the whole to `attn`."""
+
+    @property
+    def token_ids(self) -> Int32[Array, "tokens"]: ...
+
+
+class Hooks(NamedTuple):
+    """The ways in which a caller can watch or steer a layer.
+
+    Attributes:
+        tap: Is applied to the residual streams that enter the layer.
+        selected_rows: Replaces the indexer's selection.
+        experts: Replaces the router's choices.
+    """
+
+    tap: Callable[[Float[Array, "tokens streams hidden"]], Any] | None = None
+    selected_rows: Int32[Array, "tokens entries"] | None = None
+    experts: Int32[Array, "tokens k"] | None = None
+
+
+class BlockOutput[Cache](NamedTuple):
+    """What a layer returns.
+
+    Attributes:
+        residual: The streams, with the MoE's output as a branch that the next hyper-connection writes back.
+        cache: The cache, with this layer's keys written.
+        tapped: What `Hooks.tap` returned.
+        selected_rows: The rows of the compressed pool that each token read, if the layer selects.
+        experts: The routed experts that each token chose.
+    """
+
+    residual: Residual
+    cache: Cache
+    tapped: Any
+    selected_rows: Int32[Array, "tokens entries"] | None
+    experts: Int32[Array, "tokens k"]
+
+
+def block[Cache](
+    sublayers: Sublayers,
+    residual: Residual,
+    cache: Cache,
+    *,
+    meta: StepMetadata,
+    spec: LayerSpec,
+    index: LayerIndex,
+    hooks: Hooks | None = None,
+) -> BlockOutput[Cache]:
+    """Runs one layer.
+
+    Args:
+        sublayers: The owner of the layer's modules: the model or a drafter.
+        residual: The output of the layer before.
+        cache: The state that attention updates.
+        meta: The step's metadata.
+        spec: What kind of layer this is.
+        index: Where its weights and caches lie in their stacks.
+        hooks: What to read from the layer, or to impose on it.
+    """
+    hooks = hooks or Hooks()
+    tokens, _, hidden = residual.streams.shape
+    chex.assert_shape(residual.branch, (tokens, hidden))
+    chex.assert_shape(meta.token_ids, (tokens,))
+
+    with jax.named_scope("mhc"):
+        residual = sublayers.hc_attn(residual, index.layer)
+    tapped = hooks.tap(residual.streams) if hooks.tap else None
+    attention_output, cache, selected_rows = sublayers.attn(
+        residual.branch, cache, meta=meta, spec=spec, index=index, selected_rows=hooks.selected_rows
+    )
+
+    with jax.named_scope("mhc"):
+        residual = sublayers.hc_ffn(residual._replace(branch=attention_output), index.layer)
+    moe_output, experts = sublayers.ffn(residual.branch, meta.token_ids, index.layer, given=hooks.experts)
+    return BlockOutput(
+        residual=residual._replace(branch=moe_output),
+        cache=cache,
+        tapped=tapped,
+        selected_rows=selected_rows,
+        experts=experts,
+    )

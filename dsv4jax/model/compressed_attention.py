@@ -1,0 +1,69 @@
+"""What CSA and HCA layers add to the sliding window: compressed entries, and for CSA a selection among them."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from dsv4jax.cache.cache import Compressed
+from dsv4jax.config.layers import CacheGroup
+from dsv4jax.model.compressor import Compressor, save_state
+from dsv4jax.model.context import ModelContext, Weights
+from dsv4jax.model.indexer import Indexer
+from dsv4jax.model.linear import Linear
+from dsv4jax.model.metadata import CompressedMetadata
+from dsv4jax.model.stack import LayerIndex
+from pallas_kernels.attention import Keys
+
+
+class CompressedAttention(nnx.Module):
+    """The compressors and indexers of the layers of one `CacheGroup`."""
+
+    def __init__(self, setup: ModelContext, weights: Weights, group: CacheGroup):
+        self.setup = setup
+        self.group = group
+        path = f"attn.long_range.{group.ratio}"
+        # One GEMM gives the values and gates of each compressor in turn, and then the indexer's head weights.
+        self.projection = Linear(setup, weights[f"{path}.projection"])
+        self.compressor = Compressor(setup, weights, f"{path}.compressor", first_column=0)
+        if group.has_index_keys:
+            first_column = group.compressor_columns(setup.config.head_dim)
+            self.index_compressor = Compressor(setup, weights, f"{path}.index_compressor", first_column=first_column)
+            self.index_wq_b = Linear(setup, weights[f"{path}.index_wq_b"])
+
+    @property
+    def indexer(self) -> Indexer:
+        """The group's indexers, if it has any."""
+        config = self.setup.config
+        return Indexer(self.setup, self.index_wq_b, self.group.state_columns(config.head_dim, config.index_head_dim))
+
+    def __call__(
+        self,
+        x: Float[Array, "tokens hidden"],
+        query_latent: Float[Array, "tokens rank"],
+        cache: Compressed,
+        *,
+        meta: CompressedMetadata,
+        index: LayerIndex,
+    ) -> tuple[Keys, Compressed]:
+        """Writes the entries that this step finishes, and returns those that each token reads, with the new cache."""
+        index_keys = cache.index_keys
+        state = cache.state
+        with jax.named_scope("compressor"):
+            projected = self.projection(x, index.cache, dtype=jnp.float32)
+            if index_keys is not None:  # These come first, so that scoring can start beside the other compressor.
+                index_keys, state = self.index_compressor(
+                    projected, state, index_keys, groups=meta.groups, cache_index=index.cache
+                )
+            entries, state = self.compressor(
+                projected, state, cache.entries, groups=meta.groups, cache_index=index.cache
+            )
+            state = save_state(state, projected, rows=meta.state_rows, cache_index=index.cache)
+
+        if index_keys is None:
+            assert meta.all_rows is not None
+            rows = meta.all_rows
+        else:
+            rows = self.indexer.select(query_latent, projected, index_keys, meta=meta, index=index)
+        keys = Keys(pool=entries, layer=index.cache, indices=rows, counts=meta.counts)
+        return keys, Compressed(entries, index_keys, state)

@@ -1,0 +1,49 @@
+"""What every module of a model is built from."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
+
+from dsv4jax.config import Config
+from dsv4jax.parallel.dispatch import AllToAllDispatcher, Dispatcher
+from dsv4jax.parallel.topology import Topology
+from pallas_kernels.backend import Backend
+
+type Weights = Mapping[str, Any]  # Arrays and `gemm.Weight`s, by their path in the model.
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelContext:
+    """Everything about a model but its weights. Each module keeps it as `setup`.
+
+    Attributes:
+        config: The model's shape.
+        mesh: The devices that hold the weights.
+        topology: The sizes of the parallel groups, and their collectives.
+        dtype: The type of the activations.
+        quantize_cache: Whether the KV cache is rounded to FP8, and the indexer to FP4.
+        backend: The kernels that run the ops.
+        dispatcher: What carries tokens to their experts and back.
+    """
+
+    config: Config
+    mesh: Mesh
+    topology: Topology
+    dtype: np.dtype
+    quantize_cache: bool
+    backend: Backend
+    dispatcher: Dispatcher = dataclasses.field(default_factory=AllToAllDispatcher)
+
+    @property
+    def on_gpu(self) -> bool:
+        """Whether the mesh's devices are GPUs."""
+        return self.mesh.devices.flat[0].platform == "gpu"
+
+    @property
+    def swiglu_limit(self) -> float:
+        """The bound to which SwiGLU clamps its inputs. A config gives 0 for none."""
+        return float(self.config.swiglu_limit) or math.inf

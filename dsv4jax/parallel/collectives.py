@@ -1,0 +1,36 @@
+"""The collectives that a step uses. They run inside `shard_map`."""
+
+import dataclasses
+from typing import Protocol
+
+from jax import lax
+from jaxtyping import Array
+
+from dsv4jax.parallel.mesh import EXPERT, TENSOR
+
+
+class Collectives(Protocol):
+    """The communication of one device with its peers. An implementation is hashable, since `jit` keys on it."""
+
+    def all_reduce(self, part: Array) -> Array:
+        """Sums `part` over the tensor axis."""
+
+    def all_gather(self, columns: Array) -> Array:
+        """Joins `columns` over the tensor axis, along their last dimension."""
+
+    def all_to_all(self, send_buffers: Array) -> Array:
+        """Sends `send_buffers[d]` to DP rank d, and returns what each DP rank sent to this one."""
+
+
+@dataclasses.dataclass(frozen=True)
+class MeshCollectives:
+    """XLA's collectives over the axes of the mesh. On GPUs, NCCL runs them."""
+
+    def all_reduce(self, part: Array) -> Array:
+        return lax.psum(part, TENSOR)
+
+    def all_gather(self, columns: Array) -> Array:
+        return lax.all_gather(columns, TENSOR, axis=columns.ndim - 1, tiled=True)
+
+    def all_to_all(self, send_buffers: Array) -> Array:
+        return lax.all_to_all(send_buffers, EXPERT, split_axis=0, concat_axis=0)

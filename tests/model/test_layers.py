@@ -1,0 +1,91 @@
+"""Layer specs, and the scan that runs them."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from dsv4jax.config import FLASH, PRO
+from dsv4jax.config.layers import CacheGroup, LayerSpec, cache_groups
+from dsv4jax.model.stack import LayerIndex, layer_index, repeating_runs, scan_layers
+
+
+def sharing_layers():
+    """Layers that share caches and selections, arranged as in DeepSeek-V4.1-Flash."""
+    kv_sources = (2, 8, 14, 20)
+    index_sources = (*kv_sources, 24, 28, 32, 36)
+    return [LayerSpec(index=0), LayerSpec(index=1, engram=True)] + [
+        LayerSpec(
+            index=index,
+            ratio=2 if index < 20 else 1,
+            kv_source=max(source for source in kv_sources if source <= index),
+            index_source=max(source for source in index_sources if source <= index),
+            rope="compressed",
+            engram=index == 14,
+        )
+        for index in range(2, 40)
+    ]
+
+
+def test_flashs_layers():
+    assert FLASH.layers[1:4] == (
+        LayerSpec(index=1, router="hash"),
+        LayerSpec(index=2, ratio=4, overlap=True, kv_source=2, index_source=2, router="hash", rope="compressed"),
+        LayerSpec(index=3, ratio=128, kv_source=3, router="score", rope="compressed"),
+    )
+    groups = FLASH.cache_groups.values()
+    assert [(len(g.layers), g.span, g.state_columns(512, 128)) for g in groups] == [(21, 8, 2560), (20, 128, 1024)]
+
+
+def test_layers_that_share_a_cache_do_not_add_to_its_group():
+    assert cache_groups(sharing_layers()) == {
+        1: CacheGroup(ratio=1, overlap=False, has_index_keys=True, layers=(20,)),
+        2: CacheGroup(ratio=2, overlap=False, has_index_keys=True, layers=(2, 8, 14)),
+    }
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"ratio": 4}, "needs a kv_source"),
+        ({"index_source": 3}, "no compressed entries"),
+        ({"ratio": 4, "kv_source": 4}, "itself or below"),
+    ],
+)
+def test_a_spec_that_contradicts_itself_is_refused(fields, message):
+    with pytest.raises(ValueError, match=message):
+        LayerSpec(index=3, **fields)
+
+
+def test_runs_cover_any_pattern_of_layers():
+    assert list(repeating_runs(FLASH.layers)) == [(0, 1, 2), (2, 2, 20), (42, 1, 1)]
+    assert sum(run.period for run in repeating_runs(PRO.layers)) <= 4
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        ratios = rng.choice([0, 4, 128], rng.integers(1, 14)).tolist()
+        config = FLASH.override({"num_hidden_layers": len(ratios), "compress_ratios": ratios})
+        rebuilt = []
+        for run in repeating_runs(config.layers):
+            assert run.first == len(rebuilt)
+            rebuilt += ratios[run.first : run.first + run.period] * run.repeats
+        assert rebuilt == ratios
+
+
+def test_the_scan_counts_weights_apart_from_caches():
+    layers = sharing_layers()
+
+    def record_indices(carry, layer):
+        records = {"layer": layer.index.layer}
+        if layer.spec.is_compressed:
+            records["cache"] = layer.index.cache
+        if layer.spec.has_indexer:
+            records["indexer"] = layer.index.indexer
+        return carry, records
+
+    _, runs = scan_layers(layers, record_indices, jnp.zeros(()))
+    seen = {name: [int(i) for run in runs for i in np.asarray(run.get(name, []))] for name in LayerIndex._fields}
+    assert seen == {
+        "layer": list(range(40)),
+        "cache": [0] * 6 + [1] * 6 + [2] * 6 + [0] * 20,
+        "indexer": [0, 1, 2, 0, 1, 2, 3, 4],
+    }
+    assert layer_index(layers, layers[28]) == (28, 0, 2)
