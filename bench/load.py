@@ -49,6 +49,8 @@ class Failure(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Timing:
+    """The times and token counts of one request."""
+
     first_s: float  # from sending to the first output
     total_s: float  # to the last
     gaps_s: list[float]  # between chunks, which may hold several tokens each
@@ -63,7 +65,9 @@ def _body(model: str, rng: np.random.Generator) -> dict[str, Any]:
         "temperature": _TEMPERATURE.value,
         "stream": True,
         "stream_options": {"include_usage": True},
-    } | ({"ignore_eos": True} if _IGNORE_EOS.value else {})
+    }
+    if _IGNORE_EOS.value:
+        body["ignore_eos"] = True
     if _CHAT.value:
         words = " ".join(map(str, rng.integers(0, 1000, _PROMPT_TOKENS.value)))
         return body | {"messages": [{"role": "user", "content": words}]}
@@ -76,7 +80,9 @@ def _has_output(choice: dict[str, Any]) -> bool:
 
 
 async def _request(session: aiohttp.ClientSession, url: str, body: dict[str, Any]) -> Timing:
-    start, usage, finished = time.perf_counter(), None, False
+    start = time.perf_counter()
+    usage = None
+    finished = False
     arrivals: list[float] = []
     async with session.post(url, json=body) as response:
         if response.status != 200:
@@ -94,8 +100,13 @@ async def _request(session: aiohttp.ClientSession, url: str, body: dict[str, Any
                     arrivals.append(time.perf_counter() - start)
     if not finished or usage is None:
         raise Failure("the stream ended without a finish reason or without usage")
-    gaps = np.diff(arrivals).tolist()
-    return Timing(arrivals[0], arrivals[-1], gaps, usage["prompt_tokens"], usage["completion_tokens"])
+    return Timing(
+        first_s=arrivals[0],
+        total_s=arrivals[-1],
+        gaps_s=np.diff(arrivals).tolist(),
+        prompt_tokens=usage["prompt_tokens"],
+        output_tokens=usage["completion_tokens"],
+    )
 
 
 def _milliseconds(seconds: list[float]) -> dict[str, float] | None:
@@ -103,6 +114,7 @@ def _milliseconds(seconds: list[float]) -> dict[str, float] | None:
 
 
 def summarize(timings: list[Timing], wall_s: float) -> dict[str, Any]:
+    """Returns the throughput and the latency percentiles of requests that together took `wall_s`."""
     per_token = [(t.total_s - t.first_s) / (t.output_tokens - 1) for t in timings if t.output_tokens > 1]
     return {
         "completed": len(timings),
@@ -137,13 +149,15 @@ async def _run(session: aiohttp.ClientSession, url: str, bodies: list[list[dict[
 async def _sweep() -> tuple[str, list[dict[str, Any]]]:
     base = _URL.value.rstrip("/").removesuffix("/v1") + "/v1"
     key = os.environ.get("OPENAI_API_KEY")
-    rng, rows = np.random.default_rng(_SEED.value), []
+    rng = np.random.default_rng(_SEED.value)
+    rows = []
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         timeout=aiohttp.ClientTimeout(sock_read=_TIMEOUT_S.value, sock_connect=_TIMEOUT_S.value),
         headers={"Authorization": f"Bearer {key}"} if key else None,
     ) as session:
-        if (model := _MODEL.value) is None:
+        model = _MODEL.value
+        if model is None:
             async with session.get(f"{base}/models", raise_for_status=True) as response:
                 model = (await response.json())["data"][0]["id"]
         url = f"{base}/chat/completions" if _CHAT.value else f"{base}/completions"
@@ -159,8 +173,10 @@ async def _sweep() -> tuple[str, list[dict[str, Any]]]:
 def _print(row: dict[str, Any]) -> None:
     line = f"{row['concurrency']:7} {row['completed']:6} {row['failed']:6} {row['output_tokens_per_s']:9.1f}"
     for key in ("first_token_ms", "per_token_ms", "request_ms"):
-        line += f"{' / '.join(f'{value:.1f}' for value in (row[key] or {}).values()) or '-':>30}"
-    print(line, *(f"  {count} x {error}" for error, count in row["errors"].items()), sep="\n", flush=True)
+        percentiles = " / ".join(f"{value:.1f}" for value in row[key].values()) if row[key] else "-"
+        line += f"{percentiles:>30}"
+    errors = [f"  {count} x {error}" for error, count in row["errors"].items()]
+    print(line, *errors, sep="\n", flush=True)
 
 
 def _plot(model: str, rows: list[dict[str, Any]], path: str) -> None:

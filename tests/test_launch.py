@@ -51,3 +51,12 @@ def test_neither_listens_without_a_key(run, script):
 def test_the_image_copies_files_that_exist():
     lines = re.findall(r"(?m)^COPY (.*) \S+$", (ROOT / "launch/Dockerfile").read_text())
     assert lines and all((ROOT / name).exists() for line in lines for name in line.split())
+
+
+def test_containers_are_given_longer_to_stop_than_the_server_drains():
+    default_drain_s = re.search(r'"drain_timeout_s", (\d+)', (ROOT / "dsv4jax/serve.py").read_text())[1]
+    docker_s = re.search(r"docker run .*--stop-timeout (\d+)", (ROOT / "launch/Dockerfile").read_text())[1]
+    assert int(docker_s) >= int(default_drain_s) + 10
+    manifest = (ROOT / "launch/kubernetes.yaml").read_text()
+    grace_s = re.search(r"terminationGracePeriodSeconds: (\d+)", manifest)[1]
+    assert int(grace_s) >= int(re.search(r'"--drain_timeout_s", "(\d+)"', manifest)[1]) + 10

@@ -1,45 +1,78 @@
-"""The HTTP front: routes, the API key, health and shutdown."""
+"""The HTTP front: its routes, health and shutdown, and what every request passes through."""
 
 import asyncio
-import hashlib
-import hmac
+import functools
 import logging
-from collections.abc import AsyncIterator
+import ssl
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
 import prometheus_client
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from dsv4jax.server import sse
+import dsv4jax
+from dsv4jax.server import large_json, openapi, sse
+from dsv4jax.server.access import ApiKeys, Cors
 from dsv4jax.server.errors import ApiError
 from dsv4jax.server.metrics import Metrics
-from dsv4jax.server.service import PATHS, Service
+from dsv4jax.server.request_log import RequestLog, RequestTrace, request_id
+from dsv4jax.server.service import LOOP_TURN_S, PATHS, Service
 from dsv4jax.server.wire.limits import MAX_BODY_BYTES
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _CLIENT_LEFT = 499
 _LAST_WORDS_S = 2.0  # for the errors of aborted streams to reach their clients
+_JSON_HEADERS = {"Content-Type": "application/json; charset=utf-8"}
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_ID = web.RequestKey("id", str)
+_TRACE = web.RequestKey("trace", RequestTrace)
 
 
 class Server:
-    """Listens from `start` on, and answers 503 until `service` is set."""
+    """Listens from `start` on, and answers 503 until `service` is set.
 
-    def __init__(self, metrics: Metrics, *, api_key: str | None = None, max_body_bytes: int = MAX_BODY_BYTES) -> None:
+    Args:
+        metrics: What /metrics serves.
+        api_key: A key, or several. Every path but /health then needs one of them.
+        max_body_bytes: The size of the largest request body.
+        public_metrics: Whether /metrics needs no key either.
+        allowed_origins: The origins whose pages may call the server from a browser.
+        request_log: How requests are logged. The default is a line of text each.
+    """
+
+    def __init__(
+        self,
+        metrics: Metrics,
+        *,
+        api_key: str | Sequence[str] | None = None,
+        max_body_bytes: int = MAX_BODY_BYTES,
+        public_metrics: bool = False,
+        allowed_origins: Sequence[str] = (),
+        request_log: RequestLog | None = None,
+    ) -> None:
         self.service: Service | None = None
-        self.follows = False  # another host takes the requests, so this one answers only /health
+        self.follows = False  # another host takes the requests, so this one answers only about itself
         self._metrics = metrics
-        self._key_digest = _digest(api_key) if api_key else None
+        self._needs_key = bool(api_key)
+        self._keys = ApiKeys([api_key] if api_key and isinstance(api_key, str) else api_key or ())
+        self._open_paths = frozenset(["/health", "/metrics"] if public_metrics else ["/health"])
+        self._cors = Cors(allowed_origins)
+        self._request_log = request_log or RequestLog()
         self._max_body_bytes = max_body_bytes
         self._draining = False
         self._open_requests = 0
         self._idle = asyncio.Event()
         self._idle.set()
-        app = web.Application(middlewares=[self._guard], client_max_size=max_body_bytes)
+
+        app = web.Application(middlewares=[self._handle], client_max_size=max_body_bytes)
+        app.on_response_prepare.append(self._add_headers)
         app.router.add_get("/health", self._health)
         app.router.add_get("/metrics", self._render_metrics)
+        app.router.add_get("/version", self._version)
+        app.router.add_get("/openapi.json", self._openapi)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/v1/models/{name:.+}", self._model)
         for path in PATHS:
@@ -47,10 +80,10 @@ class Server:
         # With `handler_cancellation`, a client that leaves is noticed even while nothing is being written to it.
         self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WORDS_S)
 
-    async def start(self, host: str, port: int) -> int:
-        """Returns the port, which the system picks if `port` is 0."""
+    async def start(self, host: str, port: int, tls: ssl.SSLContext | None = None) -> int:
+        """Starts listening, and returns the port, which the system picks if `port` is 0."""
         await self._runner.setup()
-        await web.TCPSite(self._runner, host, port, backlog=2048).start()
+        await web.TCPSite(self._runner, host, port, backlog=2048, ssl_context=tls).start()
         return self._runner.addresses[0][1]
 
     async def drain(self, timeout_s: float) -> None:
@@ -63,7 +96,45 @@ class Server:
                 self.service.abort(ApiError(503, "The server is shutting down"))
         await self._runner.cleanup()
 
-    def _ready(self) -> Service:
+    @web.middleware
+    async def _handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Checks the key, turns errors into responses, and counts and logs the outcome."""
+        request[_ID] = request_id(request.headers.get("X-Request-Id"))
+        trace = request[_TRACE] = RequestTrace(wanted_prompt_chars=self._request_log.prompt_chars)
+        client = request.remote
+        status = _CLIENT_LEFT  # if the handler is cancelled
+        try:
+            if self._cors.is_preflight(request.method, request.headers):
+                status = 204
+                return web.Response(status=status)
+            if request.path not in self._open_paths:
+                self._keys.check(request.headers)
+            response = await handler(request)
+            status = response.status if trace.error is None else trace.error.status
+            return response
+        except Exception as error:
+            trace.error = _as_api_error(error, request)
+            status = trace.error.status
+            headers = {"Retry-After": "1"} if status == 429 else None
+            return _json(trace.error.body(request.path), status, headers)
+        finally:
+            if request.path in PATHS and request.method != "OPTIONS":
+                self._metrics.requests.labels(request.path, status).inc()
+            is_probe = request.path == "/health" or (request.path == "/metrics" and status == 200)
+            if not is_probe:
+                self._request_log.write(
+                    trace, id=request[_ID], method=request.method, path=request.path, status=status, client=client
+                )
+
+    async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        if _ID not in request:  # aiohttp refused it before the middleware
+            return
+        response.headers["X-Request-Id"] = request[_ID]
+        if request.path.startswith("/v1/messages"):
+            response.headers["Request-Id"] = request[_ID]  # where Anthropic's clients look
+        response.headers.update(self._cors.response_headers(request.method, request.headers))
+
+    def _ready_service(self) -> Service:
         if self._draining:
             raise ApiError(503, "The server is shutting down")
         if self.follows:
@@ -74,56 +145,42 @@ class Server:
             raise ApiError(503, "The engine has failed; the server's log says why")
         return self.service
 
-    def _check_key(self, request: web.Request) -> None:
-        if self._key_digest is None or request.path == "/health":
-            return
-        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-        offered = (token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
-        if not any(hmac.compare_digest(_digest(key), self._key_digest) for key in offered):
-            raise ApiError(401, "The API key is missing or wrong")
-
-    @web.middleware
-    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        status = _CLIENT_LEFT
-        try:
-            self._check_key(request)
-            response = await handler(request)
-            status = response.outcome if isinstance(response, _EventStream) else response.status
-            return response
-        except Exception as error:
-            refusal = _as_api_error(error)
-            status = refusal.status
-            return _json(refusal.body(request.path), status, {"Retry-After": "1"} if status == 429 else None)
-        finally:
-            if request.path in PATHS:
-                self._metrics.requests.labels(request.path, status).inc()
-
     async def _health(self, request: web.Request) -> web.Response:
         if self._draining or not self.follows:
-            self._ready()
+            self._ready_service()
         return _json({"status": "ok"})
 
     async def _render_metrics(self, request: web.Request) -> web.Response:
-        return web.Response(
-            body=self._metrics.render(), headers={"Content-Type": prometheus_client.CONTENT_TYPE_LATEST}
-        )
+        headers = {"Content-Type": prometheus_client.CONTENT_TYPE_LATEST}
+        return web.Response(body=self._metrics.render(), headers=headers)
+
+    async def _version(self, request: web.Request) -> web.Response:
+        return _json({"version": dsv4jax.__version__})
+
+    async def _openapi(self, request: web.Request) -> web.Response:
+        return _json(self._openapi_document)
+
+    @functools.cached_property
+    def _openapi_document(self) -> dict[str, Any]:
+        return openapi.document(needs_key=self._needs_key, open_paths=self._open_paths)
 
     async def _models(self, request: web.Request) -> web.Response:
-        return _json({"object": "list", "data": [self._ready().model_card()]})
+        service = self._ready_service()
+        return _json({"object": "list", "data": [service.model_card(name) for name in service.names]})
 
     async def _model(self, request: web.Request) -> web.Response:
-        service = self._ready()
-        if request.match_info["name"] != service.model:
-            raise ApiError(404, f"Only the model {service.model!r} is served here", "model")
-        return _json(service.model_card())
+        return _json(self._ready_service().model_card(request.match_info["name"]))
 
     async def _post(self, request: web.Request) -> web.StreamResponse:
-        service = self._ready()
+        service = self._ready_service()
         self._open_requests += 1
         self._idle.clear()
         try:
-            async with service.open(request.path, await self._read(request)) as reply:
-                return _json(reply) if isinstance(reply, dict) else await _EventStream().send(request, reply)
+            body = await self._read(request)
+            async with service.open(request.path, body, request[_TRACE]) as reply:
+                if isinstance(reply, dict):
+                    return await _send_json(request, reply)
+                return await _send_events(request, reply)
         finally:
             self._open_requests -= 1
             if not self._open_requests:
@@ -141,43 +198,65 @@ class Server:
             raise ApiError(400, f"The body cannot be read: {error}") from None
 
 
-class _EventStream(web.StreamResponse):
-    def __init__(self) -> None:
-        super().__init__(headers=_STREAM_HEADERS)
-        self.outcome = 200
+async def _send_json(request: web.Request, reply: dict[str, Any]) -> web.StreamResponse:
+    """Sends a whole reply. One that takes long to encode goes out in chunks, and other requests run between them."""
+    pieces = large_json.pieces(reply)
+    chunk, finished = _encode_for_one_turn(pieces)
+    if finished:
+        return web.Response(body=chunk, headers=_JSON_HEADERS)
+    response = web.StreamResponse(headers=_JSON_HEADERS)
+    try:
+        await response.prepare(request)
+        await response.write(chunk)
+        while not finished:
+            await asyncio.sleep(0)
+            chunk, finished = _encode_for_one_turn(pieces)
+            await response.write(chunk)
+    except ConnectionError as error:
+        request[_TRACE].error = _as_api_error(error, request)
+    return response
 
-    async def send(self, request: web.Request, events: AsyncIterator[str]) -> "_EventStream":
+
+def _encode_for_one_turn(pieces: Iterator[str]) -> tuple[bytes, bool]:
+    """Returns as many pieces as one turn on the event loop can make, and whether they were the last."""
+    turn_ends_s = time.monotonic() + LOOP_TURN_S
+    taken = []
+    for piece in pieces:
+        taken.append(piece)
+        if time.monotonic() > turn_ends_s:
+            return "".join(taken).encode(), False
+    return "".join(taken).encode(), True
+
+
+async def _send_events(request: web.Request, events: AsyncIterator[str]) -> web.StreamResponse:
+    """Sends a stream. Its status line has gone out by the time anything fails, so a failure becomes its last event."""
+    trace = request[_TRACE]
+    response = web.StreamResponse(headers=_STREAM_HEADERS)
+    try:
+        await response.prepare(request)
         try:
-            await self.prepare(request)
-            try:
-                async for text in events:
-                    await self.write(text.encode())
-            except ConnectionError:
-                raise
-            except Exception as error:
-                failure = _as_api_error(error)
-                self.outcome = failure.status
-                await self.write(failure.event(request.path).encode())
+            async for text in events:
+                await response.write(text.encode())
         except ConnectionError:
-            self.outcome = _CLIENT_LEFT
-        return self
-
-
-def _digest(key: str) -> bytes:
-    """Keys are compared by digest, so that the time taken does not tell their length either."""
-    return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
+            raise
+        except Exception as error:
+            trace.error = _as_api_error(error, request)
+            await response.write(trace.error.event(request.path).encode())
+    except ConnectionError as error:
+        trace.error = _as_api_error(error, request)
+    return response
 
 
 def _json(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
     return web.json_response(body, status=status, headers=headers, dumps=sse.to_json)
 
 
-def _as_api_error(error: Exception) -> ApiError:
+def _as_api_error(error: Exception, request: web.Request) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, web.HTTPException):
         return ApiError(error.status, error.reason)
     if isinstance(error, ConnectionError):
         return ApiError(_CLIENT_LEFT, "The connection was lost")
-    _log.error("A request failed", exc_info=error)
+    logger.error("Request %s failed", request[_ID], exc_info=error)
     return ApiError(500, "Internal error; the server's log has the details")

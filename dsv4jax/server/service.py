@@ -1,19 +1,21 @@
-"""Request bodies in, reply bodies or events out. Knows nothing of HTTP but paths and status codes."""
+"""Turns request bodies into reply bodies or events. It knows nothing of HTTP but paths and status codes."""
 
 import asyncio
 import contextlib
 import functools
 import reprlib
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping, Sequence
 from typing import Any
 
 from dsv4jax.engine.core import EngineCore
 from dsv4jax.engine.request import EngineFailed, InvalidRequest, Overloaded, SamplingParams
+from dsv4jax.server import large_json
 from dsv4jax.server.chat_format.prompt import ChatFormat
-from dsv4jax.server.errors import ApiError, invalid
+from dsv4jax.server.errors import ApiError, from_invalid_request, invalid
 from dsv4jax.server.generation import Generation, Mailbox
 from dsv4jax.server.metrics import Metrics
+from dsv4jax.server.request_log import RequestTrace
 from dsv4jax.server.routes import chat, completions, messages, responses, tokenize
 from dsv4jax.server.wire.fields import Fields, parse_body
 from dsv4jax.server.wire.reply import PreparedRequest
@@ -31,35 +33,56 @@ PATHS = (
     "/tokenize",
     "/detokenize",
 )
+LOOP_TURN_S = 0.01  # after this long on the event loop, a request lets the others run
 _LARGE_BODY_BYTES = 2**18
 
 
 class Service:
     """Serves one engine, on one event loop.
 
-    `is_0731` says that the checkpoint is of the 0731 release, which words reasoning effort differently.
+    Args:
+        engine: An engine that has been started.
+        model: The model's name in requests and replies.
+        is_0731: Whether the checkpoint is of the 0731 release, which words reasoning effort differently.
+        metrics: Where requests are counted and timed.
+        aliases: Further names that requests may use.
+        max_queue: The engine's `max_queue`. A request with more choices gets a 400, since it could never be queued.
     """
 
     def __init__(
-        self, engine: EngineCore, model: str, *, is_0731: bool = False, metrics: Metrics | None = None
+        self,
+        engine: EngineCore,
+        model: str,
+        *,
+        is_0731: bool = False,
+        metrics: Metrics | None = None,
+        aliases: Sequence[str] = (),
+        max_queue: int | None = None,
     ) -> None:
-        self.engine, self.model = engine, model
+        self.engine = engine
+        self.model = model
+        self.names = tuple(dict.fromkeys([model, *aliases]))
+        self._max_queue = max_queue
         self._created = int(time.time())
         self._metrics = metrics or Metrics()
-        self._metrics.watch(engine.stats)
+        self._metrics.watch(engine.stats, model)
         self._vocabulary = Vocabulary(engine.tokenizer, engine.limits.vocab_size, engine.limits.max_context)
         self._format = ChatFormat.of(model, self._vocabulary, is_0731)
         if engine.tokenizer is not None:
             # The engine indexes its vocabulary for the first grammar, holding the GIL. Better now than amid streams.
             engine.submit([0], SamplingParams(max_tokens=1, grammar="start: /./"), lambda result: None).cancel()
         self._generations: set[Generation] = set()
-        # Large bodies get threads of their own, so that small ones never queue behind them.
+        # Each slow kind of work has threads of its own, so that a plain request never waits behind it.
         self._workers = Workers(8, "request")
         self._large_workers = Workers(2, "large-request")
+        self._grammar_workers = Workers(8, "grammar")
+        self._reply_workers = Workers(2, "long-reply")
 
-    def model_card(self) -> Body:
+    def model_card(self, name: str | None = None) -> Body:
+        """Returns the entry of /v1/models for one of `names`, by default the first. Raises `ApiError` for any other."""
+        self._check_name(name)
         return {
-            "id": self.model,
+            "id": name or self.model,
             "object": "model",
             "created": self._created,
             "owned_by": "dsv4jax",
@@ -67,32 +90,44 @@ class Service:
         }
 
     async def respond(self, path: str, body: bytes | Mapping[str, Any]) -> Body:
-        """Runs a request to its whole reply. Raises `ApiError`."""
+        """Runs a request to its whole reply. Raises `ApiError`.
+
+        Args:
+            path: The endpoint, as in "/v1/chat/completions".
+            body: The request, as JSON or already parsed.
+        """
         async with self.open(path, body) as reply:
             if not isinstance(reply, dict):
                 raise invalid("stream", "is supported only over HTTP")
             return reply
 
     @contextlib.asynccontextmanager
-    async def open(self, path: str, body: bytes | Mapping[str, Any]) -> AsyncIterator[Body | AsyncIterator[str]]:
-        """Gives the whole reply, or the events of a streamed one. Leaving cancels whatever still runs."""
-        generation = Generation(self.engine, self._mailbox, self._metrics)
+    async def open(
+        self, path: str, body: bytes | Mapping[str, Any], trace: RequestTrace | None = None
+    ) -> AsyncIterator[Body | AsyncIterator[str]]:
+        """Gives the whole reply, or the events of a streamed one. Leaving the context cancels whatever still runs.
+
+        Args:
+            path: The endpoint.
+            body: The request, as JSON or already parsed.
+            trace: Receives the request's token counts and times.
+        """
+        trace = trace or RequestTrace()
+        generation = Generation(self.engine, mailbox=self._mailbox, metrics=self._metrics, trace=trace)
         self._generations.add(generation)
         try:
-            large = isinstance(body, bytes) and len(body) > _LARGE_BODY_BYTES
-            workers = self._large_workers if large else self._workers
-            job = await workers.run(self._start, path, body, generation)
-            if not isinstance(job, PreparedRequest):
-                yield job
+            with _engine_errors():
+                request = await self._start(path, body, generation=generation, trace=trace)
+            if not isinstance(request, PreparedRequest):
+                yield request
                 return
-            async with contextlib.aclosing(self._events(job, generation)) as events:
-                if job.stream:
+            async with contextlib.aclosing(self._events(request, generation)) as events:
+                if request.stream:
                     yield events
                     return
                 async for _ in events:
                     pass
-            scored = job.sequences[0][1].logprobs is not None or job.sequences[0][1].prompt_logprobs is not None
-            yield await workers.run(job.reply.body) if scored else job.reply.body()
+            yield await self._whole_reply(request)
         finally:
             generation.close()
             self._generations.discard(generation)
@@ -103,29 +138,39 @@ class Service:
             generation.fail(error)
 
     def close(self) -> None:
-        self._workers.close()
-        self._large_workers.close()
+        """Releases the service's threads. The engine is left as it is."""
+        for workers in (self._workers, self._large_workers, self._grammar_workers, self._reply_workers):
+            workers.close()
 
     @functools.cached_property
     def _mailbox(self) -> Mailbox:
         return Mailbox(asyncio.get_running_loop())
 
-    def _start(self, path: str, body: bytes | Mapping[str, Any], generation: Generation) -> PreparedRequest | Body:
-        try:
-            job = self._prepare(path, parse_body(body))
-            if isinstance(job, PreparedRequest):
-                generation.submit(job.sequences, eager=job.stream or job.watch)
-            return job
-        except InvalidRequest as error:
-            raise ApiError(400, str(error)) from None
-        except Overloaded as error:
-            raise ApiError(429, str(error)) from None
-        except EngineFailed as error:
-            raise ApiError(503, str(error)) from None
+    async def _start(
+        self, path: str, body: bytes | Mapping[str, Any], *, generation: Generation, trace: RequestTrace
+    ) -> PreparedRequest | Body:
+        """Prepares a request on worker threads, and submits it unless it needs no generation."""
 
-    def _prepare(self, path: str, fields: Fields) -> PreparedRequest | Body:
-        if (model := fields.take("model", str)) and model != self.model:
-            raise ApiError(404, f"The model {reprlib.repr(model)} is not served here; {self.model!r} is", "model")
+        def submit(request: PreparedRequest) -> None:
+            generation.submit(request.sequences, eager=request.stream or request.watch)
+
+        def prepare() -> PreparedRequest | Body:
+            request = self._route(path, _parse(body, generation))
+            if isinstance(request, PreparedRequest):
+                self._check_fits_queue(len(request.sequences))
+                trace.prompt = self._start_of_prompt(request, trace.wanted_prompt_chars)
+                if not _has_grammar(request):
+                    submit(request)
+            return request
+
+        large = isinstance(body, bytes) and len(body) > _LARGE_BODY_BYTES
+        request = await (self._large_workers if large else self._workers).run(prepare)
+        if isinstance(request, PreparedRequest) and _has_grammar(request):
+            await self._grammar_workers.run(submit, request)
+        return request
+
+    def _route(self, path: str, fields: Fields) -> PreparedRequest | Body:
+        self._check_name(fields.take("model", str))
         match path:
             case "/v1/completions":
                 return completions.prepare(fields, self.model, self._vocabulary)
@@ -143,22 +188,82 @@ class Service:
                 return tokenize.detokenize(fields, self._vocabulary)
         raise ApiError(404, f"There is no endpoint {reprlib.repr(path)}")
 
+    def _check_name(self, name: str | None) -> None:
+        if name and name not in self.names:
+            served = f"{' and '.join(map(repr, self.names))} {'is' if len(self.names) == 1 else 'are'}"
+            raise ApiError(404, f"The model {reprlib.repr(name)} is not served here; {served}", "model")
+
+    def _check_fits_queue(self, choices: int) -> None:
+        """Refuses for good what even an idle server has no room for. A 429 would have the client retry for ever."""
+        if self._max_queue is not None and choices > self._max_queue:
+            limit = f"this server's queue holds at most {self._max_queue}"
+            raise ApiError(400, f"The request asks for {choices} choices, but {limit}", "n")
+
     def _chat(self) -> ChatFormat:
         if self._format is None:
             raise ApiError(400, "This model has no tokenizer with V4's chat markers; use /v1/completions")
         return self._format
 
-    async def _events(self, job: PreparedRequest, generation: Generation) -> AsyncGenerator[str]:
+    def _start_of_prompt(self, request: PreparedRequest, chars: int) -> str | None:
+        if not chars or self.engine.tokenizer is None:
+            return None
+        prompt, _ = request.sequences[0]
+        return self._vocabulary.decode(list(prompt[: 4 * chars]))[:chars]  # a character is at most four tokens
+
+    async def _events(self, request: PreparedRequest, generation: Generation) -> AsyncGenerator[str]:
+        """Feeds the engine's results to the reply, and yields the events that it makes of them."""
+        reply = request.reply
         while generation.running:
+            deltas = await generation.read()
+            turn_ends_s = time.monotonic() + LOOP_TURN_S
             events = ""
-            for index, result in (await generation.read()).items():
+            for position, (index, result) in enumerate(deltas):
+                if position and time.monotonic() > turn_ends_s:
+                    if events:
+                        yield events
+                    await asyncio.sleep(0)
+                    turn_ends_s = time.monotonic() + LOOP_TURN_S
+                    events = ""
+                if not generation.is_running(index):
+                    continue
                 if result.prompt_logprobs:  # as long as the prompt, so too slow for the loop
-                    events += await self._workers.run(job.reply.feed, index, result)
+                    events += await self._reply_workers.run(reply.feed, index, result)
                 else:
-                    events += job.reply.feed(index, result)
-                if job.reply.finished(index):
-                    generation.finish(index)
-            if job.stream and not generation.running:
-                events += job.reply.last_events()
+                    events += reply.feed(index, result)
+                if reply.finished(index):
+                    generation.finish(index, result)
+            if request.stream and not generation.running:
+                events += reply.last_events()
             if events:
                 yield events
+
+    async def _whole_reply(self, request: PreparedRequest) -> Body:
+        _, params = request.sequences[0]
+        if params.logprobs is None and params.prompt_logprobs is None:
+            return request.reply.body()
+        return await self._reply_workers.run(request.reply.body)
+
+
+def _parse(body: bytes | Mapping[str, Any], generation: Generation) -> Fields:
+    if isinstance(body, bytes) and large_json.needs_slicing(body):
+        body = large_json.loads(body, generation.cancelled)
+        if not isinstance(body, dict):
+            raise ApiError(400, "The body must be a JSON object")
+    return parse_body(body)
+
+
+def _has_grammar(request: PreparedRequest) -> bool:
+    return any(params.grammar is not None for _, params in request.sequences)
+
+
+@contextlib.contextmanager
+def _engine_errors() -> Iterator[None]:
+    """Gives the engine's refusals their HTTP status."""
+    try:
+        yield
+    except InvalidRequest as error:
+        raise from_invalid_request(error) from None
+    except Overloaded as error:
+        raise ApiError(429, str(error)) from None
+    except EngineFailed as error:
+        raise ApiError(503, str(error)) from None

@@ -44,23 +44,26 @@ def calls(*invokes):
     return f"\n\n<{DSML}tool_calls>\n{''.join(invokes)}</{DSML}tool_calls>"
 
 
-def wait_until(condition, give_up_s=60):
+def wait_until(condition, give_up_s=60, every_s=0.005):
     deadline = time.monotonic() + give_up_s  # only so that a failure ends
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.005)
+        time.sleep(every_s)
 
 
 class Backend:
     """An engine and a service, with no socket."""
 
-    def __init__(self, tokenizer=byte_tokenizer, is_0731=False, engine=None, **limits):
+    def __init__(self, tokenizer=byte_tokenizer, is_0731=False, engine=None, aliases=(), **limits):
         self.tokenizer = tokenizer() if tokenizer else None
         self.runner = FakeRunner(make_limits(**{"vocab_size": 384, "max_context": 4096, "chunk_size": 2048} | limits))
         self.engine = EngineCore(self.runner, tokenizer=self.tokenizer, eos_token_id=EOS, **engine or {})
         self.engine.start()
         self.metrics = Metrics()
-        self.service = Service(self.engine, MODEL, is_0731=is_0731, metrics=self.metrics)
+        max_queue = (engine or {}).get("max_queue")
+        self.service = Service(
+            self.engine, MODEL, is_0731=is_0731, metrics=self.metrics, aliases=aliases, max_queue=max_queue
+        )
 
     def encode(self, text):
         return self.tokenizer.encode(text).ids
@@ -108,12 +111,12 @@ class Served(Backend):
     def run(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
-    def send(self, path, body=None, headers=None):
+    def send(self, path, body=None, headers=None, method=None):
         """Sends a request, and returns its connection with the reply unread."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
         self._clients.callback(connection.close)
         data = json.dumps(body).encode() if isinstance(body, dict) else body
-        connection.request("GET" if body is None else "POST", path, data, headers or {})
+        connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
         return connection
 
     def fetch(self, path, body=None, headers=None):
@@ -123,9 +126,11 @@ class Served(Backend):
             return response.status, json.loads(text) if "json" in response.headers["Content-Type"] else text
 
     def metric(self, name, **labels):
+        """The sum of the matching samples. A name with no colon is one of the `dsv4jax_` metrics."""
+        name = name if ":" in name else f"dsv4jax_{name}"
         families = text_string_to_metric_families(self.fetch("/metrics")[1])
         samples = [sample for family in families for sample in family.samples]
-        return sum(s.value for s in samples if s.name == f"dsv4jax_{name}" and labels.items() <= s.labels.items())
+        return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 
     def complete(self, prompt="Hi", **options):
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # the client's view of the endpoint

@@ -7,22 +7,35 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import openai
 
 from tests.server.harness import wait_until
 
+ROOT = Path(__file__).parents[2]
+PYTHON = os.environ.get("DSV4JAX_TEST_PYTHON", sys.executable)
+SERVE = (PYTHON, "-m", "dsv4jax.serve")
+STAND_IN = ("env", f"PYTHONPATH={ROOT}", sys.executable, "-m", "tests.server.stand_in")
+
 
 class Process(contextlib.ExitStack):
-    def __init__(self, folder, *flags):
+    """It keeps no programs of its own, and so shares JAX's compilation cache with the rest of the suite."""
+
+    def __init__(self, folder, *flags, command=SERVE):
         super().__init__()
+        folder.mkdir(exist_ok=True)
         self.folder = folder
-        python = os.environ.get("DSV4JAX_TEST_PYTHON", sys.executable)
-        command = [python, "-m", "dsv4jax.serve", "--port=0", "--compilation_cache_dir=", *flags]
         # The command must arrange its own devices.
         environment = {key: value for key, value in os.environ.items() if key != "JAX_NUM_CPU_DEVICES"}
-        with (folder / "log").open("w") as log:
-            self.process = subprocess.Popen(command, env=environment | {"JAX_PLATFORMS": "cpu"}, stderr=log, cwd=folder)
+        with (folder / "log").open("w") as log, (folder / "output").open("w") as output:
+            self.process = subprocess.Popen(
+                [*command, "--port=0", "--compilation_cache_dir=", *flags],
+                env=environment | {"JAX_PLATFORMS": "cpu"},
+                stdout=output,
+                stderr=log,
+                cwd=folder,
+            )
         self.enter_context(self.process)
         self.callback(self.process.kill)
 
@@ -31,17 +44,20 @@ class Process(contextlib.ExitStack):
         return (self.folder / "log").read_text()
 
     def await_log(self, pattern):
-        wait_until(lambda: re.search(pattern, self.log) or self.process.poll() is not None, give_up_s=600)
+        wait_until(lambda: re.search(pattern, self.log) or self.process.poll() is not None, give_up_s=1200, every_s=0.1)
         found = re.search(pattern, self.log)
         assert found, self.log
         return found
 
+    def exit_status(self):
+        return self.process.wait(300)  # the limit is only so that a failure ends
+
     @functools.cached_property
     def port(self):
-        return int(self.await_log(r"Listening on http://127.0.0.1:(\d+)")[1])
+        return int(self.await_log(r"Listening on https?://127.0.0.1:(\d+)")[1])
 
     def get(self, path):
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)) as connection:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)) as connection:
             connection.request("GET", path, headers={"Authorization": "Bearer sesame"})
             response = connection.getresponse()
             return response.status, response.read().decode()

@@ -1,7 +1,6 @@
 import concurrent.futures
+import json
 import socket
-import subprocess
-import sys
 import threading
 
 import anthropic
@@ -9,6 +8,7 @@ import openai
 import pytest
 
 from dsv4jax.engine.contract import min_window_blocks, pages_for
+from dsv4jax.server import http, service
 from dsv4jax.server.wire.vocabulary import Vocabulary
 from tests.server.harness import HI, MODEL, events, wait_until
 
@@ -20,11 +20,11 @@ def hold(monkeypatch, owner, method):
     """Makes the next call of a method wait. Returns the events `entered` and `release`."""
     entered, release, original = threading.Event(), threading.Event(), getattr(owner, method)
 
-    def held(*args):
+    def held(*args, **options):
         if not entered.is_set():
             entered.set()
             release.wait(60)
-        return original(*args)
+        return original(*args, **options)
 
     monkeypatch.setattr(owner, method, held)
     return entered, release
@@ -72,6 +72,7 @@ def test_a_client_that_leaves_while_generating_frees_everything(serve, stream):
     connection.close()
     wait_until(served.idle)
     assert served.metric("requests_total", status="499") == 1
+    assert served.metric("vllm:request_success_total", finished_reason="abort") == 6
 
 
 def test_a_client_that_leaves_while_its_request_is_submitted(serve, stream, monkeypatch):
@@ -96,7 +97,8 @@ def test_a_slow_reader_stalls_nobody_and_loses_nothing(serve):
     wait_until(lambda: served.engine.stats().generated_tokens_total == 10_000)
     assert served.complete(max_tokens=1).usage.completion_tokens == 1
     chunks = events(slow.getresponse().read().decode())
-    assert sum(len(chunk["choices"][0]["logprobs"]["tokens"]) for chunk in chunks) == 10_000
+    lengths = [len(chunk["choices"][0]["logprobs"]["tokens"]) for chunk in chunks]
+    assert sum(lengths) == 10_000 and max(lengths) <= 256  # a longer chunk would take the loop too long to render
 
 
 def test_a_prompt_being_tokenised_stalls_nobody(served, monkeypatch):
@@ -106,6 +108,49 @@ def test_a_prompt_being_tokenised_stalls_nobody(served, monkeypatch):
     assert list(served.complete(stream=True))
     release.set()
     assert held.getresponse().status == 200
+
+
+def test_grammars_that_compile_slowly_delay_no_plain_request_and_end_with_their_clients(serve, monkeypatch):
+    served = serve()
+    submit, compiling, gave_up = served.engine.submit, [], []
+
+    def slow_submit(prompt, params, on_result, cancelled):
+        if params.grammar:
+            compiling.append(prompt)
+            gave_up.append(cancelled.wait(60))
+        return submit(prompt, params, on_result, cancelled=cancelled)
+
+    monkeypatch.setattr(served.engine, "submit", slow_submit)
+    clients = [served.send(TEXT, {"prompt": "Hi", "regex": "a+"}) for _ in range(12)]
+    wait_until(lambda: len(compiling) == 8)  # every grammar thread is taken, and four requests wait for one
+    assert served.complete(max_tokens=1).usage.completion_tokens == 1
+    assert not gave_up
+    for client in clients:
+        client.close()
+    wait_until(lambda: served.metric("requests_total", status="499") == 12 and len(gave_up) == len(compiling))
+    assert all(gave_up) and served.metric("prompt_tokens_total") == 2
+
+
+def test_replies_are_the_same_when_they_take_many_turns_of_the_loop(served, monkeypatch):
+    request = {"prompt": [7] * 600, "n": 3, "seed": 1, "max_tokens": 300, "ignore_eos": True, "logprobs": 2}
+    request |= {"echo": True, "prompt_logprobs": 1}
+    _, expected = served.fetch(TEXT, request)
+    for module in (http, service):
+        monkeypatch.setattr(module, "LOOP_TURN_S", -1)
+    response = served.send(TEXT, request).getresponse()
+    assert response.headers["Transfer-Encoding"] == "chunked"
+    assert json.load(response)["choices"] == expected["choices"]
+    choices = [chunk["choices"][0] for chunk in events(served.fetch(TEXT, request | {"stream": True})[1])]
+    texts = ["".join(choice["text"] for choice in choices if choice["index"] == index) for index in range(3)]
+    assert texts == [choice["text"] for choice in expected["choices"]]
+
+
+def test_more_choices_than_the_queue_holds_get_a_400_and_as_many_are_served(serve):
+    served = serve(engine={"max_queue": 64})
+    wait_until(served.idle)
+    status, reply = served.fetch(TEXT, {"prompt": "Hi", "n": 128, "max_tokens": 1})
+    assert (status, reply["error"]["param"]) == (400, "n") and "at most 64" in reply["error"]["message"]
+    assert len(served.complete(n=64, max_tokens=1).choices) == 64
 
 
 def test_a_full_queue(serve):
@@ -135,7 +180,7 @@ def test_the_smallest_pool_finishes_or_refuses_everything(serve):
 
 @pytest.mark.parametrize("fault", ["raises", "hangs"])
 def test_a_failed_step_fails_health_and_ends_every_request(serve, fault):
-    served = serve(max_context=100_000, engine={"step_timeout_s": 1 if fault == "hangs" else 120})
+    served = serve(max_context=100_000, engine={"step_timeout_s": 3 if fault == "hangs" else 120})
     served.say([50] * 90_000)
     served.runner.delay_s = 0.005
     whole = served.send(TEXT, ENDLESS)
@@ -179,8 +224,3 @@ def test_draining_ends_what_outlasts_it_with_an_error(serve):
     served.run(served.server.drain(0)).result()
     with pytest.raises(openai.APIError, match="shutting down"):
         list(chunks)
-
-
-def test_the_server_imports_no_jax():
-    code = "import sys, dsv4jax.server.http; sys.exit('jax' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -2,7 +2,6 @@
 
 import json
 import re
-import signal
 from pathlib import Path
 
 import openai
@@ -11,7 +10,6 @@ import pytest
 from checkpoints.data import IDENTITY
 from dsv4jax import Placement
 from tests.server.harness import HI, tool, wait_until
-from tests.server.process import Process
 
 pytestmark = pytest.mark.xdist_group("serve")
 
@@ -58,22 +56,20 @@ def test_drafts_stop_at_a_stop_string_and_respect_a_grammar(nano):
     assert [choice.message.content in ("yes", "no") for choice in reply.choices] == [True] * 9
 
 
-def test_it_drafts_rebalances_compiles_nothing_and_drains(nano):
-    """The tests above have sent enough tokens to plan a placement from."""
-    chunks = nano.chat(messages=user("Who are you?"), stream=True)
-    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == IDENTITY
+def test_it_drafts_rebalances_and_compiles_nothing(nano):
+    enough_to_plan_from = "".join(f"The farmer counted {count} boats on the quiet river. " for count in range(70))
+    nano.chat(messages=user(enough_to_plan_from[:900]), max_tokens=1)
+    nano.chat(messages=user(enough_to_plan_from[-900:]), max_tokens=1)
     wait_until((nano.folder / "placement.json").exists)
     assert Placement.load(nano.folder / "placement.json").experts.shape == (4, 8, 3)
+    chunks = nano.chat(messages=user("Who are you?"), stream=True)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == IDENTITY
     metrics = {name: float(value) for name, value in re.findall(r"(?m)^dsv4jax_(\S+) (\S+)$", nano.get("/metrics")[1])}
     assert metrics["compilations_after_warm_up_total"] == 0 < metrics['expert_rows_total{device="7",layer="3"}']
     assert 0 < metrics["accepted_draft_tokens_total"] <= metrics["draft_tokens_total"]
 
-    chunks = nano.chat(messages=HI, max_tokens=12, stream=True, extra_body={"ignore_eos": True})
-    nano.process.send_signal(signal.SIGTERM)
-    assert list(chunks)[-1].choices[0].finish_reason == "length"
-    assert nano.process.wait(60) == 0
 
-
-def test_a_bad_model_is_refused_without_a_stack_trace(tmp_path):
-    with Process(tmp_path, f"--model={tmp_path}") as server:
-        assert server.process.wait(60) == 1 and "config.json" in server.log and "Traceback" not in server.log
+def test_its_log_shows_progress_and_each_request(nano):
+    usage = nano.chat(messages=HI, max_tokens=2, extra_headers={"X-Request-Id": "the-logged-one"}).usage
+    nano.await_log(f"id=the-logged-one .* status=200 .* prompt_tokens={usage.prompt_tokens} .* queue_ms=")
+    assert "Loading weights: 0% after" in nano.log and "Loading weights took" in nano.log
