@@ -7,35 +7,41 @@ from typing import Protocol
 import numpy as np
 from jaxtyping import Float32, Int32, Integer
 
-from dsv4jax.config.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS
+from dsv4jax.config.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS, cdiv
 from dsv4jax.engine.request import SamplingParams
 
-_DRAFT_ROWS = 128  # checking more positions than this on a device costs more than drafting gains
+# Bit i % 32 of word i // 32 lets token i be drawn.
+type TokenMask = Int32[np.ndarray, "words"]
+# Maps a request's draft tokens to the mask for the draw after each of them.
+type DraftMasks = Callable[[Sequence[int]], Sequence[TokenMask]]
+
+_DRAFT_ROWS = 128  # checking more positions than this on a rank costs more than drafting gains
 # A ratio-4 compressor pools two groups of tokens, so a step reads this far back even when the window is shorter.
 _COMPRESSOR_REACH = 8
 
 
 def pages_for(tokens: int) -> int:
-    """How many pages hold this many positions. `pages_for(max_context)` is the smallest legal page pool."""
-    return -(-tokens // PAGE_TOKENS)
+    """Returns how many pages hold this many positions. `pages_for(max_context)` is the smallest legal page pool."""
+    return cdiv(tokens, PAGE_TOKENS)
 
 
 def window_reach(window: int) -> int:
-    """How many positions before its own a token reads from window blocks."""
+    """Returns how many positions before its own a token reads from window blocks."""
     return max(window - 1, _COMPRESSOR_REACH)
 
 
 def min_window_blocks(slots: int, chunk_size: int, window: int) -> int:
-    """The smallest legal window pool of one device: every slot can decode while one prefills a whole chunk."""
-    per_slot = -(-window_reach(window) // WINDOW_BLOCK_TOKENS) + 1
-    return slots * per_slot + -(-(chunk_size - 1) // WINDOW_BLOCK_TOKENS)
+    """Returns a rank's smallest legal window pool: every slot can decode while one prefills a whole chunk."""
+    per_slot = cdiv(window_reach(window), WINDOW_BLOCK_TOKENS) + 1
+    return slots * per_slot + cdiv(chunk_size - 1, WINDOW_BLOCK_TOKENS)
 
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
-    """Slots, pages, window blocks and the chunk are counted per device, and ids run from 0 on each.
+    """The sizes that the runner was built for.
 
-    With a tensor axis, the scheduler's device is a whole group.
+    Slots, pages, window blocks and the chunk are counted per DP rank, and their ids run from 0 on each. A DP rank is
+    one device or, with a tensor axis, a whole tensor group.
     """
 
     dp_size: int
@@ -50,7 +56,7 @@ class Limits:
 
     @property
     def rows(self) -> int:
-        """Most spans in one step."""
+        """The most spans that a rank takes in one step."""
         return max(self.slots, min(self.slots * (1 + self.draft_tokens), _DRAFT_ROWS))
 
 
@@ -70,9 +76,9 @@ class Admission:
 
 @dataclasses.dataclass(slots=True)
 class Span:
-    """Consecutive tokens of one request. Read during `launch` only.
+    """Consecutive tokens of one request. The runner may read a span only during `launch`.
 
-    A step holds at most one span per slot, and then one for each guess that follows it.
+    A step holds at most one span per slot, directly followed by one for each of its draft tokens.
     """
 
     dp_rank: int
@@ -83,15 +89,15 @@ class Span:
     window_blocks: Sequence[int]  # indexed by position // WINDOW_BLOCK_TOKENS; entries out of reach are not read
     sample: bool  # draw a token after the last one
     targets: Sequence[int] = ()  # for prompt logprobs: the ids that follow the first len(targets) tokens
-    allowed: Int32[np.ndarray, "words"] | None = None  # bit i % 32 of word i // 32 lets token i be drawn
-    drafts_in_flight: int = 0  # guesses of the unread step: it starts that much later, at most, if they were accepted
+    allowed: TokenMask | None = None  # what may be drawn; spans share masks, so nothing may write to one
+    drafts_in_flight: int = 0  # of the unread step; the span starts one position later for each that is accepted
     following: int = 0  # the id after `tokens`, if it is known
     # Set if the span is one token that the device holds, and that the host may not have read yet.
     # Depth 0 is the token that this slot sampled last, and depth i is the i-th draft token after that one.
     draft_depth: int | None = None
-    # For a request with a grammar, on its span of depth 0. Given the step's draft tokens, it returns a mask like
-    # `allowed` for the draw after each of them. The runner calls it during `launch`, once the drafter has run.
-    allowed_after_drafts: Callable[[Sequence[int]], Sequence[Int32[np.ndarray, "words"]]] | None = None
+    # Set on the span of depth 0 if the request has a grammar and draft spans follow. Its masks stand in for their
+    # `allowed`. The runner calls it during `launch`, once the drafter has run.
+    allowed_after_drafts: DraftMasks | None = None
 
     @property
     def length(self) -> int:
@@ -111,7 +117,7 @@ class Scores:
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Experts:
-    """What consecutive tokens of one request chose."""
+    """The experts that consecutive tokens of one request chose."""
 
     start: int
     ids: Integer[np.ndarray, "tokens layers k"]
@@ -119,17 +125,25 @@ class Experts:
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class StepOutput:
+    """What the host reads back from one step."""
+
     sampled: Scores  # a row for each span, in order; meaningless where the span did not sample
-    targets: dict[int, Scores]  # by the span's place in the step
+    targets: dict[int, Scores]  # by the span's index in the step
     experts: Sequence[Experts] = ()  # for each span, if the runner records them
-    kept: Sequence[bool] = ()  # for each span, if the runner drafts: False from a request's first wrong guess on
+    kept: Sequence[bool] = ()  # for each span, if the runner drafts: False from the first rejected draft token on
 
 
 class PendingStep(Protocol):
-    def wait(self) -> StepOutput: ...
+    """A step that has been launched."""
+
+    def wait(self) -> StepOutput:
+        """Blocks until the step is done. Steps are read in the order of their launch."""
+        ...
 
 
 class Runner(Protocol):
+    """Computes the steps that the scheduler plans."""
+
     @property
     def limits(self) -> Limits: ...
 

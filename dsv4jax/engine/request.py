@@ -64,13 +64,19 @@ def _refuse(field: str, expected: str, value: object) -> InvalidRequest:
 
 
 def _integer(field: str, value: Any, low: int, high: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not (is_integer and low <= int(value) <= high):
         raise _refuse(field, f"an integer from {low} to {high}", value)
     return int(value)
 
 
+def _optional_integer(field: str, value: Any, low: int, high: int) -> int | None:
+    return None if value is None else _integer(field, value, low, high)
+
+
 def _number(field: str, value: Any, low: float, high: float) -> float:
-    if isinstance(value, bool) or not (isinstance(value, numbers.Real) and value <= high and not value < low):
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and low <= value <= high):
         raise _refuse(field, f"a number from {low} to {high}", value)
     return float(value)
 
@@ -82,11 +88,18 @@ def _short_list(field: str, value: Any, items: str) -> tuple[Any, ...]:
 
 
 def _stop_strings(value: Any) -> tuple[str, ...]:
-    stops = (value,) if isinstance(value, str) else _short_list("stop", () if value is None else value, "strings")
+    if value is None:
+        return ()
+    stops = (value,) if isinstance(value, str) else _short_list("stop", value, "strings")
     for stop in stops:
         if not isinstance(stop, str) or not 0 < len(stop) <= MAX_STOP_CHARS:
             raise _refuse("each stop", f"a string of 1 to {MAX_STOP_CHARS} characters", stop)
     return stops
+
+
+def _stop_token_ids(value: Any) -> tuple[int, ...]:
+    tokens = _short_list("stop_token_ids", value, "token ids")
+    return tuple(_integer("each of stop_token_ids", token, 0, _INT32_MAX) for token in tokens)
 
 
 def _cache_salt(value: Any) -> str | None:
@@ -106,7 +119,10 @@ def _logit_bias(value: Any) -> dict[int, float]:
 
 @dataclasses.dataclass(frozen=True)
 class SamplingParams:
-    """Checked when made: a bad value raises `InvalidRequest`. Values are stored as plain Python types."""
+    """How to sample one request. The fields mean what they mean in vLLM.
+
+    A bad value raises `InvalidRequest` at once. Values are stored as plain Python types.
+    """
 
     max_tokens: int | None = 16  # None runs to the end of the context; 0 only scores the prompt
     temperature: float = 1.0  # 0 is greedy
@@ -141,23 +157,16 @@ class SamplingParams:
             "frequency_penalty": _number("frequency_penalty", self.frequency_penalty, -2, 2),
             "repetition_penalty": _number("repetition_penalty", self.repetition_penalty, 0.01, 100),
             "stop": _stop_strings(self.stop),
-            "stop_token_ids": tuple(
-                _integer("each of stop_token_ids", token, 0, _INT32_MAX)
-                for token in _short_list("stop_token_ids", self.stop_token_ids, "token ids")
-            ),
+            "stop_token_ids": _stop_token_ids(self.stop_token_ids),
             "logit_bias": _logit_bias(self.logit_bias),
             "min_tokens": _integer("min_tokens", self.min_tokens, 0, _INT32_MAX),
             "priority": _integer("priority", self.priority, -(2**63), 2**63 - 1),
             "cache_salt": _cache_salt(self.cache_salt),
+            "max_tokens": _optional_integer("max_tokens", self.max_tokens, 0, _INT32_MAX),
+            "seed": _optional_integer("seed", self.seed, -(2**63), 2**64 - 1),
+            "logprobs": _optional_integer("logprobs", self.logprobs, 0, MAX_TOP_LOGPROBS),
+            "prompt_logprobs": _optional_integer("prompt_logprobs", self.prompt_logprobs, 0, MAX_TOP_LOGPROBS),
         }
-        for field, low, high in (
-            ("max_tokens", 0, _INT32_MAX),
-            ("seed", -(2**63), 2**64 - 1),
-            ("logprobs", 0, MAX_TOP_LOGPROBS),
-            ("prompt_logprobs", 0, MAX_TOP_LOGPROBS),
-        ):
-            if (value := getattr(self, field)) is not None:
-                checked[field] = _integer(field, value, low, high)
         if self.top_p == 0:
             raise _refuse("top_p", "above 0", self.top_p)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
@@ -173,13 +182,13 @@ class SamplingParams:
 
 @dataclasses.dataclass(slots=True)
 class Result:
-    """A whole completion or, when streamed, what it gained since the last one.
+    """A whole completion or, when it is streamed, what it has gained since the last result.
 
     Log probabilities are the model's own: before temperature, penalties, bias and grammar.
     """
 
     token_ids: list[int] = dataclasses.field(default_factory=list)  # includes a final end-of-sequence or stop token
-    text: str = ""  # excludes it, and ends before a stop string; empty without a tokenizer
+    text: str = ""  # by default excludes it, and ends before a stop string; empty without a tokenizer
     finish_reason: FinishReason | None = None  # set on the last one only
     logprobs: list[float] | None = None
     top_logprobs: list[TopLogprobs] | None = None
@@ -197,16 +206,20 @@ class Result:
         self.token_ids += delta.token_ids
         self.text += delta.text
         self.cached_tokens += delta.cached_tokens
-        self.finish_reason, self.error, self.experts = delta.finish_reason, delta.error, delta.experts
+        self.finish_reason = delta.finish_reason
+        self.error = delta.error
+        self.experts = delta.experts
         if delta.queue_s is not None:
             self.queue_s = delta.queue_s
         if delta.logprobs is None and delta.prompt_logprobs is None:
             return
         for field in ("logprobs", "top_logprobs", "prompt_logprobs", "prompt_top_logprobs"):
-            if (more := getattr(delta, field)) is not None:
-                if getattr(self, field) is None:
-                    setattr(self, field, [])
-                getattr(self, field).extend(more)
+            more = getattr(delta, field)
+            if more is None:
+                continue
+            if getattr(self, field) is None:
+                setattr(self, field, [])
+            getattr(self, field).extend(more)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,76 +2,119 @@
 
 from collections.abc import Iterator
 
-from dsv4jax.engine.contract import PendingStep, Runner
+from dsv4jax.engine.contract import PendingStep, Runner, StepOutput
+from dsv4jax.engine.frontend.mask_queue import MaskQueue
 from dsv4jax.engine.frontend.output import OutputProcessor
 from dsv4jax.engine.request import Result
-from dsv4jax.engine.scheduler.scheduler import Scheduler, Step
-from dsv4jax.engine.scheduler.sequence import Job
+from dsv4jax.engine.scheduler import Scheduler
+from dsv4jax.engine.scheduler.batch import Step
+from dsv4jax.engine.scheduler.state import RequestState
 
 type Update = tuple[OutputProcessor, Result]
 
 
 class Stepper:
-    """Used from one thread."""
+    """Joins the scheduler, the runner and the requests' output processors. One thread uses it."""
 
     def __init__(self, runner: Runner, scheduler: Scheduler):
         self._runner = runner
         self._scheduler = scheduler
-        self._open: dict[Job, OutputProcessor] = {}
+        self._masks = MaskQueue()
+        self._open: dict[RequestState, OutputProcessor] = {}
         self._unread: tuple[Step, PendingStep] | None = None
 
     @property
     def idle(self) -> bool:
+        """Whether no request is open and no step is unread."""
         return not self._open and self._unread is None
 
-    def add(self, completion: OutputProcessor) -> None:
-        self._open[completion.job] = completion
-        self._scheduler.add(completion.job)
+    def add(self, processor: OutputProcessor) -> None:
+        """Queues a request that `Intake` has prepared."""
+        self._open[processor.request] = processor
+        if processor.grammar is not None:
+            self._masks.add(processor.request, processor.grammar)
+        self._scheduler.add(processor.request)
 
-    def abort(self, completion: OutputProcessor) -> list[Update]:
-        if completion.finished:
+    def abort(self, processor: OutputProcessor) -> list[Update]:
+        """Ends a request, and returns its last result unless it has had that already."""
+        if processor.finished:
             return []
-        self._remove(completion.job)
-        return [(completion, completion.end("abort"))]
+        self._remove(processor.request)
+        return [(processor, processor.end("abort"))]
 
     def step(self) -> Iterator[Update]:
-        """Runs as it is iterated, which must be to the end."""
-        previous, self._unread = self._unread, None
+        """Launches a step, and yields the results of the one before. It runs as it is iterated, to the very end."""
+        previous = self._unread
+        self._unread = None
         # A grammar's mask depends on the last token, so under overlap such a request joins only every other step.
         # That costs the others nothing; but when they are few, it is cheaper for the devices to wait for the host.
         if previous is None or not self._scheduler.mostly_constrained():
+            yield from self._collect_masks()
             step = self._scheduler.plan()
             if step.spans:
                 self._unread = step, self._runner.launch(step.admissions, step.spans)
+            elif previous is None and self._masks.busy:
+                self._masks.wait_for_any()
         if previous is not None:
             yield from self._read(*previous)
+
+    def _collect_masks(self) -> Iterator[Update]:
+        for request, error in self._masks.collect():
+            processor = self._open[request]
+            self._remove(request)
+            yield processor, processor.end("error", f"the grammar failed: {error}")
 
     def _read(self, step: Step, pending: PendingStep) -> Iterator[Update]:
         output = pending.wait()
         tokens = output.sampled.tokens.tolist()
-        for row, (job, span) in enumerate(zip(step.jobs, step.spans, strict=True)):
-            if (completion := self._open.get(job)) is None:
-                continue  # it ended after this step was launched
-            if output.experts:
-                completion.record_experts(output.experts[row])
-            if span.targets:
-                completion.score_prompt(span.start, output.targets[row])
-            if depth := span.draft_depth:
-                self._scheduler.record_guess(job, depth, tokens[row], *output.kept[row - 1 : row + 1])
-                if not output.kept[row]:
+        need_masks = []
+        for row, (request, span) in enumerate(zip(step.requests, step.spans, strict=True)):
+            processor = self._open.get(request)
+            if processor is None:
+                continue  # it ended after this step was launched, or in an earlier row
+            if span.draft_depth:
+                accepted = self._read_draft(request, output, row=row, depth=span.draft_depth)
+                if not accepted:
                     continue
-                result = completion.advance(output.sampled, row)
+            if output.experts:
+                processor.record_experts(output.experts[row])
+            if span.targets:
+                processor.record_prompt_logprobs(span.start, output.targets[row])
+
+            if span.draft_depth:
+                result = processor.advance(output.sampled, row)
             elif span.sample:
-                self._scheduler.record(job, tokens[row])
-                result = completion.advance(output.sampled, row)
-            elif span.start + span.length == job.max_length:
-                result = completion.end("length")
+                self._scheduler.record_token(request, tokens[row])
+                result = processor.advance(output.sampled, row)
+                if processor.grammar is not None:
+                    need_masks.append(request)
+            elif span.start + span.length == request.max_length:
+                result = processor.end("length")  # it only scores its prompt
             else:
                 continue
-            if completion.finished:
-                self._remove(job)
-            yield completion, result
+            if processor.finished:
+                self._remove(request)
+            yield processor, result
+        for request in need_masks:
+            if request in self._open:
+                self._masks.submit(request)
 
-    def _remove(self, job: Job) -> None:
-        del self._open[job]
-        self._scheduler.remove(job)
+    def _read_draft(self, request: RequestState, output: StepOutput, *, row: int, depth: int) -> bool:
+        """Records the check of a draft token, and tells whether this row's draw is the request's next token."""
+        reached = output.kept[row - 1]
+        accepted = output.kept[row]
+        if accepted and request in self._masks.unmasked:
+            # The draw had a stand-in for its mask. The device has gone on from it, so the request has to start again
+            # from the tokens that the host trusts.
+            self._scheduler.preempt(request)
+            reached = False
+            accepted = False
+        next_token = int(output.sampled.tokens[row]) if accepted else None
+        self._scheduler.record_draft(request, depth, reached=reached, next_token=next_token)
+        return accepted
+
+    def _remove(self, request: RequestState) -> None:
+        del self._open[request]
+        if request.has_grammar:
+            self._masks.remove(request)
+        self._scheduler.remove(request)

@@ -1,9 +1,7 @@
 """The engine as its callers see it: results, refusals, threads and failures."""
 
-import json
-import queue
+import pickle
 import random
-import re
 import signal
 import threading
 
@@ -13,10 +11,10 @@ import pytest
 
 from checkpoints.byte_tokenizer import byte_tokenizer
 from dsv4jax.engine.core import EngineCore
-from dsv4jax.engine.frontend.detokenizer import TextStream
-from dsv4jax.engine.frontend.grammar import Grammar
-from dsv4jax.engine.request import EngineFailed, InvalidRequest, Overloaded, Result, SamplingParams
+from dsv4jax.engine.frontend.detokenizer import Detokenizer
+from dsv4jax.engine.request import EngineFailed, InvalidRequest, Overloaded, PromptTooLong, SamplingParams
 from tests.support.fake_runner import EOS, FakeRunner, make_limits, reference
+from tests.support.rig import Stream
 
 TOKENIZER = byte_tokenizer()
 ENDLESS = SamplingParams(max_tokens=None, ignore_eos=True)
@@ -44,23 +42,6 @@ def make():
     for engine, runner in made:
         runner.gate.set()
         engine.close()
-
-
-class Stream:
-    def __init__(self, engine, prompt, params):
-        self._deltas = queue.SimpleQueue()
-        self.result = Result()
-        self.cancel = engine.submit(prompt, params, self._deltas.put).cancel
-
-    def next(self):
-        delta = self._deltas.get(timeout=30)
-        self.result.extend(delta)
-        return delta
-
-    def whole(self):
-        while not self.result.finish_reason:
-            self.next()
-        return self.result
 
 
 def test_generate_takes_any_number_of_prompts_in_any_form(make):
@@ -115,6 +96,12 @@ def test_unseeded_requests_differ_and_keep_their_seed_when_preempted(make):
         ({"stop": "ab c", "max_tokens": 3}, "ab ", 3, "length"),
         ({"stop_token_ids": encode("<")}, "ab 鬱🫠 ", 12, "stop"),
         ({"max_tokens": 4}, "ab \ufffd", 4, "length"),
+        ({"stop": ["x> 2", "🫠 <x"], "include_stop_str_in_output": True}, "ab 鬱🫠 <x", 13, "stop"),
+        ({"stop_token_ids": encode("<"), "include_stop_str_in_output": True}, "ab 鬱🫠 <", 12, "stop"),
+        ({"include_stop_str_in_output": True}, "ab 鬱🫠 <x> 2 <", 19, "stop"),
+        ({"stop": "ab", "min_tokens": 1}, "", 2, "stop"),
+        ({"stop": "ab", "min_tokens": 2}, "ab 鬱🫠 <x> 2 <", 19, "stop"),
+        ({"stop": " <", "min_tokens": 12}, "ab 鬱🫠 <x> 2", 18, "stop"),
     ],
 )
 def test_endings(make, options, text, tokens, reason):
@@ -123,13 +110,24 @@ def test_endings(make, options, text, tokens, reason):
     assert (result.text, len(result.token_ids), result.finish_reason) == (text, tokens, reason)
 
 
+def test_special_tokens_are_in_the_text_if_asked_for(make):
+    end = TOKENIZER.id_to_token(EOS)
+    engine, _ = make(says=f"a{end}b")
+    kept = SamplingParams(max_tokens=3, ignore_eos=True, skip_special_tokens=False)
+    skipped = SamplingParams(max_tokens=3, ignore_eos=True)
+    stopped = SamplingParams(skip_special_tokens=False)
+    with_stop = SamplingParams(skip_special_tokens=False, include_stop_str_in_output=True)
+    results = engine.generate(["?"] * 4, [kept, skipped, stopped, with_stop])
+    assert [result.text for result in results] == [f"a{end}b", "ab", "a", f"a{end}"]
+
+
 def test_streamed_text_equals_the_whole_decoded_and_cut():
     rng = random.Random(0)
     for _ in range(500):
         tokens = [token for piece in rng.choices(["a", "b", "é", "鬱", "<think>"], k=12) for token in encode(piece)]
         tokens = [token for token in tokens if rng.random() < 0.9]  # which breaks some characters
         stop = "".join(rng.choices("abé<", k=rng.randint(1, 3)))
-        stream, text = TextStream(TOKENIZER, [stop]), ""
+        stream, text = Detokenizer(TOKENIZER, SamplingParams(stop=stop)), ""
         for token in tokens:
             text += stream.push(token)
             if stream.stopped:
@@ -138,7 +136,7 @@ def test_streamed_text_equals_the_whole_decoded_and_cut():
 
 
 def test_text_is_held_back_only_while_it_may_be_a_stop():
-    stream = TextStream(TOKENIZER, ["aab"])
+    stream = Detokenizer(TOKENIZER, SamplingParams(stop="aab"))
     assert [stream.push(token) for token in encode("xaaacaab")] == ["x", "", "", "a", "aac", "", "", ""]
 
 
@@ -161,6 +159,11 @@ def test_text_is_held_back_only_while_it_may_be_a_stop():
         ("logprobs", 21),
         ("prompt_logprobs", True),
         ("grammar", {}),
+        *[("min_tokens", value) for value in (-1, 17, None)],
+        *[("priority", value) for value in (0.5, 2**63)],
+        *[("cache_salt", value) for value in ("", 5, "a" * 1025)],
+        ("skip_special_tokens", 0),
+        ("include_stop_str_in_output", "yes"),
     ],
     ids=lambda value: str(value)[:18],
 )
@@ -196,6 +199,15 @@ def test_one_bad_request_stops_generate_before_any_runs(make, prompt, options, c
     assert not runner.steps
 
 
+@pytest.mark.parametrize(("length", "max_tokens"), [(2048, None), (2049, 0), (2040, 9), (10**12, 1)])
+def test_a_prompt_that_is_too_long_has_an_error_of_its_own(make, length, max_tokens):
+    engine, _ = make()
+    with pytest.raises(PromptTooLong, match=f"{length} tokens") as caught:
+        engine.generate([range(length)], SamplingParams(max_tokens))
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert (error.prompt_tokens, error.max_tokens, error.max_context) == (length, max_tokens, 2048)
+
+
 def test_misuse_of_generate_is_explained(make):
     engine, _ = make(tokenizer=None)
     for prompts, params, cause in [
@@ -210,48 +222,6 @@ def test_misuse_of_generate_is_explained(make):
             engine.generate(prompts, params)
 
 
-def test_grammars_hold_with_a_model_vocabulary_larger_than_the_tokenizers(make):
-    engine, _ = make(make_limits(chunk_size=3))
-    schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
-    schema |= {"additionalProperties": False, "x-guidance": {"whitespace_flexible": False}}
-    grammars = [llguidance.LLMatcher.grammar_from_json_schema(schema), regex("[a-c]{5}é.{20}")]
-    params = [SamplingParams(max_tokens=99, seed=1, grammar=grammar, ignore_eos=True) for grammar in grammars]
-    as_json, as_regex = engine.generate(["a", "b"], params)
-    assert json.loads(as_json.text) in ({"ok": True}, {"ok": False})
-    assert re.fullmatch("[a-c]{5}é.{20}", as_regex.text) and max(as_regex.token_ids) < TOKENIZER.get_vocab_size()
-    assert as_json.finish_reason == as_regex.finish_reason == "stop"
-
-
-def test_a_grammar_holds_across_preemption(make):
-    params = SamplingParams(max_tokens=99, seed=1, grammar=regex("([a-z][0-9]){20}"))
-    tight, _ = make(make_limits(max_context=512, pages=2))
-    roomy, _ = make()
-    assert tight.generate(["a" * 250, "b" * 250], params) == roomy.generate(["a" * 250, "b" * 250], params)
-    assert tight.stats().preemptions_total == 1
-
-
-def test_a_grammar_among_free_requests_costs_them_no_overlap(make):
-    engine, runner = make()
-    free = SamplingParams(max_tokens=30, ignore_eos=True)
-    engine.generate(["a"] * 4, [SamplingParams(grammar=regex("[a-z]{10}")), free, free, free])
-    assert runner.overlapped == len(runner.steps) - 1 == 29
-
-
-def test_grammars_alone_join_every_step(make):
-    engine, runner = make(make_limits(chunk_size=4))
-    engine.generate(["a", "bbbbb"], SamplingParams(grammar=regex("[a-z]{10}")))
-    assert len(runner.steps) == 12
-
-
-def test_a_grammar_that_fails_ends_only_its_request(make, monkeypatch):
-    engine, _ = make()
-    consume = Grammar.consume
-    monkeypatch.setattr(Grammar, "consume", lambda self, _: consume(self, encode("!")[0]))
-    broken, other = engine.generate(["a", "b"], [SamplingParams(grammar=regex("a+")), SamplingParams(ignore_eos=True)])
-    assert broken.finish_reason == "error" and "grammar" in broken.error
-    assert other.finish_reason == "length" and engine.failure is None
-
-
 def test_the_first_delta_carries_the_prompts_figures(make):
     engine, _ = make(says="abc")
     engine.start()
@@ -264,6 +234,26 @@ def test_the_first_delta_carries_the_prompts_figures(make):
     assert (stats.prompt_tokens_total, stats.cached_tokens_total, stats.generated_tokens_total) == (600, 256, 8)
     engine.drop_prefix_cache()
     assert Stream(engine, [2] * 300, SamplingParams()).whole().cached_tokens == 0
+
+
+def test_the_first_delta_says_how_long_the_request_queued(make):
+    engine, _ = make(make_limits(slots=1))
+    second = Stream(engine, [3], SamplingParams(ignore_eos=True, priority=1))
+    first = Stream(engine, [2], SamplingParams(ignore_eos=True))
+    never = Stream(engine, [4], ENDLESS)
+    never.cancel()
+    engine.start()
+    assert 0 < first.next().queue_s < second.next().queue_s and first.next().queue_s is None
+    assert first.whole().queue_s > 0 and never.whole().queue_s is None
+
+
+def test_a_request_that_is_cancelled_before_it_is_queued_never_runs(make):
+    engine, _ = make()
+    cancelled = threading.Event()
+    cancelled.set()
+    stream = Stream(engine, [2], ENDLESS, cancelled)
+    stream.cancel()
+    assert stream.whole().finish_reason == "abort" and engine.stats().waiting == 0
 
 
 def test_cancel_ends_running_and_waiting_requests(make):
@@ -316,6 +306,32 @@ def test_a_step_that_hangs_or_raises_fails_the_engine(make, cause):
         assert stream.whole().finish_reason == "error" and cause in stream.result.error
     with pytest.raises(EngineFailed, match=cause):
         Stream(engine, [2], ENDLESS)
+
+
+def test_compiling_is_not_a_hang():
+    polls = threading.Semaphore(0)
+
+    class Compiling:
+        limits = make_limits()
+        launch = FakeRunner(limits).launch
+        done = False
+
+        @property
+        def compiling(self):
+            polls.release()
+            return not self.done
+
+    runner = Compiling()
+    gate = runner.launch.__self__.gate
+    gate.clear()
+    engine = EngineCore(runner, tokenizer=None, eos_token_id=EOS, step_timeout_s=0.02)
+    stream = Stream(engine, [2], ENDLESS)
+    engine.start()
+    assert all(polls.acquire(timeout=60) for _ in range(20))  # the watchdog looks four times in one timeout
+    assert engine.failure is None
+    runner.done = True
+    assert "hung" in stream.whole().error
+    gate.set()
 
 
 def test_a_callback_that_raises_cancels_only_its_request(make):

@@ -16,9 +16,9 @@ WITH_MTP = dataclasses.replace(FLASH, num_nextn_predict_layers=1)
 def on_eight_h100s(acceptance):
     costs = cost.CostModel(WITH_MTP, cost.GPUS["H100"])
     length = DraftLength(3, lambda requests, drafts: sum(costs.seconds(costs.round(requests, 8192, drafts)).values()))
-    for guess in range(1000):
+    for trial in range(1000):
         for depth in (1, 2, 3):
-            length.record(depth, guess % 20 < 20 * acceptance)
+            length.record(depth, trial % 20 < 20 * acceptance)
     return length
 
 

@@ -1,149 +1,16 @@
 """The scheduler, stepped by hand against a runner that checks every read."""
 
-import collections
 import dataclasses
-import random
+import gc
+from array import array
 
 import numpy as np
 import pytest
 
-from dsv4jax.engine.contract import min_window_blocks, pages_for
-from dsv4jax.engine.frontend.intake import Intake
-from dsv4jax.engine.request import Result, SamplingParams
-from dsv4jax.engine.scheduler.draft_length import DraftLength
+from dsv4jax.engine.scheduler import Scheduler
 from dsv4jax.engine.scheduler.routing_order import MAX_OVERTAKES, RoutingAwareOrder
-from dsv4jax.engine.scheduler.scheduler import Scheduler
-from dsv4jax.engine.stepper import Stepper
-from tests.support.fake_runner import EOS, FakeRunner, make_limits, reference
-
-VOCAB = 512
-
-
-def ids(length, seed=0):
-    return random.Random(seed).choices(range(2, VOCAB), k=length)
-
-
-def smallest_limits(slots, chunk_size, max_context, window=128, devices=1):
-    blocks = min_window_blocks(slots, chunk_size, window)
-    return make_limits(
-        devices, slots, chunk_size, max_context, window, pages=pages_for(max_context), window_blocks=blocks
-    )
-
-
-@dataclasses.dataclass(eq=False)
-class Request:
-    prompt: list[int]
-    params: SamplingParams
-    result: Result
-    completion: object
-
-    def check(self):
-        tokens, logprobs = reference(self.prompt, self.params, VOCAB)
-        scored = len(self.prompt) - 1
-        made = len(self.result.token_ids)
-        assert self.result.token_ids == tokens[:made]
-        assert self.result.logprobs == logprobs[scored : scored + made]
-        if self.result.finish_reason == "length":
-            assert made == self.params.max_tokens
-            if self.params.prompt_logprobs is not None:
-                assert self.result.prompt_logprobs == logprobs[:scored]
-
-
-class Rig:
-    def __init__(self, limits, prefix_cache=True, leveller=None):
-        self.runner = FakeRunner(limits)
-        drafts = DraftLength(limits.draft_tokens, lambda *_: 1.0) if limits.draft_tokens else None
-        self.scheduler = Scheduler(limits, prefix_cache=prefix_cache, draft_length=drafts, leveller=leveller)
-        self.stepper = Stepper(self.runner, self.scheduler)
-        self.intake = Intake(limits, None, EOS, prefix_cache)
-
-    def add(self, prompt, max_tokens=4, **options):
-        params = SamplingParams(max_tokens, seed=len(prompt), ignore_eos=True, logprobs=0, **options)
-        result = Result()
-        request = Request(prompt, params, result, self.intake.prepare(prompt, params, result.extend))
-        self.stepper.add(request.completion)
-        return request
-
-    def abort(self, request):
-        self._deliver(self.stepper.abort(request.completion))
-
-    def step(self, count=1):
-        for _ in range(count):
-            launched, unread = len(self.runner.steps), self.runner.unread
-            self._deliver(self.stepper.step())
-            assert self.stepper.idle or unread or len(self.runner.steps) > launched, "deadlock"
-
-    def finish(self, *requests):
-        while not (all(request.result.finish_reason for request in requests) if requests else self.stepper.idle):
-            self.step()
-
-    def run(self, prompt, max_tokens=4, **options):
-        request = self.add(prompt, max_tokens, **options)
-        self.finish(request)
-        request.check()
-        return request.result
-
-    def check_books(self):
-        """Every item is free, cached or held by exactly those that count as its holders; only full ones are shared."""
-        for device in self.scheduler._devices:
-            assert sorted(device.free_slots + [job.slot for job in device.running]) == list(
-                range(self.runner.limits.slots)
-            )
-            for pool, tables in (
-                (device.cache.pages, [job.pages for job in device.running]),
-                (device.cache.blocks, [job.window_blocks[job.first_block :] for job in device.running]),
-            ):
-                holders = collections.Counter(item for table in tables for item in table)
-                cached = [item for tier in pool._cached for item in tier]
-                assert sorted([*holders, *cached, *pool._free]) == list(range(pool.size))
-                assert pool._holders == [holders[item] for item in range(pool.size)]
-                assert (pool.held, pool.cached) == (len(holders), len(cached))
-
-    @staticmethod
-    def _deliver(updates):
-        for completion, result in updates:
-            completion.on_result(result)
-
-
-@pytest.mark.parametrize("seed", range(36))
-def test_random_traffic_keeps_the_books_and_the_answers(seed):
-    rng = random.Random(seed)
-    chunk_size = rng.choice([3, 64, 127, 129, 300, 1024])
-    context = 600 if chunk_size == 3 else rng.choice([700, 1024, 1500])
-    limits = smallest_limits(
-        rng.choice([1, 3, 6]), chunk_size, context, rng.choice([4, 128, 130, 300]), rng.choice([1, 3])
-    )
-    if seed % 2:
-        limits = dataclasses.replace(limits, pages=limits.pages * 2, window_blocks=limits.window_blocks + 4)
-    if seed % 3 == 0:
-        limits = dataclasses.replace(limits, draft_tokens=rng.choice([1, 3, 8]))
-    leveller = RoutingAwareOrder(lambda tokens: np.eye(2)[tokens[-1] % 2]) if seed % 5 == 0 else None
-    rig = Rig(limits, prefix_cache=seed % 8 != 7, leveller=leveller)
-    requests = []
-    for _ in range(60):
-        action = rng.random()
-        if action < 0.45:
-            earlier = rng.choice(requests) if requests else None
-            stem = earlier.prompt + earlier.result.token_ids if earlier and rng.random() < 0.7 else []
-            stem = stem[: rng.choice([255, 256, 257, 515, context])]
-            prompt = (stem + ids(rng.choice([0, 1, 30, 250, 500]), rng.random()))[: context - 1] or [5]
-            max_tokens = min(rng.choice([0, 1, 2, 12, 40, 140]), context - len(prompt))
-            requests.append(rig.add(prompt, max_tokens, prompt_logprobs=rng.choice([None, None, None, 0])))
-        elif action < 0.55 and requests:
-            rig.abort(rng.choice(requests[-5:]))
-        elif action < 0.57:
-            rig.scheduler.drop_prefix_cache()
-        for _ in range(rng.choice([0, 1, 2, 15])):
-            rig.step()
-            rig.check_books()
-    rig.finish()
-    rig.check_books()
-    stats = rig.scheduler.stats()
-    assert (stats.running, stats.waiting, stats.pages_held) == (0, 0, 0)
-    assert not rig.scheduler._promised
-    for request in requests:
-        assert request.result.finish_reason in ("length", "abort")
-        request.check()
+from tests.support.fake_runner import EOS, make_limits
+from tests.support.rig import Rig, ids, smallest_limits
 
 
 @pytest.mark.parametrize("pool", ["pages", "window_blocks"])
@@ -211,7 +78,7 @@ def test_nobody_starves_when_the_chunk_is_smaller_than_the_batch(chunk_size):
     rig.step(120)
     made = [len(request.result.token_ids) for request in decoding]
     assert min(made) >= 10 and max(made) - min(made) <= 1
-    assert short.result.finish_reason == "length" and long.completion.job.computed >= 10
+    assert short.result.finish_reason == "length" and long.processor.request.num_computed >= 10
 
 
 def test_a_stream_of_short_prompts_starves_no_long_one():
@@ -310,16 +177,16 @@ def test_dropping_the_cache_also_covers_running_requests():
     assert rig.run(ids(600)).cached_tokens == rig.run(ids(1500, 1)).cached_tokens == 0
 
 
-def test_requests_follow_their_prefix_until_its_device_is_overloaded():
+def test_requests_follow_their_prefix_until_its_rank_is_overloaded():
     rig = Rig(make_limits(devices=2, slots=32))
     rig.run(ids(300))
     home = rig.runner.admissions[0].dp_rank
     for seed in range(24):
         rig.add(ids(300) + ids(5, seed), 50)
         rig.step()
-    devices = [admission.dp_rank for admission in rig.runner.admissions[1:]]
-    assert devices[:4] == [home] * 4
-    assert 10 <= devices.count(home) <= 14
+    ranks = [admission.dp_rank for admission in rig.runner.admissions[1:]]
+    assert ranks[:4] == [home] * 4
+    assert 10 <= ranks.count(home) <= 14
 
 
 @pytest.mark.parametrize("together", [False, True], ids=["in_turn", "together"])
@@ -347,10 +214,110 @@ def test_interleaved_conversations_hit_under_memory_pressure(pages, share, toget
 
 def test_routing_aware_admission_mixes_unlike_requests_and_bounds_the_delay():
     loads = {2: np.array([1.0, 0]), 3: np.array([0, 1.0]), 4: np.array([9.0, 9.0])}
-    rig = Rig(make_limits(slots=2), leveller=RoutingAwareOrder(lambda tokens: loads[tokens[0]]))
+    rig = Rig(make_limits(slots=2), admission_order=RoutingAwareOrder(lambda tokens: loads[tokens[0]]))
     requests = [rig.add([kind]) for kind in [4, *[2] * 5, *[3] * 5, *[2, 3] * 40]]
     rig.finish()
     order = [admission.prompt[0] for admission in rig.runner.admissions]
     assert order[:10] == [2, 3] * 5 and order.index(4) in (MAX_OVERTAKES, MAX_OVERTAKES + 1)
     for request in requests:
         request.check()
+
+
+@pytest.mark.parametrize("by_routing", [False, True])
+def test_a_lower_priority_value_is_admitted_first(by_routing):
+    order = RoutingAwareOrder(lambda tokens: np.array([1.0 / tokens[0]])) if by_routing else None
+    rig = Rig(make_limits(slots=1), admission_order=order)
+    for token, priority in [(7, 5), (4, 0), (3, -1), (5, 1), (2, -(2**63))]:
+        rig.add([token], priority=priority)
+    rig.finish()
+    assert [admission.prompt[0] for admission in rig.runner.admissions] == [2, 3, 4, 5, 7]
+
+
+def test_a_lower_priority_value_is_preempted_last():
+    rig = Rig(smallest_limits(slots=2, chunk_size=512, max_context=512))
+    older = rig.add(ids(250), 20)
+    rig.step(2)
+    urgent = rig.add(ids(250, 1), 20, priority=-1)
+    rig.finish(urgent)
+    assert rig.scheduler.stats().preemptions_total == 1 and not older.result.finish_reason
+    rig.finish()
+    older.check()
+    urgent.check()
+
+
+def test_an_urgent_request_is_not_overtaken_and_prefills_first():
+    rig = Rig(smallest_limits(slots=4, chunk_size=64, max_context=1024))
+    rig.add(ids(20), 10)
+    rig.step()
+    urgent = rig.add(ids(900), 1, priority=-1)
+    short = rig.add(ids(20, 1), 1)
+    rig.finish(urgent)
+    assert not short.result.token_ids
+
+    rig = Rig(make_limits(chunk_size=64))
+    short = rig.add(ids(100), 1)
+    urgent = rig.add(ids(640, 1), 1, priority=-1)
+    rig.step(11)
+    assert urgent.result.finish_reason and not short.result.token_ids
+
+
+def test_only_requests_with_the_same_salt_share_the_prefix_cache():
+    rig = Rig(make_limits())
+    salts = [None, "a", "b", "\ud800"]
+    first = [rig.add(ids(600), cache_salt=salt) for salt in salts]
+    rig.step()
+    assert rig.scheduler.stats().waiting == 0, "one waits for a prefix that it may not use"
+    rig.finish()
+    assert [request.result.cached_tokens for request in first] == [0] * 4
+    assert [rig.run(ids(600), cache_salt=salt).cached_tokens for salt in salts] == [512] * 4
+
+
+def test_a_salt_cannot_stand_for_a_prefix():
+    rig = Rig(make_limits())
+    page = [5] * 256
+    rig.run(page + ids(300))
+    assert rig.run(ids(300), cache_salt=array("i", page).tobytes().decode()).cached_tokens == 0
+
+
+@pytest.mark.parametrize("draft_tokens", [0, 3, 8])
+@pytest.mark.parametrize("min_tokens", [0, 1, 2, 7, 40])
+def test_min_tokens_holds_back_the_stop_for_just_that_long_and_keeps_the_overlap(min_tokens, draft_tokens):
+    rig = Rig(make_limits(draft_tokens=draft_tokens), script=lambda prompt: [prompt[0]] * 99)
+    ending = rig.add([EOS] * 100, 99, min_tokens=min_tokens, ignore_eos=False)
+    stopping = rig.add([9] * 100, 99, min_tokens=min_tokens, stop_token_ids=[9])
+    rig.finish()
+    for request, stop in ((ending, EOS), (stopping, 9)):
+        assert request.result.finish_reason == "stop" and request.result.token_ids.index(stop) == min_tokens
+    assert rig.runner.overlapped == len(rig.runner.steps) - 1
+
+
+def test_min_tokens_costs_few_drafts():
+    def steps(min_tokens):
+        rig = Rig(make_limits(draft_tokens=3))
+        rig.run(ids(10), 200, min_tokens=min_tokens)
+        return len(rig.runner.steps)
+
+    assert steps(100) <= steps(0) + 6 < 100
+
+
+def test_experts_are_recorded_for_accepted_draft_tokens_only():
+    rig = Rig(smallest_limits(slots=2, chunk_size=100, max_context=512, draft_tokens=3), record_experts=True)
+    requests = [rig.add(ids(240, seed), 60) for seed in range(2)]
+    rig.finish()
+    stats = rig.scheduler.stats()
+    assert stats.preemptions_total and 0 < stats.accepted_tokens_total < stats.draft_tokens_total
+    for request in requests:
+        assert request.result.experts.ravel().tolist() == request.prompt + request.result.token_ids[:-1]
+
+
+def test_prompt_alternatives_come_in_bounded_pieces_that_the_garbage_collector_ignores():
+    rig = Rig(make_limits(devices=8, chunk_size=4096, max_context=4096))
+    requests = [rig.add(ids(1500), 0, prompt_logprobs=20), rig.add(ids(1500, 1), 0, prompt_logprobs=1)]
+    rig.finish()
+    assert [[span.length for span in step] for step in rig.runner.steps] == [[1024, 1500], [476]]
+    result = requests[0].result
+    requests[0].check()
+    assert [next(iter(top.items())) for top in result.prompt_top_logprobs] == list(
+        zip(requests[0].prompt[1:], result.prompt_logprobs, strict=True)
+    )
+    assert all(type(top) is dict and len(top) == 20 and not gc.is_tracked(top) for top in result.prompt_top_logprobs)

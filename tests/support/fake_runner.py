@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from dsv4jax.config.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS
+from dsv4jax.config.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS, cdiv
 from dsv4jax.engine.contract import (
     Admission,
+    Experts,
     Limits,
     Scores,
     Span,
@@ -51,7 +52,12 @@ def reference(prompt: Sequence[int], params: SamplingParams, vocab_size: int) ->
     for position in range(len(prompt) + params.max_tokens - 1):
         state = _mix(state, tokens[position])
         if position + 1 == len(tokens):
-            tokens.append(_draw(state, params, params.seed or 0, vocab_size))
+            token = _draw(state, params, params.seed or 0, vocab_size)
+            stops = [EOS, *params.stop_token_ids]
+            if len(tokens) - len(prompt) < params.min_tokens and token in stops:
+                choices = np.setdiff1d(np.arange(vocab_size), stops)
+                token = int(choices[token % len(choices)])
+            tokens.append(token)
         logprobs.append(_logprob(state, tokens[position + 1]))
     return tokens[len(prompt) :], logprobs
 
@@ -85,8 +91,11 @@ class FakeRunner:
     from the hash read back. A wrong, stale, shared or missing page, block or slot fails an assertion.
 
     With `script`, a request instead gets the ids that the callback returns for its prompt, then end of sequence.
-    A token that the grammar forbids is replaced by an allowed one. Set `delay_s` to slow steps down, clear `gate` to
-    stall them, and set `error` to make them raise. Three guesses in four are right.
+    A token that a mask forbids is replaced by an allowed one. Set `delay_s` to slow steps down, clear `gate` to stall
+    them, and set `error` to make them raise.
+
+    The drafter spoils one token in four, and knows only the first mask. With `record_experts`, each token "chooses"
+    the expert of its own id.
     """
 
     def __init__(
@@ -96,11 +105,13 @@ class FakeRunner:
         script: Callable[[list[int]], Sequence[int]] | None = None,
         eos_token_id: int = EOS,
         delay_s: float = 0.0,
+        record_experts: bool = False,
     ):
         self.limits = limits = limits or make_limits()
         self.script = script
         self.eos_token_id = eos_token_id
         self.delay_s = delay_s
+        self.record_experts = record_experts
         self.compiling = False
         self.error: Exception | None = None
         self.gate = threading.Event()
@@ -115,38 +126,49 @@ class FakeRunner:
 
     def launch(self, admissions: Sequence[Admission], spans: Sequence[Span]) -> _Pending:
         self._check_shape(spans)
-        guesses = [(row, span) for row, span in enumerate(spans) if span.draft_depth]
-        spans = [self._resolve(span) for span in spans if not span.draft_depth]
         for admission in admissions:
             script = None if self.script is None else self.script(list(admission.prompt))
             self._slots[admission.dp_rank, admission.slot] = _Slot(
                 admission, [*admission.prompt, *admission.output], script
             )
+        groups = []  # each request's span, its slot and its draft spans
+        for span in spans:
+            slot = self._slots[span.dp_rank, span.slot]
+            if span.draft_depth:
+                _, own_slot, draft_spans = groups[-1]
+                draft_spans.append(span)
+                assert own_slot is slot and span.draft_depth == len(draft_spans)
+            else:
+                groups.append((self._resolve(span), slot, []))
         self.admissions += admissions
-        self.steps.append([copy.copy(span) for span in spans])
+        self.steps.append([copy.copy(span) for span, _, _ in groups])
         self.overlapped += self.unread > 0
         self.unread += 1
 
-        # A device runs its spans at once: none may rely on another's writes, or overwrite what another reads.
-        slots = [self._slots[span.dp_rank, span.slot] for span in spans]
-        for span, slot in zip(spans, slots, strict=True):
+        # A rank runs its spans at once: none may rely on another's writes, or overwrite what another reads.
+        for span, slot, _ in groups:
             self._take(span, slot)
             self._check_memory(span, slot, span.start)
-        for span, slot in zip(spans, slots, strict=True):
+        for span, slot, _ in groups:
             self._write(span, slot)
-        sampled, targets = [], {}
-        for row, (span, slot) in enumerate(zip(spans, slots, strict=True)):
+        sampled, targets, kept, experts = [], {}, [], []
+        for span, slot, draft_spans in groups:
             self._check_memory(span, slot, slot.position)
-            sampled.append((slot.states[slot.position], self._sample(span, slot) if span.sample else 0))
             if len(span.targets):
-                targets[row] = self._scores(list(zip(slot.states[span.start + 1 :], span.targets, strict=False)))
-        kept = [True] * len(sampled)
-        for row, span in guesses:  # in rising order, so each lands in its own row
-            span, slot = self._resolve(span, kept[row - 1]), self._slots[span.dp_rank, span.slot]
-            kept.insert(row, kept[row - 1] and _mix(slot.states[-1], 0) % 4 > 0)
-            targets = {index + (index >= row): scores for index, scores in targets.items()}
-            sampled.insert(row, self._check_guess(span, slot, kept[row]))
-        return _Pending(self, StepOutput(self._scores(sampled), targets, kept=kept))
+                pairs = zip(slot.states[span.start + 1 :], span.targets, strict=False)
+                targets[len(sampled)] = self._scores(list(pairs))
+            drafts = self._draft(span, slot, len(draft_spans))
+            masks = self._draft_masks(span, draft_spans, drafts)
+            sampled.append((slot.states[slot.position], self._sample(slot, span.allowed) if span.sample else 0))
+            kept.append(True)
+            experts.append(self._experts(slot))
+            for draft_span, draft, mask in zip(draft_spans, drafts, masks, strict=True):
+                draft_span = self._resolve(draft_span, kept[-1])
+                kept.append(kept[-1] and draft == slot.tokens[-1])
+                sampled.append(self._accept(draft_span, slot, mask) if kept[-1] else self._reject(draft_span))
+                experts.append(self._experts(slot))
+        output = StepOutput(self._scores(sampled), targets, experts if self.record_experts else (), kept)
+        return _Pending(self, output)
 
     def _resolve(self, span: Span, reached: bool = True) -> Span:
         """Moves a span to where its request really stands."""
@@ -157,12 +179,33 @@ class FakeRunner:
         assert span.start <= slot.cursor <= span.start + span.drafts_in_flight
         return dataclasses.replace(span, start=slot.cursor, draft_depth=0)
 
-    def _check_guess(self, span: Span, slot: _Slot, right: bool) -> tuple[int, int]:
-        if right:
-            self._take(span, slot)
-            self._write(span, slot)
-            self._check_memory(span, slot, slot.position)
-            return slot.states[slot.position], self._sample(span, slot)
+    def _draft(self, span: Span, slot: _Slot, count: int) -> list[int]:
+        drafts = []
+        state = slot.states[slot.position]
+        for depth in range(count):
+            token = self._choose(slot, state, len(slot.tokens) + depth, None if depth else span.allowed)
+            if _mix(state, 0) % 4 == 0:
+                token = (token + 1) % self.limits.vocab_size
+            drafts.append(token)
+            state = _mix(state, token)
+        return drafts
+
+    @staticmethod
+    def _draft_masks(span: Span, draft_spans: list[Span], drafts: list[int]) -> Sequence[np.ndarray | None]:
+        if span.allowed_after_drafts is None:
+            return [draft_span.allowed for draft_span in draft_spans]
+        assert drafts and span.draft_depth == 0 and not span.drafts_in_flight
+        masks = span.allowed_after_drafts(drafts)
+        assert all(mask.any() for mask in masks)
+        return masks
+
+    def _accept(self, span: Span, slot: _Slot, mask: np.ndarray | None) -> tuple[int, int]:
+        self._take(span, slot)
+        self._write(span, slot)
+        self._check_memory(span, slot, slot.position)
+        return slot.states[slot.position], self._sample(slot, mask)
+
+    def _reject(self, span: Span) -> tuple[int, int]:
         for memory, table in ((self._pages, span.pages), (self._blocks, span.window_blocks)):
             item, row = divmod(span.start, memory.shape[-1])
             memory[span.dp_rank, table[item], row] = -1
@@ -170,14 +213,14 @@ class FakeRunner:
 
     def _check_shape(self, spans: Sequence[Span]) -> None:
         assert spans and self.unread <= 1
-        places = {(span.dp_rank, span.slot, span.draft_depth or 0) for span in spans}
-        assert len(places) == len(spans), "two spans share a slot"
+        distinct = {(span.dp_rank, span.slot, span.draft_depth or 0) for span in spans}
+        assert len(distinct) == len(spans), "two spans share a slot"
         for span in spans:
             assert 0 <= span.dp_rank < self.limits.dp_size and 0 <= span.slot < self.limits.slots
             assert span.start < span.start + span.length <= self.limits.max_context
-        for device in range(self.limits.dp_size):
-            assert sum(span.length for span in spans if span.dp_rank == device) <= self.limits.chunk_size
-            assert sum(span.dp_rank == device for span in spans) <= self.limits.rows
+        for rank in range(self.limits.dp_size):
+            assert sum(span.length for span in spans if span.dp_rank == rank) <= self.limits.chunk_size
+            assert sum(span.dp_rank == rank for span in spans) <= self.limits.rows
 
     def _take(self, span: Span, slot: _Slot) -> None:
         assert span.start == slot.position or (slot.position is None and span.start % PAGE_TOKENS == 0)
@@ -190,10 +233,12 @@ class FakeRunner:
             slot.states.append(_mix(slot.states[-1], token))
 
     def _write(self, span: Span, slot: _Slot) -> None:
-        positions = np.arange(span.start, slot.position)
         for memory, table in ((self._pages, span.pages), (self._blocks, span.window_blocks)):
-            items, rows = np.divmod(positions, memory.shape[-1])
-            memory[span.dp_rank, np.asarray(table)[items], rows] = slot.states[span.start + 1 : slot.position + 1]
+            size = memory.shape[-1]
+            for index in range(span.start // size, cdiv(slot.position, size)):
+                start = max(span.start, index * size)
+                states = slot.states[start + 1 : min(slot.position, (index + 1) * size) + 1]
+                memory[span.dp_rank, table[index], start % size : start % size + len(states)] = states
 
     def _check_memory(self, span: Span, slot: _Slot, end: int) -> None:
         reach = max(span.start - window_reach(self.limits.window), 0)
@@ -202,29 +247,40 @@ class FakeRunner:
             ("window block", self._blocks, span.window_blocks, reach),
         ):
             size = memory.shape[-1]
-            for index in range(start // size, -(-end // size)):
+            for index in range(start // size, cdiv(end, size)):
                 # A hash covers all before it, so the last row written vouches for the item.
                 last = min((index + 1) * size, end) - 1
                 item = table[index]
                 assert item >= 0 and memory[span.dp_rank, item, last % size] == slot.states[last + 1], (
-                    f"{name} {item} does not hold position {last} of slot {span.slot} on device {span.dp_rank}"
+                    f"{name} {item} does not hold position {last} of slot {span.slot} on rank {span.dp_rank}"
                 )
                 assert memory[span.dp_rank, item, 0] == slot.states[index * size + 1], f"{name} {item} was overwritten"
 
-    def _sample(self, span: Span, slot: _Slot) -> int:
+    def _sample(self, slot: _Slot, mask: np.ndarray | None) -> int:
+        params = slot.admission.params
+        too_short = len(slot.tokens) - len(slot.admission.prompt) < params.min_tokens
+        assert (mask is not None) == (too_short or params.grammar is not None), "a mask is missing or left over"
+        slot.tokens.append(self._choose(slot, slot.states[slot.position], len(slot.tokens), mask))
+        return slot.tokens[-1]
+
+    def _choose(self, slot: _Slot, state: int, position: int, mask: np.ndarray | None) -> int:
         admission = slot.admission
-        token = drawn = _draw(slot.states[slot.position], admission.params, admission.seed, self.limits.vocab_size)
+        token = drawn = _draw(state, admission.params, admission.seed, self.limits.vocab_size)
         if slot.script is not None:
-            done = len(slot.tokens) - len(admission.prompt)
+            done = position - len(admission.prompt)
             token = slot.script[done] if done < len(slot.script) else self.eos_token_id
-        if span.allowed is not None:
-            assert span.allowed.shape == (-(-self.limits.vocab_size // 32),)
-            allowed = np.unpackbits(span.allowed.view(np.uint8), bitorder="little")
+        if mask is not None:
+            assert mask.shape == (cdiv(self.limits.vocab_size, 32),)
+            allowed = np.unpackbits(mask.view(np.uint8), bitorder="little")
             if not allowed[token]:
                 choices = np.flatnonzero(allowed)
                 token = int(choices[drawn % len(choices)])
-        slot.tokens.append(token)
         return token
+
+    def _experts(self, slot: _Slot) -> Experts | None:
+        if not self.record_experts:
+            return None
+        return Experts(0, np.reshape(slot.tokens[: slot.position], (-1, 1, 1)))
 
     def _scores(self, rows: list[tuple[int, int]]) -> Scores:
         """The token itself is made the likeliest, and the ids after it the next likeliest."""

@@ -1,1 +1,9 @@
-"""Decides what each step runs, and owns the bookkeeping of the KV cache. Nothing here imports JAX."""
+"""Decides what each step runs, and owns the bookkeeping of the KV cache. Nothing here imports JAX.
+
+`Scheduler` is the entry point. Its `AdmissionQueue` gives each waiting request a slot on a `DPRank`. Each rank's
+`KVCacheManager` owns the block tables of the requests that run there, and a `BatchBuilder` turns them into spans.
+"""
+
+from dsv4jax.engine.scheduler.scheduler import Scheduler
+
+__all__ = ["Scheduler"]

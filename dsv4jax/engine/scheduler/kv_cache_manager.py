@@ -1,0 +1,191 @@
+"""One DP rank's KV cache: which request holds which pages and window blocks, and which prefixes they can resume."""
+
+import dataclasses
+from collections.abc import Iterable
+
+from dsv4jax.config.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS
+from dsv4jax.engine.contract import Limits, pages_for, window_reach
+from dsv4jax.engine.scheduler.block_pool import BlockPool, EvictionPriority
+from dsv4jax.engine.scheduler.state import RequestState
+
+_BLOCKS_PER_PAGE = PAGE_TOKENS // WINDOW_BLOCK_TOKENS
+_LANDMARK_PAGES = 32  # a long sequence stays resumable this often, for a tenth more memory
+
+
+@dataclasses.dataclass(slots=True)
+class BlockTable:
+    """The pages and window blocks of one request on one rank. Only that rank's `KVCacheManager` writes to it."""
+
+    pages: list[int]  # indexed by position // PAGE_TOKENS
+    window_blocks: list[int]  # indexed by position // WINDOW_BLOCK_TOKENS
+    first_window_block: int  # the entries of `window_blocks` before this one have been released
+    cacheable: bool  # its pages may enter the prefix cache
+    num_inserted_pages: int  # the pages before this one have done so
+    branch_points: set[int] = dataclasses.field(default_factory=set)  # page counts after which other requests differ
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class PrefixMatch:
+    """How much of a request's start one rank has in its prefix cache."""
+
+    known_pages: int  # these pages are there
+    resumable_pages: int  # and for these, so is the sliding window that ends with the last of them
+
+
+def max_reusable_pages(request: RequestState) -> int:
+    """Returns the most pages that may come from the prefix cache. The last token is always computed, for its logits."""
+    if request.needs_prompt_logprobs:
+        return 0
+    return min(len(request.page_digests), (len(request.tokens) - 1) // PAGE_TOKENS)
+
+
+class KVCacheManager:
+    """Owns one rank's two pools, the block table of each request that uses them, and the prefix cache in them.
+
+    Args:
+        limits: The sizes of the pools and of the sliding window.
+        prefix_cache: Whether full pages stay findable for later requests.
+    """
+
+    def __init__(self, limits: Limits, prefix_cache: bool):
+        self.page_pool = BlockPool(limits.pages)
+        self.window_pool = BlockPool(limits.window_blocks)
+        self.block_tables: dict[RequestState, BlockTable] = {}
+        self._prefix_cache = prefix_cache
+        self._reach = window_reach(limits.window)
+
+    def match_prefix(self, request: RequestState) -> PrefixMatch:
+        """Looks the request up in the prefix cache. The answer holds until either pool next changes."""
+        most = max_reusable_pages(request)
+        known = 0
+        while known < most and request.page_digests[known] in self.page_pool:
+            known += 1
+        resumable = known
+        while not all(_window_key(request, index) in self.window_pool for index in self._window_after(resumable)):
+            resumable -= 1
+        return PrefixMatch(known, resumable)
+
+    def pages_needed(self, request: RequestState, match: PrefixMatch) -> int:
+        """Returns how many of the available pages `allocate` would take."""
+        shared = request.page_digests[: match.resumable_pages]
+        return pages_for(len(request.tokens)) - sum(map(self.page_pool.is_held, shared))
+
+    def allocate(self, request: RequestState, match: PrefixMatch) -> None:
+        """Makes the request's table: its cached prefix, and pages for all other tokens, so a prefill never waits."""
+        hit = match.resumable_pages
+        pages = [self.page_pool.share(digest, EvictionPriority.REUSED) for digest in request.page_digests[:hit]]
+        pages += [self.page_pool.allocate() for _ in range(hit, pages_for(len(request.tokens)))]
+        window = self._window_after(hit)
+        shared_blocks = [self._share_window_block(_window_key(request, index)) for index in window]
+        self.block_tables[request] = BlockTable(
+            pages=pages,
+            window_blocks=[-1] * window.start + shared_blocks,
+            first_window_block=window.start,
+            cacheable=self._prefix_cache,
+            num_inserted_pages=hit,
+        )
+        if match.known_pages > hit:
+            self.mark_branch_point(request, match.known_pages)
+
+    def mark_branch_point(self, request: RequestState, pages: int) -> None:
+        """Notes that another request shares just this many pages, so the window after them is worth keeping."""
+        self.block_tables[request].branch_points.add(pages)
+
+    def grow_pages(self, request: RequestState, tokens: int) -> int:
+        """Adds pages for up to this many tokens after the computed ones, and returns how many tokens have room."""
+        pages = self.block_tables[request].pages
+        return _grow(pages, self.page_pool, unit=PAGE_TOKENS, start=request.num_computed, tokens=tokens)
+
+    def grow_window(self, request: RequestState, tokens: int) -> int:
+        """Does for window blocks what `grow_pages` does for pages."""
+        blocks = self.block_tables[request].window_blocks
+        return _grow(blocks, self.window_pool, unit=WINDOW_BLOCK_TOKENS, start=request.num_computed, tokens=tokens)
+
+    def advance(self, requests: Iterable[RequestState]) -> None:
+        """Inserts each request's full pages in the prefix cache, and releases the blocks behind its window."""
+        for request in requests:
+            table = self.block_tables[request]
+            if request.num_computed // PAGE_TOKENS > table.num_inserted_pages and table.cacheable:
+                self._insert_full_pages(request, table)
+            while table.first_window_block < (request.num_computed - self._reach) // WINDOW_BLOCK_TOKENS:
+                self.window_pool.release(table.window_blocks[table.first_window_block])
+                table.first_window_block += 1
+
+    def next_table_change(self, position: int) -> int:
+        """Returns the first position, from this one on, that ends a window block or moves the window past one.
+
+        Decoding the positions between the two needs no call of `grow_pages`, `grow_window` or `advance`.
+        """
+        to_block_end = (-1 - position) % WINDOW_BLOCK_TOKENS
+        to_release = (self._reach - 1 - position) % WINDOW_BLOCK_TOKENS
+        return position + min(to_block_end, to_release)
+
+    def free(self, request: RequestState) -> None:
+        """Releases all that the request holds. What it has inserted in the prefix cache stays findable."""
+        self.advance([request])
+        table = self.block_tables.pop(request)
+        for block in table.window_blocks[table.first_window_block :]:
+            self.window_pool.release(block)
+        # The last page goes first, so that a prefix is evicted from its end.
+        for index in reversed(range(len(table.pages))):
+            if table.cacheable and index < table.num_inserted_pages:
+                # The page may be a private copy of one that has since aged or gone, so it is inserted again.
+                self.page_pool.insert(table.pages[index], request.page_digests[index], EvictionPriority.USEFUL)
+            self.page_pool.release(table.pages[index])
+
+    def drop_prefix_cache(self) -> None:
+        """Forgets every prefix. Running requests insert nothing more, since they build on what was dropped."""
+        self.page_pool.forget_all()
+        self.window_pool.forget_all()
+        for table in self.block_tables.values():
+            table.cacheable = False
+
+    def _share_window_block(self, key: bytes) -> int:
+        # One request resuming where another ended is a conversation, which moves on and leaves the block behind.
+        # A request that resumes anywhere else has found a branch point.
+        if self.window_pool.priority(key) == EvictionPriority.USEFUL:
+            return self.window_pool.share(key, EvictionPriority.USEFUL)
+        return self.window_pool.share(key, EvictionPriority.REUSED)
+
+    def _window_after(self, pages: int) -> range:
+        """Returns the indices of the window blocks that the token after this many pages reads."""
+        first = max(pages * PAGE_TOKENS - self._reach, 0) // WINDOW_BLOCK_TOKENS
+        return range(first, pages * _BLOCKS_PER_PAGE)
+
+    def _insert_full_pages(self, request: RequestState, table: BlockTable) -> None:
+        request.hash_pages()
+        # A page whose last token is still in flight has no digest yet.
+        full_pages = min(request.num_computed // PAGE_TOKENS, len(request.page_digests))
+        for page in range(table.num_inserted_pages, full_pages):
+            self.page_pool.insert(table.pages[page], request.page_digests[page], EvictionPriority.USEFUL)
+            # The newest boundary may prove to be the last, where the next turn of a conversation resumes.
+            # The one before it no longer can.
+            if not _is_landmark(request, page):
+                for index in self._window_after(page):
+                    self.window_pool.demote(_window_key(request, index))
+            priority = EvictionPriority.REUSED if page + 1 in table.branch_points else EvictionPriority.USEFUL
+            for index in self._window_after(page + 1):
+                if index >= table.first_window_block:
+                    self.window_pool.insert(table.window_blocks[index], _window_key(request, index), priority)
+            table.num_inserted_pages = page + 1
+
+
+def _grow(blocks: list[int], pool: BlockPool, *, unit: int, start: int, tokens: int) -> int:
+    """Appends blocks of `unit` positions until `tokens` fit from `start` on, and returns how many do."""
+    while len(blocks) * unit < start + tokens:
+        if not pool.num_available:
+            return len(blocks) * unit - start
+        blocks.append(pool.allocate())
+    return tokens
+
+
+def _window_key(request: RequestState, index: int) -> bytes:
+    """Returns the prefix cache's key for the request's window block of this index."""
+    page, part = divmod(index, _BLOCKS_PER_PAGE)
+    return request.page_digests[page] + bytes([part])
+
+
+def _is_landmark(request: RequestState, pages: int) -> bool:
+    """Tells whether a later request is likely to resume after this many pages."""
+    ends_prompt = (request.prompt_length - 1) // PAGE_TOKENS <= pages <= request.prompt_length // PAGE_TOKENS
+    return ends_prompt or pages % _LANDMARK_PAGES == 0
