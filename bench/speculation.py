@@ -20,7 +20,6 @@ from dsv4jax.cost import CostModel
 from dsv4jax.diagnose import trace
 from dsv4jax.diagnose.one_rank import one_rank
 from dsv4jax.diagnose.workload import Workload, fill_cache
-from dsv4jax.engine.runner.drafting import DraftingRunner
 from dsv4jax.engine.runner.runner import DeviceRunner
 from dsv4jax.engine.runner.sizing import plan_limits
 
@@ -40,7 +39,7 @@ def break_even(drafts: int, slowdown: float) -> float | None:
     return round(float(enough[0]), 3) if len(enough) else None
 
 
-def measure(case: str, runner: DraftingRunner, plain_seconds: float) -> Row:
+def measure(case: str, runner: DeviceRunner, plain_seconds: float) -> Row:
     (_, drafts, requests), costs = parse(case), CostModel.of(runner.executor.model)
     work = Workload(runner, requests, CONTEXT, drafts=drafts)
     work.run(1)
@@ -64,7 +63,7 @@ def run(drafter: str, cases: list[str]) -> Iterator[Row]:
     model = one_rank(CONFIGS[drafter], RANKS, step.BACKEND.value)
     limits = plan_limits(model.setup, 128, None, 128, 2**18, max(1, *(parse(case)[1] for case in cases)))
     fill_cache(plain := DeviceRunner(model, dataclasses.replace(limits, draft_tokens=0)))
-    fill_cache(drafting := DraftingRunner(model, limits))
+    fill_cache(drafting := DeviceRunner(model, limits))
     for case in cases:
         yield measure(case, drafting, Workload(plain, parse(case)[2], CONTEXT).seconds())
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import itertools
+import statistics
 import time
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 
 from dsv4jax.cache.cache import Cache
 from dsv4jax.config import Config
-from dsv4jax.config.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS
+from dsv4jax.config.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS, cdiv
 from dsv4jax.engine.contract import Admission, Span, pages_for
 from dsv4jax.engine.request import SamplingParams
 from dsv4jax.engine.runner.runner import DeviceRunner
@@ -19,17 +19,16 @@ from pallas_kernels.pools import Pool
 
 HEADROOM = 2 * WINDOW_BLOCK_TOKENS + 32  # positions that a workload uses past its context and its first step
 _DISTINCT_ROWS = 2**18
+_RUN_SECONDS = 0.3
 
 
 def fill_cache(runner: DeviceRunner) -> None:
-    """Random rows stand in for a prefill, which would take minutes for the larger cases."""
-    setup, state = runner.executor.model.setup, runner.executor.state
+    """Fills the runner's KV cache with random rows. They stand in for a prefill, which could take minutes."""
+    setup = runner.executor.model.setup
+    state = runner.executor.state
+    specs = state.cache.specs()
     fill = jax.shard_map(
-        functools.partial(_filled, setup.config),
-        mesh=setup.mesh,
-        in_specs=(state.cache.specs(),),
-        out_specs=state.cache.specs(),
-        check_vma=False,
+        functools.partial(_filled, setup.config), mesh=setup.mesh, in_specs=(specs,), out_specs=specs, check_vma=False
     )
     runner.executor.state = state._replace(cache=jax.jit(fill, donate_argnums=0, keep_unused=True)(state.cache))
 
@@ -38,86 +37,120 @@ def _filled(config: Config, cache: Cache) -> Cache:
     def fill[P: Pool](pool: P, width: int) -> P:
         layers, rows, _ = pool.data.shape
         distinct = jax.random.normal(jax.random.key(0), (min(rows, _DISTINCT_ROWS), width), jnp.bfloat16)
-        data, scales = jax.tree.map(
-            lambda x, old: jnp.tile(x[jnp.arange(rows) % len(x)], (layers, 1, 1)).astype(old.dtype),
-            pool.encode(distinct) if pool.packed else (distinct, None),
-            (pool.data, pool.scales),
-        )
+
+        def repeat(new: jax.Array, old: jax.Array) -> jax.Array:
+            return jnp.tile(new[jnp.arange(rows) % len(new)], (layers, 1, 1)).astype(old.dtype)
+
+        encoded = pool.encode(distinct) if pool.packed else (distinct, None)
+        data, scales = jax.tree.map(repeat, encoded, (pool.data, pool.scales))
         return dataclasses.replace(pool, data=data, scales=scales)
 
     compressed = {
         ratio: dataclasses.replace(
-            kind,
-            entries=fill(kind.entries, config.head_dim),
-            index_keys=kind.index_keys and fill(kind.index_keys, config.index_head_dim),
+            pools,
+            entries=fill(pools.entries, config.head_dim),
+            index_keys=None if pools.index_keys is None else fill(pools.index_keys, config.index_head_dim),
         )
-        for ratio, kind in cache.compressed.items()
+        for ratio, pools in cache.compressed.items()
     }
     return dataclasses.replace(cache, window=fill(cache.window, config.head_dim), compressed=compressed)
 
 
 class Workload:
-    """Each device has `requests` requests at about `context`. In a step each takes `tokens` tokens and checks `drafts`.
+    """Requests that never end. They share pages if the KV cache is too small for them all.
 
-    Requests share pages if the cache is too small for them all.
+    Args:
+        runner: The runner to drive. Its slots and its KV cache are overwritten.
+        requests: How many requests each DP rank has.
+        context: About how many tokens each request has cached.
+        tokens: How many tokens each request takes in a step: 1 decodes, and more prefill.
+        drafts: How many draft tokens a decode step verifies for each request.
     """
 
     def __init__(self, runner: DeviceRunner, requests: int, context: int, tokens: int = 1, drafts: int = 0):
-        self._runner, self._tokens, self._drafts = runner, tokens, drafts
-        limits, self._rng, self._steps = runner.limits, np.random.default_rng(0), itertools.count()
+        self._runner = runner
+        self._tokens = tokens
+        self._drafts = drafts
+        self._rng = np.random.default_rng(0)
+        self._steps = 0
+
+        limits = runner.limits
         length = min(context + tokens + HEADROOM, limits.max_context)
-        pages, blocks = pages_for(length), limits.window_blocks // requests
-        params = SamplingParams(temperature=0 if drafts else 1)  # shared noise would make random guesses come true
+        pages = pages_for(length)
+        own_blocks = limits.window_blocks // requests
+        # The drafter shares the model's Gumbel noise, so with random weights a temperature would get drafts accepted.
+        params = SamplingParams(temperature=0 if drafts else 1)
         self._admissions = [
             Admission(
-                device, slot, params, device * requests + slot, [], [],
-                [(slot * pages + i) % limits.pages for i in range(pages)],
-                [slot * blocks + i % blocks for i in range(-(-length // WINDOW_BLOCK_TOKENS))],
+                dp_rank=rank,
+                slot=slot,
+                params=params,
+                seed=rank * requests + slot,
+                prompt=[],
+                output=[],
+                pages=[(slot * pages + i) % limits.pages for i in range(pages)],
+                window_blocks=[slot * own_blocks + i % own_blocks for i in range(cdiv(length, WINDOW_BLOCK_TOKENS))],
             )
-            for device in range(limits.dp_size)
+            for rank in range(limits.dp_size)
             for slot in range(requests)
-        ]  # fmt: skip
-        # Requests differ in where they stand within a group, as they would in a server.
+        ]
+        # Requests differ in where they stand within a compression group, as they would in a server.
         self._starts = [context + slot * 37 % (PAGE_TOKENS // 2) for slot in range(requests)]
-        runner.launch(self._admissions, self._spans()).wait()
+        runner.launch(self._admissions, self._next_spans()).wait()
 
-    def _spans(self) -> list[Span]:
-        advance, spans = next(self._steps) % WINDOW_BLOCK_TOKENS if self._tokens == 1 else 0, []
+    def _next_spans(self) -> list[Span]:
+        """Returns the spans of the next step. Decoding starts over, from a random token, after each window block."""
+        advance = self._steps % WINDOW_BLOCK_TOKENS if self._tokens == 1 else 0
+        self._steps += 1
+        spans = []
         for request in self._admissions:
-            start, tables = self._starts[request.slot] + advance, (request.pages, request.window_blocks)
+            start = self._starts[request.slot] + advance
             if advance:
-                spans += [
-                    Span(request.dp_rank, request.slot, start + i, (), *tables, True, draft_depth=i)
-                    for i in range(1 + self._drafts)
-                ]
+                spans += [_span(request, start + depth, [], depth) for depth in range(1 + self._drafts)]
             else:
-                ids = self._rng.integers(self._runner.limits.vocab_size, size=self._tokens).tolist()
-                spans.append(Span(request.dp_rank, request.slot, start, ids, *tables, True))
+                token_ids = self._rng.integers(self._runner.limits.vocab_size, size=self._tokens).tolist()
+                spans.append(_span(request, start, token_ids, None))
         return spans
 
     def run(self, steps: int) -> float:
-        """Seconds per step. As in the engine, a step is launched before the previous one's tokens are read."""
-        start, pending = time.perf_counter(), self._runner.launch([], self._spans())
+        """Runs this many steps, and returns the seconds of one. Each is launched before the last is read."""
+        start = time.perf_counter()
+        pending = self._runner.launch([], self._next_spans())
         for _ in range(steps - 1):
-            previous, pending = pending, self._runner.launch([], self._spans())
+            previous = pending
+            pending = self._runner.launch([], self._next_spans())
             previous.wait()
         if not np.isfinite(pending.wait().sampled.logprobs).all():
             raise ArithmeticError("the step's logits are not finite")
         return (time.perf_counter() - start) / steps
 
     def seconds(self) -> float:
-        """The median of three runs of about 0.3 s."""
-        steps = max(2, round(0.3 / self.run(2)))
-        return sorted(self.run(steps) for _ in range(3))[1]
+        """Returns the seconds of a step, as the median of three runs of about 0.3 s."""
+        steps = max(2, round(_RUN_SECONDS / self.run(2)))
+        return statistics.median(self.run(steps) for _ in range(3))
 
     def experts_touched(self, steps: int = 4) -> float:
-        """A device's experts with at least one row, per layer and step."""
-        setup, counts = self._runner.executor.model.setup, [self._runner.expert_counters.read()]
+        """Returns how many of a device's experts get at least one row, on average over layers and steps."""
+        setup = self._runner.executor.model.setup
+        totals = [self._runner.expert_counters.read()]
         for _ in range(steps):
             self.run(1)
-            counts.append(self._runner.expert_counters.read())
-        rows = np.diff(counts, axis=0)[..., : setup.config.n_routed_experts]
-        rows = rows.reshape(*rows.shape[:2], setup.topology.devices, -1)
-        if setup.topology.devices > setup.mesh.size:  # a rank that runs alone computes its peers' parcels
+            totals.append(self._runner.expert_counters.read())
+        rows = np.diff(totals, axis=0)[..., : setup.config.n_routed_experts]
+        rows = rows.reshape(*rows.shape[:2], setup.topology.devices, -1)  # [steps, layers, devices, experts]
+        if setup.topology.devices > setup.mesh.size:  # a rank that runs alone computes the rows meant for its peers
             rows = rows[:, :, :: setup.topology.tp_size].sum(2, keepdims=True)
         return float((rows > 0).sum(3).mean())
+
+
+def _span(request: Admission, start: int, tokens: list[int], draft_depth: int | None) -> Span:
+    return Span(
+        dp_rank=request.dp_rank,
+        slot=request.slot,
+        start=start,
+        tokens=tokens,
+        pages=request.pages,
+        window_blocks=request.window_blocks,
+        sample=True,
+        draft_depth=draft_depth,
+    )

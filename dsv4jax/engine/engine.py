@@ -1,8 +1,9 @@
-"""`dsv4jax.Engine`: the scheduler and the devices, joined."""
+"""`dsv4jax.Engine`, which joins the scheduler to the devices."""
 
 import logging
 import os
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
@@ -12,7 +13,6 @@ from jaxtyping import Int64
 from dsv4jax import cost
 from dsv4jax.config.units import PAGE_TOKENS
 from dsv4jax.engine.core import EngineCore
-from dsv4jax.engine.runner.drafting import DraftingRunner
 from dsv4jax.engine.runner.runner import DeviceRunner
 from dsv4jax.engine.runner.sizing import plan_limits
 from dsv4jax.engine.scheduler.draft_length import DraftLength
@@ -23,27 +23,30 @@ from dsv4jax.parallel.placement import Placement
 
 logger = logging.getLogger(__name__)
 
-_TYPICAL_CONTEXT = 8192  # at which draft lengths are costed
-_LEAST_CHOICES = 64  # of the average expert, below which counts are mostly noise
-_LEAST_GAIN = 1.02  # worth moving experts for
+_TYPICAL_CONTEXT = 8192  # the context at which the cost of a draft length is predicted
+_MIN_CHOICES_PER_EXPERT = 64  # with fewer on average, the counts are mostly noise
+_MIN_GAIN = 1.02  # the least predicted improvement that is worth moving experts for
 
 
 class Engine(EngineCore):
-    """Generates with a paged cache, chunked prefill and continuous batching.
+    """Generates with a paged KV cache, chunked prefill and continuous batching.
+
+    A DP rank is one device, or one tensor-parallel group if the mesh has a tensor axis.
 
     Args:
-        model: from `dsv4jax.load`.
-        max_batch_size: requests that run at once, rounded up to a multiple of the device count.
-        max_context: of one request, prompt and output together.
-        chunk_size: most tokens that a device takes in one step.
-        cache_tokens: that each device's pages hold. On a GPU the default is what its free memory allows.
-        max_queue: requests that may wait; `submit` refuses more.
-        step_timeout_s: a step that takes longer fails the engine.
-        prefix_cache: reuses the state of prompts seen before.
-        record_experts: gives each result its `experts`, for a transfer per step and host memory per cached token.
-        draft_tokens: most guesses of the model's drafter that a step checks for one request.
-        admission: `routing` lets a request pass a few older ones if that levels the devices' expert loads.
-        graph_collectives: captures NCCL's collectives in the CUDA graphs.
+        model: The model to serve, from `dsv4jax.load`.
+        max_batch_size: How many requests run at once. It is rounded up to a multiple of the number of DP ranks.
+        max_context: The most tokens of one request, prompt and output together.
+        chunk_size: The most tokens that a DP rank takes in one step.
+        cache_tokens: How many tokens each DP rank's KV cache holds. On a GPU the default fills the free memory.
+        max_queue: How many requests may wait. `submit` refuses more.
+        step_timeout_s: A step that takes longer fails the engine. Time spent compiling does not count.
+        prefix_cache: Whether to reuse the KV cache of prompts that begin alike.
+        record_experts: Whether each result has its `experts`. That costs a transfer a step, and host memory for each
+            cached token.
+        draft_tokens: The most draft tokens that a step verifies for one request. 0 turns speculative decoding off.
+        admission: With `routing`, a request may overtake a few older ones if that levels the devices' expert loads.
+        graph_collectives: Whether NCCL's collectives are captured in the CUDA graphs. It has no effect on a CPU.
     """
 
     def __init__(
@@ -66,21 +69,25 @@ class Engine(EngineCore):
             raise ValueError(f"admission must be arrival or routing, not {admission!r}")
         if admission == "routing" and not model.config.num_hash_layers:
             raise ValueError("admission by routing needs a model with hash layers")
-        if record_experts and draft_tokens:
-            raise ValueError("record_experts needs draft_tokens=0")
-        limits = plan_limits(model.setup, max_batch_size, max_context, chunk_size, cache_tokens, draft_tokens)
-        logger.info(
-            "Each device runs %d requests of up to %d tokens, and caches %d tokens",
-            limits.slots, limits.max_context, limits.pages * PAGE_TOKENS,
-        )  # fmt: skip
-        self._config, self._rebalancing = model.config, threading.Lock()
-        self._runner = (
-            DraftingRunner(model, limits, graph_collectives)
-            if draft_tokens
-            else DeviceRunner(model, limits, record_experts, graph_collectives)
+        limits = plan_limits(
+            model.setup,
+            max_batch_size=max_batch_size,
+            max_context=max_context,
+            chunk_size=chunk_size,
+            cache_tokens=cache_tokens,
+            draft_tokens=draft_tokens,
         )
-        self._leveller = RoutingAwareOrder(self._forecast()) if admission == "routing" else None
-        self._planned_from = self.expert_counts()
+        logger.info(
+            "Each DP rank runs %d requests of up to %d tokens, and caches %d tokens",
+            limits.slots,
+            limits.max_context,
+            limits.pages * PAGE_TOKENS,
+        )
+        self._config = model.config
+        self._runner = DeviceRunner(model, limits, record_experts=record_experts, graph_collectives=graph_collectives)
+        self._changing_weights = threading.RLock()  # lets one update or move of experts run at a time
+        self._routing_order = RoutingAwareOrder(self._load_estimator()) if admission == "routing" else None
+        self._counts_at_last_plan = self.expert_counts()
         super().__init__(
             self._runner,
             tokenizer=model.tokenizer,
@@ -89,94 +96,134 @@ class Engine(EngineCore):
             step_timeout_s=step_timeout_s,
             prefix_cache=prefix_cache,
             draft_length=_draft_length(model, draft_tokens) if draft_tokens else None,
-            leveller=self._leveller,
+            leveller=self._routing_order,
         )
 
-    def update_weights(self, model: Model) -> None:
-        """Serves the weights of `model` from now on, with no compilation, and drops the prefix cache.
+    def update_weights(self, model: Model | Callable[[], Model]) -> None:
+        """Serves new weights from now on, with no compilation, and drops the prefix cache.
 
-        It must have the config, dtype, weight formats and adapters of the first model; its mesh may differ. Requests
-        that are running go on with the new weights, over the cache rows that the old ones wrote.
+        Running requests go on with the new weights, over the KV cache that the old ones wrote. With several hosts,
+        host 0 calls this, and each other host gets its model from the `load_weights` that it gave to `follow`. If the
+        update fails on any host, this raises and nothing has changed on any.
+
+        Args:
+            model: A model with the config, dtype, weight formats and adapters of the first. Its mesh may differ. It
+                may also be a function that returns one, which is called while the other hosts call theirs.
         """
-        if not isinstance(model, Model):
-            raise TypeError(f"update_weights takes a Model, not {type(model).__name__}; nnx.merge makes one of a State")
-        # In this order, so that no step on the old weights can fill the prefix cache after the drop.
-        self._runner.executor.set_weights(model)
-        self.drop_prefix_cache()
-        self._refresh_forecast()
+        load_weights = model if callable(model) and not isinstance(model, Model) else lambda: model
+        with self._changing_weights:
+            self._runner.transport.update_weights(load_weights)
+            # The drop comes second, so that no step on the old weights can fill the prefix cache after it.
+            self.drop_prefix_cache()
+            self._refresh_load_estimator()
 
     def warm_up(self, progress: bool = False, cache_dir: str | os.PathLike[str] | None = None) -> None:
-        """Compiles everything that a request can need. Without it, each program compiles on first use.
+        """Compiles and runs every program that a request can need. Without this, each is compiled on its first use.
 
-        With `cache_dir`, compiled programs are kept there, and a later start with the same settings loads them.
-        They are pickles: use a folder that only you can write to.
+        Call it while no request runs. With several hosts, if one calls it then all must.
+
+        Args:
+            progress: Whether to show a progress bar.
+            cache_dir: A folder for the compiled programs, from which a later start with the same settings loads them.
+                They are pickles, so use a folder that only you can write to.
         """
         self._runner.warm_up(progress, Path(cache_dir) if cache_dir else None)
 
-    def follow(self) -> None:
-        """With several hosts, all but host 0 call this. It runs host 0's steps until that engine closes."""
-        self._runner.executor.follow()
+    def follow(self, load_weights: Callable[[], Model] | None = None) -> None:
+        """Runs host 0's steps until host 0 calls `close`. With several hosts, all but host 0 call this.
+
+        Args:
+            load_weights: Called once for each `update_weights` on host 0, and returns the same model for this host.
+                Without it, updates are refused.
+        """
+        self._runner.transport.follow(load_weights)
 
     def close(self) -> None:
+        """Aborts every open request, stops the engine's thread, and ends the other hosts' `follow`."""
         super().close()
-        self._runner.executor.release()
+        with self._changing_weights:
+            self._runner.transport.release()
 
     def expert_counts(self) -> Int64[np.ndarray, "layers experts"]:
-        """How often each expert has been chosen."""
+        """Returns how often each expert has been chosen."""
         return self._runner.expert_counters.read()[:, : self._config.n_routed_experts]
 
     def device_loads(self) -> Int64[np.ndarray, "layers devices"]:
-        """How many rows each device's experts have computed."""
+        """Returns how many rows each device's experts have computed."""
         return self._runner.expert_counters.read()[:, self._config.n_routed_experts :]
 
     @property
     def placement(self) -> Placement:
+        """Which device holds which experts now."""
         return self._runner.executor.model.ffn.placement
 
     def place_experts(self, placement: Placement) -> None:
         """Moves the experts, a layer at a time between steps. Requests go on meanwhile.
 
         The weights move in place. The engine's model follows, but any other that shared its arrays becomes invalid.
+        With several hosts, host 0 calls this.
+
+        Args:
+            placement: Where the experts go. It may use at most as many expert slots as the model was loaded with.
         """
-        current = self.placement
-        placement.check_fits(self._config.num_hidden_layers, self._config.n_routed_experts, current.experts.shape[1])
-        if (needed := placement.experts.shape[2]) > (places := current.experts.shape[2]):
-            raise ValueError(f"the placement needs {needed} places a device, and spare_experts leaves only {places}")
-        for layer, experts in enumerate(placement.widened(places).experts):
-            if not np.array_equal(experts, current.experts[layer]):
-                self._runner.executor.place(layer, experts)
-        self._refresh_forecast()
+        with self._changing_weights:
+            current = self.placement.experts
+            _, devices, expert_slots = current.shape
+            placement.check_fits(self._config.num_hidden_layers, self._config.n_routed_experts, devices)
+            needed = placement.experts.shape[2]
+            if needed > expert_slots:
+                raise ValueError(
+                    f"the placement needs {needed} expert slots a device, and spare_experts leaves only {expert_slots}"
+                )
+            for layer, experts in enumerate(placement.widened(expert_slots).experts):
+                if not np.array_equal(experts, current[layer]):
+                    self._runner.transport.move_experts(layer, experts)
+            self._refresh_load_estimator()
 
     def rebalance(self) -> Placement | None:
-        """Plans for the tokens counted since the last plan, and moves the experts if that is predicted to pay.
+        """Plans a placement for the tokens counted since the last plan, and moves the experts if that should pay.
 
-        Returns the placement then in force, with those counts, or None if they are still too few.
+        Returns:
+            The placement then in force, with those counts. It is None if the counts are still too few, or if `close`
+            has sent the other hosts away.
         """
-        with self._rebalancing:
-            totals, current, k = self.expert_counts(), self.placement, self._config.num_experts_per_tok
-            if (counts := totals - self._planned_from).mean() < _LEAST_CHOICES:
+        with self._changing_weights:
+            totals = self.expert_counts()
+            counts = totals - self._counts_at_last_plan
+            if counts.mean() < _MIN_CHOICES_PER_EXPERT or self._runner.transport.released:
                 return None
-            (_, devices, places), stats = current.experts.shape, self.stats()
+            self._counts_at_last_plan = totals
+
+            current = self.placement
+            _, devices, expert_slots = current.experts.shape
+            top_k = self._config.num_experts_per_tok
+            stats = self.stats()
             batch = max(round(stats.generated_tokens_total / max(stats.steps_total, 1)), 1)
-            planned = plan_placement(counts, devices, places, k, batch)
-            before, after = (imbalance(placement, counts, k, batch).mean(0) for placement in (current, planned))
-            self._planned_from = totals
-            if before.sum() < _LEAST_GAIN * after.sum():
+            planned = plan_placement(counts, devices, expert_slots, k=top_k, batch=batch)
+            cost_before, tokens_before = imbalance(current, counts, k=top_k, batch=batch).mean(0)
+            cost_after, tokens_after = imbalance(planned, counts, k=top_k, batch=batch).mean(0)
+            if cost_before + tokens_before < _MIN_GAIN * (cost_after + tokens_after):
                 return Placement(current.experts, counts)
             self.place_experts(planned)
             logger.info(
-                "Moved experts: the busiest device's tokens go from %.2fx the mean to %.2fx", before[1], after[1]
+                "Moved experts: the busiest device's tokens go from %.2fx the mean to %.2fx",
+                tokens_before,
+                tokens_after,
             )
             return planned
 
-    def _forecast(self) -> LoadEstimator:
+    def _load_estimator(self) -> LoadEstimator:
         return hash_forecast(np.asarray(self._runner.executor.model.ffn.tid2eid[...]), self.placement)
 
-    def _refresh_forecast(self) -> None:
-        if self._leveller:
-            self._leveller.forecast = self._forecast()
+    def _refresh_load_estimator(self) -> None:
+        if self._routing_order is not None:
+            self._routing_order.forecast = self._load_estimator()
 
 
-def _draft_length(model: Model, most: int) -> DraftLength:
+def _draft_length(model: Model, max_draft_tokens: int) -> DraftLength:
     costs = cost.CostModel.of(model)
-    return DraftLength(most, lambda n, drafts: sum(costs.seconds(costs.round(n, _TYPICAL_CONTEXT, drafts)).values()))
+
+    def predicted_seconds(requests: int, draft_tokens: int) -> float:
+        return sum(costs.seconds(costs.round(requests, _TYPICAL_CONTEXT, draft_tokens)).values())
+
+    return DraftLength(max_draft_tokens, predicted_seconds)

@@ -1,6 +1,9 @@
 """The real programs at real widths, lowered for H100s. The backend is strict, so an op that falls to XLA raises."""
 
+import contextlib
 import dataclasses
+import sys
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -8,20 +11,26 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import dsv4jax
+import pallas_kernels
 from bench.step_cases import CONFIGS
-from dsv4jax.cache.cache import Capacity
 from dsv4jax.checkpoint.assemble import assemble
 from dsv4jax.checkpoint.layout import weight_specs
 from dsv4jax.checkpoint.load import make_context
 from dsv4jax.checkpoint.seeded import SeededWeights
 from dsv4jax.config import FLASH, PRO
-from dsv4jax.engine.device import speculation
-from dsv4jax.engine.device import step as programs
+from dsv4jax.engine.runner.compile_cache import traced_files
+from dsv4jax.engine.runner.lowering import ProgramTracer
+from dsv4jax.engine.runner.programs import build_programs
+from dsv4jax.engine.runner.sizing import plan_limits
 from dsv4jax.model.model import Model
-from dsv4jax.parallel.mesh import BY_REQUEST, parse_mesh, partition_specs
 from pallas_kernels.backend import H100, Backend
 
 jax_triton = pytest.importorskip("jax_triton")
+pytestmark = pytest.mark.xdist_group("lowering")
+
+PACKAGES = tuple(f"{Path(package.__file__).parent}/" for package in (dsv4jax, pallas_kernels))
+THREE_KINDS = {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128]}
 
 
 class Shapes(SeededWeights):
@@ -45,42 +54,63 @@ def without_the_plugin(*args, name, out_type, **_):
     return results[: len(out_type)]
 
 
-def lower(function, *shapes):
+@pytest.fixture(scope="module", autouse=True)
+def stand_in_for_triton():
+    """JAX keeps the traces of jitted kernels, and no other test may find those of the stand-in."""
     jax.clear_caches()
     with mock.patch.object(jax_triton, "triton_call", without_the_plugin):
-        traced = jax.jit(function).trace(*shapes)
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        yield
     jax.clear_caches()
+
+
+@contextlib.contextmanager
+def source_files_run():
+    """Yields a set that receives the project's files in which some function runs."""
+    files, monitoring = set(), sys.monitoring
+
+    def on_start(code, _):
+        if code.co_filename.startswith(PACKAGES):
+            files.add(Path(code.co_filename))
+        return monitoring.DISABLE
+
+    monitoring.use_tool_id(monitoring.PROFILER_ID, "source_files_run")
+    monitoring.register_callback(monitoring.PROFILER_ID, monitoring.events.PY_START, on_start)
+    monitoring.set_events(monitoring.PROFILER_ID, monitoring.events.PY_START)
+    monitoring.restart_events()
+    try:
+        yield files
+    finally:
+        monitoring.set_events(monitoring.PROFILER_ID, 0)
+        monitoring.free_tool_id(monitoring.PROFILER_ID)
+
+
+def lower(traced):
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "mosaic_gpu" in text and "stablehlo.dot_general" not in text
     return text
 
 
-def lower_on_each_device(model, program, *input_shape):
-    def on_device(model, words):
-        state = programs.State.zeros(model.setup, Capacity(128, 8192, 512, 2**20), 4096, model.drafter is not None)
-        return program(model, state, words)
-
-    specs = {"in_specs": (partition_specs(model), BY_REQUEST), "out_specs": BY_REQUEST, "check_vma": False}
-    return lower(
-        jax.shard_map(on_device, mesh=model.setup.mesh, **specs), model, jax.ShapeDtypeStruct(input_shape, np.int32)
-    )
+def lower_program(model, key, draft_tokens=0):
+    """Also checks that the compile cache's key covers all the code that went into the program."""
+    limits = plan_limits(model.setup, None, None, key[1], None, draft_tokens, free_bytes=60 * 10**9)
+    program, tracer = build_programs(model, limits)[key], ProgramTracer(model, limits)
+    with source_files_run() as files:
+        text = lower(tracer.trace(key, program))
+    assert len(files) > 10 and not files - set(traced_files())
+    return text
 
 
 @pytest.mark.parametrize(("config", "mesh", "tokens"), [(FLASH, 8, 16), (PRO, "2x4", 4096)], ids=["flash", "pro"])
 def test_the_step(config, mesh, tokens):
-    text = lower_on_each_device(
-        abstract_model(dataclasses.replace(config, num_hidden_layers=4), mesh),
-        lambda *inputs: programs.step(*inputs, tokens=tokens)[1],
-        parse_mesh(mesh)[0] * (tokens * programs.TOKEN_WORDS + min(tokens, 128) * programs.ROW_WORDS),
-    )
+    text = lower_program(abstract_model(config.override(THREE_KINDS), mesh), ("step", tokens))
     assert "all_to_all" in text and "stablehlo.sort" not in text and "top_k" not in text.replace("indexer_top_k", "")
 
 
 def test_dsparks_draft():
     model = abstract_model(dataclasses.replace(CONFIGS["dspark"], num_hidden_layers=1, dspark_target_layer_ids=(0,)), 8)
-    lower_on_each_device(model, lambda *inputs: speculation.draft(*inputs)[0].drafts.tokens, 8, speculation.DRAFT_WORDS)
+    lower_program(model, ("draft", 64, 1), draft_tokens=5)
 
 
 def test_a_call_on_whole_sequences():
     model = abstract_model(dataclasses.replace(FLASH, num_hidden_layers=1), 1)
-    lower(lambda model: model(np.zeros((1, 9), int)).logits, model)
+    lower(jax.jit(lambda model: model(np.zeros((1, 9), int)).logits).trace(model))

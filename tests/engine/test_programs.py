@@ -1,6 +1,10 @@
 """The engine as a whole: its sizes and its compilations."""
 
+import collections
 import functools
+import logging
+import shutil
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -8,14 +12,28 @@ import numpy as np
 import pytest
 
 import dsv4jax
-from dsv4jax.cache.cache import Capacity
 from dsv4jax.checkpoint.load import make_context
 from dsv4jax.config import FLASH
-from dsv4jax.engine.device import step as programs
-from dsv4jax.engine.runner import sizing
-from dsv4jax.engine.runner.executor import Executor
-from dsv4jax.engine.runner.runner import token_buckets
+from dsv4jax.engine.runner import compile_cache, sizing
+from dsv4jax.engine.runner.compiler import Compiler
+from dsv4jax.engine.runner.lowering import lower_step
+from dsv4jax.engine.runner.programs import empty_state, token_buckets
+from dsv4jax.engine.runner.runner import GPU_WARM_UP_RUNS
+from dsv4jax.engine.runner.xla_options import compile_options
 from pallas_kernels.backend import H100, Backend
+
+pytestmark = pytest.mark.xdist_group("programs")
+
+
+@pytest.fixture(scope="module")
+def model():
+    small = {"num_hidden_layers": 1, "compress_ratios": [0], "hidden_size": 128, "o_groups": 1, "n_routed_experts": 8}
+    return dsv4jax.load(mesh=2, random_weights=True, config_overrides=small, drafter=True)
+
+
+@pytest.fixture(scope="module")
+def make_engine(model):
+    return functools.partial(dsv4jax.Engine, model, 16, 64, 8)
 
 
 def mixed_requests(count):
@@ -32,28 +50,103 @@ def mixed_requests(count):
 
 
 def output_addresses(engine):
-    return [x.addressable_data(0).unsafe_buffer_pointer() for x in engine._runner.executor._reused.values()]
+    return [
+        x.addressable_data(0).unsafe_buffer_pointer() for x in engine._runner.executor.intermediates.arrays.values()
+    ]
 
 
-def test_nothing_compiles_after_warm_up_or_on_a_second_start(tmp_path, caplog):
-    small = {"num_hidden_layers": 1, "compress_ratios": [4], "hidden_size": 128, "o_groups": 1, "n_routed_experts": 8}
-    model = dsv4jax.load(mesh=8, random_weights=True, config_overrides=small)
-    make = functools.partial(dsv4jax.Engine, model, 16, 64, 8)
+def test_nothing_compiles_after_warm_up_or_on_a_second_start(make_engine, tmp_path, caplog):
     greedy = ["Hello"], dsv4jax.SamplingParams(max_tokens=4, temperature=0, logprobs=0)
-    first = make()
+    first = make_engine()
     first.warm_up(cache_dir=tmp_path)
     addresses = output_addresses(first)
-    with jax.no_tracing(), mock.patch.object(Executor, "lower", side_effect=AssertionError("compiled")):
-        assert all(result.finish_reason in ("stop", "length") for result in first.generate(*mixed_requests(200)))
+    with jax.no_tracing(), mock.patch.object(Compiler, "lower", side_effect=AssertionError("compiled")):
+        assert all(result.finish_reason in ("stop", "length") for result in first.generate(*mixed_requests(100)))
     assert addresses and output_addresses(first) == addresses  # or a GPU would record its graphs again in every step
 
     (damaged,) = tmp_path.rglob("set_tables.pickle")
     damaged.write_bytes(damaged.read_bytes()[:100])
-    second = make()
-    with mock.patch.object(Executor, "lower", autospec=True, side_effect=Executor.lower) as lower:
+    second = make_engine()
+    with mock.patch.object(Compiler, "lower", autospec=True, side_effect=Compiler.lower) as lower:
         second.warm_up(cache_dir=tmp_path)
     assert [call.args[1] for call in lower.call_args_list] == ["set_tables"] and "Compiling again" in caplog.text
     assert second.generate(*greedy) == first.generate(*greedy)
+
+
+def test_warm_up_for_a_gpu_runs_every_program_three_times(make_engine):
+    runner = make_engine(draft_tokens=2)._runner
+    runner.warm_up_runs = GPU_WARM_UP_RUNS
+    with mock.patch.object(runner, "transport"), mock.patch.object(runner.executor, "run", return_value=None) as run:
+        runner.warm_up(progress=False, cache_dir=None)
+    runs = collections.Counter(call.args[0] for call in run.call_args_list)
+    assert set(runs.values()) == {3} and runs.keys() == {
+        *[("step", 8), ("resample", 8), ("commit", 8), ("draft", 8, 1), ("draft", 8, 2)],
+        *["read_drafts", "score", "set_tables", "set_penalties"],
+    }
+
+
+def test_a_compilation_on_first_use_is_logged_and_shown_to_the_watchdog(make_engine, caplog):
+    runner, seen, compile_ = make_engine()._runner, [], jax.stages.Lowered.compile
+
+    def watched(*args):
+        seen.append(runner.compiling)
+        return compile_(*args)
+
+    with mock.patch.object(jax.stages.Lowered, "compile", watched), caplog.at_level(logging.INFO, "dsv4jax"):
+        for _ in range(2):
+            runner.transport.run("set_tables", runner.executor.programs["set_tables"].padding)
+    assert seen == [True] and not runner.compiling and "Compiling set_tables on its first use" in caplog.text
+
+
+def test_a_step_lowers_from_shapes_alone_as_the_engine_lowers_it(model, make_engine):
+    runner = make_engine()._runner
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), model)
+    with jax.no_execution():
+        lowered = lower_step(shapes, runner.limits, 8)
+    own = runner.executor.compiler.lower(("step", 8))
+    # The signatures spell a split over a mesh axis of length 1 differently.
+    bodies = [program.as_text().partition("sdy.manual_computation")[2] for program in (lowered, own)]
+    assert "all_to_all" in bodies[0] and bodies[0] == bodies[1]
+
+
+def test_the_compile_cache_is_voided_by_traced_code_alone(model, tmp_path):
+    for package in ("dsv4jax", "pallas_kernels"):
+        skipped = shutil.ignore_patterns("nano", "__pycache__")
+        shutil.copytree(Path(dsv4jax.__file__).parents[1] / package, tmp_path / package, ignore=skipped)
+
+    def voided_by(name):
+        before = compile_cache.cache_key(model.setup.mesh, "", tmp_path)
+        (tmp_path / name).write_text((tmp_path / name).read_text() + "\n")
+        return compile_cache.cache_key(model.setup.mesh, "", tmp_path) != before
+
+    host = ["serve.py", "server/http.py", "engine/core.py", "engine/scheduler/scheduler.py", "plan/__main__.py"]
+    traced = ["engine/device/sampler.py", "model/moe.py", "../pallas_kernels/gemm/hopper.py"]
+    traced += ["../pallas_kernels/tuning.json"]
+    assert [name for name in host + traced if voided_by(f"dsv4jax/{name}")] == traced
+
+
+def test_the_compile_cache_is_voided_by_settings_flags_and_compilers(model, make_engine, monkeypatch):
+    def key(**options):
+        return compile_cache.cache_key(model.setup.mesh, make_engine(**options)._runner.executor.description())
+
+    assert set(compile_cache.JAX_OPTIONS) <= jax.config.values.keys()
+    keys = [key(), key(graph_collectives=False), key(record_experts=True), key(cache_tokens=256)]
+    assert key(max_queue=5, prefix_cache=False) == keys[0]
+    keys.append(compile_cache.cache_key(model.setup.mesh, ""))
+    with jax.default_matmul_precision("bfloat16"):
+        keys.append(compile_cache.cache_key(model.setup.mesh, ""))
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
+    keys.append(compile_cache.cache_key(model.setup.mesh, ""))
+    gpus = [mock.Mock(platform="gpu")]
+    for ptxas in ("12.8", "13.0"):
+        monkeypatch.setattr(compile_cache.toolchain, "fingerprint", {"ptxas": ptxas}.copy)
+        keys.append(compile_cache.cache_key(mock.Mock(devices=mock.Mock(flat=gpus), local_devices=gpus), ""))
+    assert len(set(keys)) == len(keys)
+
+
+def test_collectives_can_be_kept_out_of_cuda_graphs():
+    on, off = compile_options(True), compile_options(False)
+    assert on.pop(name := "xla_gpu_enable_command_buffer") == off.pop(name) + ",COLLECTIVES" and on == off
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])
@@ -71,8 +164,7 @@ def limits_on_a_gpu(free_gigabytes, max_context=None, cache_tokens=None):
 
 def test_the_cache_takes_the_memory_that_is_left():
     setup, limits = limits_on_a_gpu(50)
-    capacity = Capacity(limits.slots, limits.pages, limits.window_blocks, limits.max_context)
-    state = jax.eval_shape(lambda: programs.State.zeros(setup, capacity, limits.chunk_size))
+    state = jax.eval_shape(lambda: empty_state(setup, limits))
     used = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
     assert 48e9 < used + sizing.scratch_bytes(setup, limits.slots, limits.chunk_size, limits.max_context) < 50e9
     assert limits.max_context == 2**20

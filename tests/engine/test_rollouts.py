@@ -1,10 +1,13 @@
 """What reinforcement learning needs of the engine: its expert choices, and new weights."""
 
+from unittest import mock
+
 import jax
 import numpy as np
 import pytest
 
 import dsv4jax
+from dsv4jax.engine.runner.compiler import Compiler
 from tests.support.small import SMALL_NANO
 
 pytestmark = pytest.mark.xdist_group("rollouts")
@@ -61,12 +64,12 @@ def test_an_update_swaps_every_weight_without_compiling(model, engine):
 
     changed = jax.tree.map_with_path(change, model)
     (before,) = engine.generate(PROMPTS[:1], PARAMS)
-    compiled = dict(engine._runner.executor._executables)
-    engine.update_weights(changed)
-    (after,) = engine.generate(PROMPTS[:1], PARAMS)
-    engine.update_weights(model)
-    assert after.cached_tokens == 0 and after.token_ids != before.token_ids
-    assert engine._runner.executor._executables == compiled
+    with mock.patch.object(Compiler, "lower", side_effect=AssertionError("compiled")):
+        engine.update_weights(changed)
+        (after,) = engine.generate(PROMPTS[:1], PARAMS)
+        engine.update_weights(lambda: model)
+        (restored,) = engine.generate(PROMPTS[:1], PARAMS)
+    assert after.cached_tokens == 0 and after.token_ids != before.token_ids == restored.token_ids
     np.testing.assert_allclose(replay(changed, PROMPTS[0], after, -1)[0], after.logprobs, atol=1e-3)
 
 

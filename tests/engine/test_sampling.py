@@ -4,14 +4,17 @@ import numpy as np
 import pytest
 
 from dsv4jax.engine.device import sampler
-from dsv4jax.engine.device.sampler import PenaltyState, SamplingTensors
+from dsv4jax.engine.device.inputs import SAMPLING
+from dsv4jax.engine.device.outputs import logprobs_layout
+from dsv4jax.engine.device.state import PenaltyState
 from dsv4jax.engine.request import SamplingParams
+from dsv4jax.engine.runner.input_builder import pack_sampling
 
-truncate, draw = jax.jit(sampler.truncate), jax.jit(sampler.draw)
+truncate, sample = jax.jit(sampler.truncate), jax.jit(sampler.sample)
 
 
 def settings(params, size):
-    return SamplingTensors.decode(jnp.asarray([SamplingTensors.encode(p, seed, size) for seed, p in enumerate(params)]))
+    return SAMPLING.unpack(np.stack([pack_sampling(p, seed, size) for seed, p in enumerate(params)]))
 
 
 def softmax(x):
@@ -43,13 +46,14 @@ def test_truncation_equals_sorting():
 
 
 @pytest.mark.parametrize("varying", ["seed", "position"])
-def test_draws_follow_the_tempered_distribution(varying):
+def test_samples_follow_the_tempered_distribution(varying):
     count, logits = 20000, np.float32([2, 1, 0, -1, -np.inf, 0.5])
     rows, positions = settings([SamplingParams(temperature=1.5)], 6), np.arange(count)
-    rows = jax.tree.map(lambda x: jnp.repeat(x, count), rows)
+    rows = jax.tree.map(lambda x: np.repeat(x, count, axis=0), rows)
     if varying == "seed":
-        rows, positions = rows._replace(seed_low=jnp.arange(count)), np.zeros(count, int)
-    seen = np.bincount(draw(np.tile(logits, (count, 1)), rows, positions), minlength=6)
+        rows.seed[:, 1] = np.arange(count)
+        positions = np.zeros(count, int)
+    seen = np.bincount(sample(np.tile(logits, (count, 1)), rows, positions), minlength=6)
     expected = count * softmax(logits / 1.5)
     assert seen[4] == 0 and ((seen - expected) ** 2 / np.maximum(expected, 1)).sum() < 18.5  # chi-squared, p = 0.001
 
@@ -59,22 +63,39 @@ def test_draws_follow_the_tempered_distribution(varying):
 def test_no_temperature_is_greedy(temperature, top_p):
     logits = np.random.default_rng(0).standard_normal((4, 100), np.float32) * 50
     rows = settings([SamplingParams(temperature=temperature, top_p=top_p)] * 4, 100)
-    np.testing.assert_array_equal(draw(truncate(logits, rows), rows, np.arange(4)), logits.argmax(1))
+    np.testing.assert_array_equal(sample(truncate(logits, rows), rows, np.arange(4)), logits.argmax(1))
 
 
 def test_penalties_and_bias():
     params = SamplingParams(presence_penalty=0.5, frequency_penalty=0.25, repetition_penalty=2, logit_bias={4: 3})
     history = PenaltyState(np.int32([[0, 1, 4, 3, 0]] * 2), np.float32([[0, 0, 0, 0, 3]] * 2))
-    got = sampler.adjust(jnp.float32([[4, 4, 4, -4, 4]] * 2), settings([params, SamplingParams()], 5), history)
+    got = jax.jit(sampler.apply_penalties)(
+        jnp.float32([[4, 4, 4, -4, 4]] * 2), settings([params, SamplingParams()], 5), history
+    )
     np.testing.assert_array_equal(got, [[4, 2, 2 - 0.5 - 0.5, -8 - 0.25 - 0.5, 7], [4, 4, 4, -4, 4]])
 
 
 def test_the_likeliest_of_a_large_vocabulary():
     logits = np.random.default_rng(0).standard_normal((3, 5000), np.float32)
     logits[0, 130:145] += 10  # most of them in one group
-    ids, bits = np.split(
-        np.asarray(jax.jit(sampler.report, static_argnums=2)(logits, np.int32([7, 8, 4999]), 20)), 2, 1
-    )
+    packed = jax.jit(sampler.packed_logprobs, static_argnums=2)(logits, np.int32([7, 8, 4999]), 20)
+    ids, logprobs = logprobs_layout(20).unpack(np.asarray(packed))
     np.testing.assert_array_equal(ids[:, 1:], np.argsort(-logits)[:, :20])
     expected = np.take_along_axis(logits - np.logaddexp.reduce(logits, 1, keepdims=True), ids, 1)
-    np.testing.assert_allclose(bits.view(np.float32), expected, atol=1e-4)
+    np.testing.assert_allclose(logprobs, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("seed", "words"), [(5, [0, 5]), (2**63 + 5, [2**31, 5]), (-1, [2**32 - 1, 2**32 - 1])])
+def test_a_seed_keeps_all_its_64_bits(seed, words):
+    assert SAMPLING.unpack(pack_sampling(SamplingParams(), seed, 5)).seed.view(np.uint32).tolist() == words
+
+
+def test_what_the_host_packs_the_device_unpacks_and_packs_again():
+    params = [SamplingParams(temperature=0.5, top_k=7), SamplingParams(top_p=0.25, presence_penalty=-1)]
+    packed = np.stack([pack_sampling(p, seed, 100) for seed, p in enumerate(params)])
+    fields = jax.jit(SAMPLING.unpack)(packed)
+    assert fields.temperature.tolist() == [0.5, 1] and fields.presence_penalty.tolist() == [0, -1]
+    assert fields.top_k.tolist() == [7, 0] and fields.penalized.tolist() == [0, 1]
+    np.testing.assert_array_equal(jax.jit(SAMPLING.pack)(fields), packed)
+    with pytest.raises(ValueError, match="the layout has 10 words"):
+        SAMPLING.unpack(packed[:, 1:])

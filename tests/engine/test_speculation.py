@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 
+import chex
 import jax
 import numpy as np
 import pytest
 
 import dsv4jax
 from dsv4jax.engine.core import EngineCore
-from dsv4jax.engine.runner.drafting import DraftingRunner
+from dsv4jax.engine.runner.runner import DeviceRunner
 from dsv4jax.engine.runner.sizing import plan_limits
 from dsv4jax.engine.scheduler.draft_length import DraftLength
 from tests.golden.case import relative_errors
@@ -21,25 +22,38 @@ DRAFTS = {"tiny-fp8": 3, "tiny-dspark": 5}
 both = pytest.mark.parametrize("name", DRAFTS)
 
 
-class Rigged(DraftingRunner):
-    """Random weights guess wrong, so this swaps in the `answers` of a seed, but for the positions in `wrong`."""
+class Rigged(DeviceRunner):
+    """Random weights draft wrongly, so this swaps in the `answers` of a seed, but for the positions in `wrong`."""
 
-    answers, wrong = None, ()
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.answers, self.wrong, self.seeds, self.drafted, self.launched = None, (), {}, {}, set()
+        self.transport.run = self.run_program
 
     def launch(self, admissions, spans):
-        self.seeds = getattr(self, "seeds", {}) | {(a.dp_rank, a.slot): a.seed for a in admissions}
+        self.seeds |= {(a.dp_rank, a.slot): a.seed for a in admissions}
+        self.spans = spans
         return super().launch(admissions, spans)
 
-    def _draft(self, spans):
-        super()._draft(spans)
+    def run_program(self, key, packed=None):
+        outputs = self.executor.run(key, packed)
+        self.launched.add(key)
+        if key[0] == "draft":
+            first = int(self.executor.programs[key].layout.unpack(packed).drafted[0, 0])
+            self.rig(range(first, first + key[2] * self.executor.model.drafter.guesses))
+        return outputs
+
+    def rig(self, columns):
         drafts, shape = self.executor.state.drafts, (self.limits.dp_size, self.limits.slots, -1)
         tokens, positions = (np.array(x).reshape(shape) for x in (drafts.tokens, drafts.positions))
-        for span in (span for span in spans if span.draft_depth):
-            place, depth = (span.dp_rank, span.slot), span.draft_depth - 1
-            position = int(positions[place][0]) + 2 + depth
-            self.guesses[position - depth - 2, depth] = tokens[place][depth]
-            if self.answers:
-                tokens[place][depth] = (self.answers[self.seeds[place]][position] + (position in self.wrong)) % 256
+        for span in self.spans:
+            if span.draft_depth and span.draft_depth - 1 in columns:
+                slot, column = (span.dp_rank, span.slot), span.draft_depth - 1
+                last = int(positions[slot][0])
+                position = last + 2 + column
+                self.drafted[last, column] = tokens[slot][column]
+                if self.answers:
+                    tokens[slot][column] = (self.answers[self.seeds[slot]][position] + (position in self.wrong)) % 256
         tokens = jax.device_put(tokens.reshape(drafts.tokens.shape), drafts.tokens.sharding)
         self.executor.state = self.executor.state._replace(drafts=drafts._replace(tokens=tokens))
 
@@ -50,8 +64,8 @@ def runners(golden):
     def make(name):
         mesh = "1x2" if name == "tiny-dspark" else 1
         model = dsv4jax.load(golden(name).folder, mesh, "float32", False, "xla", weight_format="dense")
-        runner = Rigged(model, plan_limits(model.setup, 3, 768, 24, 2048, DRAFTS[name]))
-        runner.buckets, runner._draft_buckets = [24], runner._draft_buckets[-1:]
+        runner = Rigged(model, plan_limits(model.setup, 3, 768, 24, 2048, DRAFTS[name]), record_experts=True)
+        runner.buckets, runner.proposer.buckets = [24], runner.proposer.buckets[-1:]
         return runner
 
     return make
@@ -66,7 +80,7 @@ def run(runner, prompts, drafting, answers=None, wrong=(), pages=None, **options
         drafts=state.drafts._replace(window=jax.tree.map(lambda x: x * np.nan, state.drafts.window)),
     )
     runner.executor.state = jax.device_put(spoilt, jax.tree.map(lambda x: x.sharding, state))
-    runner.answers, runner.wrong, runner.guesses = answers, wrong, {}
+    runner.answers, runner.wrong, runner.drafted, runner.launched = answers, wrong, {}, set()
     length = DraftLength(limits.draft_tokens, lambda *_: 1.0) if drafting else None
     runner.limits = dataclasses.replace(limits, pages=pages or limits.pages)
     engine = EngineCore(runner, tokenizer=None, eos_token_id=1, step_timeout_s=900, draft_length=length)
@@ -89,6 +103,8 @@ def compare(runner, prompts, wrong, pages=None, **options):
         assert (result.token_ids, result.finish_reason) == (expected.token_ids, expected.finish_reason)
         np.testing.assert_allclose(result.logprobs, expected.logprobs, atol=1e-3)
         assert [list(top) for top in result.top_logprobs] == [list(top) for top in expected.top_logprobs]
+        np.testing.assert_array_equal(result.experts, expected.experts)
+    assert ("read_drafts" in runner.launched) == ("grammar" in options)
     assert 0 < stats.accepted_tokens_total < stats.draft_tokens_total and stats.pages_held == 0
     return results, stats
 
@@ -129,6 +145,7 @@ def test_a_prefix_hit_on_pages_that_drafts_filled(runners):
         (result,) = engine.generate([whole[:length]], params)
     assert result.cached_tokens == 256 and result.token_ids == first.token_ids[10:]
     np.testing.assert_allclose(result.logprobs, first.logprobs[10:], atol=1e-3)
+    np.testing.assert_array_equal(result.experts, first.experts)
 
 
 def test_preemption_and_a_stop_token_amid_a_round(runners):
@@ -140,29 +157,30 @@ def test_preemption_and_a_stop_token_amid_a_round(runners):
 
 
 @pytest.mark.parametrize("name", ["tiny-fp8", pytest.param("tiny-dspark", marks=pytest.mark.extra)])
-def test_the_engines_guesses_are_the_drafters(golden, runners, name):
+def test_the_engines_draft_tokens_are_the_drafters_and_its_experts_the_models(golden, runners, name):
     """`model(tokens)`, which the golden cases check, drafts from a cache of its own."""
     runner, prompt = runners(name), golden(name).tokens[:123].tolist()
     (plain,), _ = run(runner, [prompt], False, max_tokens=24, temperature=0)
     run(runner, [prompt], True, [[*prompt, *plain.token_ids, *[0] * 8]], (127, 133), max_tokens=24, temperature=0)
-    out = runner.executor.model([prompt + plain.token_ids], return_drafts=True)
+    out = runner.executor.model([prompt + plain.token_ids], return_drafts=True, return_experts=True)
+    np.testing.assert_array_equal(plain.experts, np.asarray(out.experts)[0, :-1])
     expected = np.asarray(out.draft_logits)[0].argmax(-1)
-    checked = [guess == expected[place] for place, guess in runner.guesses.items() if place[1] < expected.shape[1]]
+    checked = [token == expected[index] for index, token in runner.drafted.items() if index[1] < expected.shape[1]]
     assert len(checked) >= 5 and all(checked)
     assert relative_errors(out.logits[0, :123], golden(name).stored["logits"][:123]).max() < 1e-4
 
 
-def test_one_program_guesses_as_its_passes_do_one_by_one(runners, monkeypatch):
+def test_one_program_drafts_as_its_passes_do_one_by_one(runners, monkeypatch):
     runner, prompts = runners("tiny-fp8"), prompts_of(9)
     run(runner, prompts, True, max_tokens=10, temperature=0.8)
-    together = runner.guesses
-    monkeypatch.setattr(runner, "_most_passes", 1)
+    together = runner.drafted
+    monkeypatch.setattr(runner.proposer, "full_passes", 1)
     run(runner, prompts, True, max_tokens=10, temperature=0.8)
-    assert together == runner.guesses and {depth for _, depth in together} == {0, 1, 2}
+    assert together == runner.drafted and {depth for _, depth in together} == {0, 1, 2}
 
 
 def test_sampling_keeps_the_distribution(runners):
-    """The guess is always token 1. Accepting it too readily, or too rarely, would show in the counts."""
+    """The draft token is always token 1. Accepting it too readily, or too rarely, would show in the counts."""
     runner, bias = runners("tiny-fp8"), dict.fromkeys(range(4), 100.0)  # leaves four tokens to count
     results, stats = run(runner, [[7]] * 48, True, [[1] * 20] * 48, max_tokens=8, temperature=4.0, logit_bias=bias)
     assert 20 < stats.accepted_tokens_total < stats.draft_tokens_total / 2
@@ -170,3 +188,14 @@ def test_sampling_keeps_the_distribution(runners):
     chances = np.asarray(jax.nn.softmax(runner.executor.model(sequences[:, :-1]).logits[..., :4] / 4.0)).reshape(-1, 4)
     counts = np.bincount(sequences[:, 1:].ravel(), minlength=4)
     assert (np.abs(counts - chances.sum(0)) < 3.5 * np.sqrt((chances * (1 - chances)).sum(0))).all()
+
+
+def test_warm_up_after_requests_changes_nothing_that_they_left(runners, monkeypatch):
+    runner = runners("tiny-fp8")
+    run(runner, prompts_of(9, 5), True, max_tokens=6, presence_penalty=1.0)
+    assert {key[0] for key in runner.launched} >= {"draft", "step", "resample", "commit"}
+    used = {key: program for key, program in runner.executor.programs.items() if key in runner.launched}
+    monkeypatch.setattr(runner.executor, "programs", used)  # the others would have to be compiled
+    before = jax.tree.map(np.array, runner.executor.state._replace(hidden=None))
+    runner.warm_up(progress=False, cache_dir=None)
+    chex.assert_trees_all_equal(runner.executor.state._replace(hidden=None), before)

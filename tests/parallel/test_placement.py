@@ -117,7 +117,7 @@ def test_experts_move_amid_requests_with_no_compilation(served):
 def test_a_placement_that_does_not_fit_is_refused(served):
     with pytest.raises(ValueError, match=r"\(3, 16, 2\), not \(3, 16, 4\)"):
         served[1].place_experts(Placement.in_order(3, 16, 2))
-    with pytest.raises(ValueError, match="needs 7 places"):
+    with pytest.raises(ValueError, match="needs 7 expert slots"):
         served[1].place_experts(shuffled(3, 16, 4, 7, 0))
 
 

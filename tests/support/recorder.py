@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +42,10 @@ class Recorder:
         self.engine = EngineCore(self, tokenizer=None, eos_token_id=1, step_timeout_s=900)
         self.poison(*(~mask for mask in self.masks()))
 
+    @property
+    def compiling(self):
+        return self.runner.compiling
+
     def masks(self):
         limits = self.runner.limits
         return [np.zeros((limits.dp_size, n), bool) for n in (limits.pages, limits.window_blocks, limits.slots)]
@@ -64,18 +69,18 @@ class Recorder:
         if blocks.any() or slots.any():
             self.poison(pages, blocks, slots)
 
-        def encode(spans, bucket):
-            words, *rest = type(self.runner).encode(self.runner, spans, bucket)
-            tokens, positions = np.split(words.reshape(self.limits.dp_size, -1)[:, : 2 * bucket], 2, axis=1)
-            tokens[positions < 0] = self.padding_token
-            self.firsts = rest[1]
-            return words, *rest
+        build_step, steps = self.runner.inputs.build_step, []
 
-        self.runner.encode = encode
-        pending = self.runner.launch(admissions, spans)
-        del self.runner.encode
+        def build_with_padding_token(spans, bucket):
+            steps.append(build_step(spans, bucket))
+            batch = self.runner.executor.programs["step", bucket].layout.unpack(steps[0].packed).batch
+            batch.tokens[batch.positions < 0] = self.padding_token
+            return steps[0]
+
+        with mock.patch.object(self.runner.inputs, "build_step", build_with_padding_token):
+            pending = self.runner.launch(admissions, spans)
         hidden = np.array(self.runner.executor.state.hidden[...]).reshape(self.limits.dp_size, -1, self.head.shape[1])
-        for span, first in zip(spans, self.firsts, strict=True):
+        for span, first in zip(spans, steps[0].first_tokens, strict=True):
             logits = hidden[span.dp_rank, first : first + span.length].astype(np.float32) @ self.head.T
             self.logits[self.seeds[span.dp_rank, span.slot]].update(enumerate(logits, span.start))
         return pending

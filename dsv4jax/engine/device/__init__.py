@@ -1,1 +1,4 @@
-"""The programs that each device runs. Everything here is traced."""
+"""The programs that each DP rank runs, and the named inputs, outputs and state that they work on.
+
+The functions here are traced inside `shard_map`, so their shapes are those of one rank.
+"""

@@ -1,134 +1,110 @@
-"""Draws tokens on the device. A draw depends on the request's seed and the token's position, not on the batch."""
+"""Samples tokens on the device. A sample depends on the request's seed and the token's position, not on the batch."""
 
-from typing import NamedTuple, Self
-
+import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
-from dsv4jax.engine.request import MAX_TOP_LOGPROBS, SamplingParams
+from dsv4jax.config.units import cdiv
+from dsv4jax.engine.device.inputs import SamplingTensors
+from dsv4jax.engine.device.outputs import Logprobs, logprobs_layout
+from dsv4jax.engine.device.state import PER_GENERATED, PenaltyState
 
-_GROUP = 128  # logits that one maximum stands for in the search for the likeliest
+MASK_BITS = 32  # tokens in one word of a grammar's bitmask
+_GROUP = 128  # logits that one maximum stands for in the search for the likeliest tokens
+_BITS_PER_PASS = 3  # of a threshold's 31, in the search for it
+_SEARCH_PASSES = cdiv(31, _BITS_PER_PASS)
 
-
-class SamplingTensors(NamedTuple):
-    """One request's sampling options, or a column of each."""
-
-    seed_high: Array
-    seed_low: Array
-    top_k: Array
-    adjusted: Array  # whether the slot's `History` applies
-    temperature: Array
-    top_p: Array
-    min_p: Array
-    presence_penalty: Array
-    frequency_penalty: Array
-    repetition_penalty: Array
-
-    @classmethod
-    def encode(cls, params: SamplingParams, seed: int, vocab_size: int) -> Int32[np.ndarray, "fields"]:
-        integers = [seed >> 32 & 0xFFFFFFFF, seed & 0xFFFFFFFF, min(max(params.top_k, 0), vocab_size), adjusts(params)]
-        floats = np.array([getattr(params, name) for name in cls._fields[len(integers) :]], np.float32)
-        return np.concatenate([np.array(integers, np.uint32).view(np.int32), floats.view(np.int32)])
-
-    @classmethod
-    def decode(cls, words: Int32[Array, "rows fields"]) -> Self:
-        return cls(*words[:, :4].T, *lax.bitcast_convert_type(words[:, 4:], jnp.float32).T)
+type Logits = Float32[Array, "rows vocabulary"]
 
 
-class PenaltyState(NamedTuple):
-    """What penalties and bias need, per slot or per row."""
+def sample(logits: Logits, sampling: SamplingTensors, positions: Int32[Array, "rows"]) -> Int32[Array, "rows"]:
+    """Samples each row at its temperature with the Gumbel-max trick. A temperature of 0 takes the likeliest token."""
+    chex.assert_equal_shape_prefix([logits, sampling.temperature, positions], 1)
 
-    counts: Int32[Array, "rows vocabulary"]  # twice the times a token was generated, plus 1 if the prompt has it
-    bias: Float32[Array, "rows vocabulary"]
+    def gumbel_noise(seed: Array, position: Array) -> Array:
+        key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
+        return jax.random.gumbel(key, logits.shape[1:])
 
-
-def adjusts(params: SamplingParams) -> bool:
-    penalized = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
-    return bool(penalized or params.logit_bias)
-
-
-def is_plain(params: SamplingParams) -> bool:
-    """Whether `draw` alone serves the request."""
-    truncates = params.temperature > 0 and (params.top_k > 0 or params.top_p < 1 or params.min_p > 0)
-    return not (truncates or adjusts(params) or params.logprobs or params.grammar)
+    noise = jax.vmap(gumbel_noise)(sampling.seed.view(jnp.uint32), positions)
+    noise = jnp.where(sampling.temperature[:, None] > 0, noise, 0)
+    return jnp.argmax(_apply_temperature(logits, sampling.temperature) + noise, axis=1)
 
 
-def _temper(logits: Array, temperature: Array) -> Array:
+def _apply_temperature(logits: Logits, temperature: Float32[Array, "rows"]) -> Logits:
     # Subtracting the maximum first keeps a tiny temperature from overflowing.
     return (logits - logits.max(1, keepdims=True)) / jnp.maximum(temperature, 1e-30)[:, None]
 
 
-def draw(
-    logits: Float32[Array, "rows vocabulary"], settings: SamplingTensors, positions: Int32[Array, "rows"]
-) -> Int32[Array, "rows"]:
-    def noise(seed: Array, position: Array) -> Array:
-        key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
-        return jax.random.gumbel(key, logits.shape[1:])
-
-    seeds = jnp.stack([settings.seed_high, settings.seed_low], 1).view(jnp.uint32)
-    jitter = jnp.where(settings.temperature[:, None] > 0, jax.vmap(noise)(seeds, positions), 0)
-    return jnp.argmax(_temper(logits, settings.temperature) + jitter, 1)
-
-
-def adjust(
-    logits: Float32[Array, "rows vocabulary"], settings: SamplingTensors, history: PenaltyState
-) -> Float32[Array, "rows vocabulary"]:
-    """Applies bias and penalties in vLLM's order."""
-    generated, repetition = history.counts // 2, settings.repetition_penalty[:, None]
-    x = logits + history.bias
-    x = jnp.where(history.counts > 0, jnp.where(x > 0, x / repetition, x * repetition), x)
-    x -= settings.frequency_penalty[:, None] * generated + settings.presence_penalty[:, None] * (generated > 0)
-    return jnp.where(settings.adjusted[:, None] > 0, x, logits)
+def apply_penalties(logits: Logits, sampling: SamplingTensors, penalties: PenaltyState) -> Logits:
+    """Applies the logit bias and then the repetition, frequency and presence penalties, in vLLM's order."""
+    chex.assert_equal_shape([logits, penalties.counts, penalties.bias])
+    generated = penalties.counts // PER_GENERATED
+    repetition = sampling.repetition_penalty[:, None]
+    x = logits + penalties.bias
+    x = jnp.where(penalties.counts > 0, jnp.where(x > 0, x / repetition, x * repetition), x)
+    x -= sampling.frequency_penalty[:, None] * generated + sampling.presence_penalty[:, None] * (generated > 0)
+    # The slot of a request without penalties still holds the counts of an earlier request.
+    return jnp.where(sampling.penalized[:, None] > 0, x, logits)
 
 
-def unpack_mask(words: Int32[Array, "rows words"], vocab_size: int) -> Bool[Array, "rows vocabulary"]:
-    return (words[:, :, None] >> jnp.arange(32) & 1).reshape(len(words), -1)[:, :vocab_size] > 0
+def apply_bitmask(logits: Logits, allowed: Int32[Array, "rows words"]) -> Logits:
+    """Sends token i to minus infinity, unless bit `i % 32` of word `i // 32` is set."""
+    rows, vocab_size = logits.shape
+    chex.assert_shape(allowed, (rows, cdiv(vocab_size, MASK_BITS)))
+    bits = (allowed[:, :, None] >> jnp.arange(MASK_BITS)) & 1
+    return jnp.where(bits.reshape(rows, -1)[:, :vocab_size] > 0, logits, -jnp.inf)
 
 
-def truncate(logits: Float32[Array, "rows vocabulary"], settings: SamplingTensors) -> Float32[Array, "rows vocabulary"]:
-    """Sends what min-p, top-k and then top-p exclude to minus infinity. Tokens tied at a cut all stay."""
-    tempered = _temper(logits, settings.temperature)
-    mass = jnp.exp(tempered)
-    # The bits of a non-negative float are in its order, so a search over integers finds a cut exactly.
-    distance = lax.bitcast_convert_type(jnp.abs(tempered), jnp.int32)
-    kept = mass >= settings.min_p[:, None]
-    top_k = settings.top_k[:, None]
-    kept &= (top_k == 0) | (distance <= _least_distance(distance, jnp.ones_like(mass), top_k))
-    mass, top_p = jnp.where(kept, mass, 0), settings.top_p[:, None]
-    kept &= (top_p >= 1) | (distance <= _least_distance(distance, mass, top_p * mass.sum(1, keepdims=True)))
+def truncate(logits: Logits, sampling: SamplingTensors) -> Logits:
+    """Sends the tokens that min-p, top-k and then top-p exclude to minus infinity. Tokens tied at a cut all stay."""
+    top_k = sampling.top_k[:, None]
+    top_p = sampling.top_p[:, None]
+    scaled = _apply_temperature(logits, sampling.temperature)
+    mass = jnp.exp(scaled)  # relative to the likeliest token's
+    # The bits of non-negative floats are in the floats' order, so a search over integers finds a cut exactly.
+    distance = lax.bitcast_convert_type(jnp.abs(scaled), jnp.int32)
+
+    kept: Bool[Array, "rows vocabulary"] = mass >= sampling.min_p[:, None]
+    kept &= (top_k == 0) | (distance <= _threshold(distance, jnp.ones_like(mass), top_k))
+    mass = jnp.where(kept, mass, 0)
+    kept &= (top_p >= 1) | (distance <= _threshold(distance, mass, top_p * mass.sum(1, keepdims=True)))
     return jnp.where(kept, logits, -jnp.inf)
 
 
-def _least_distance(distance: Array, weights: Array, wanted: Array) -> Array:
-    """The least d such that the tokens within d weigh `wanted`: 11 passes over the vocabulary, and no sort."""
+def _threshold(distance: Int32[Array, "rows vocabulary"], weights: Logits, wanted: Array) -> Int32[Array, "rows 1"]:
+    """Returns the least distance within which the tokens weigh `wanted`. It is a radix search, and needs no sort."""
 
-    def narrow(i: Array, low: Array) -> Array:
-        step = 1 << (30 - 3 * i)
-        digits = [jnp.where(i == 0, 1, digit) for digit in range(1, 8)]  # the first pass has only one bit to find
-        short = [jnp.where(distance < low + d * step, weights, 0).sum(1, keepdims=True) < wanted for d in digits]
-        return low + jnp.minimum(sum(short), digits[-1]) * step
+    def find_digit(index: Array, low: Array) -> Array:
+        unit = 1 << (_BITS_PER_PASS * (_SEARCH_PASSES - 1 - index))
+        # The first pass has only one bit to find, and a larger digit would overflow.
+        digits = [jnp.where(index == 0, 1, digit) for digit in range(1, 2**_BITS_PER_PASS)]
+        below = [jnp.where(distance < low + digit * unit, weights, 0).sum(1, keepdims=True) for digit in digits]
+        too_light = sum(weight < wanted for weight in below)
+        return low + jnp.minimum(too_light, digits[-1]) * unit
 
-    return lax.fori_loop(0, 11, narrow, jnp.zeros((len(distance), 1), jnp.int32))
+    return lax.fori_loop(0, _SEARCH_PASSES, find_digit, jnp.zeros((len(distance), 1), jnp.int32))
 
 
-def report(logits: Float32[Array, "rows vocabulary"], tokens: Int32[Array, "rows"], top: int) -> Int32[Array, "rows n"]:
-    """Per row, the token and the `top` likeliest, and then the bits of their log probabilities."""
-    ids = tokens[:, None]
+def packed_logprobs(logits: Logits, tokens: Int32[Array, "rows"], top: int) -> Int32[Array, "rows words"]:
+    """Returns the log probabilities of each row's token and of its `top` likeliest, packed by `logprobs_layout`."""
+    chex.assert_shape(tokens, (len(logits),))
+    token_ids = tokens[:, None]
     if top:
-        ids = jnp.concatenate([ids, _likeliest(logits, top)], 1)
-    logprobs = jnp.take_along_axis(logits, ids, 1) - jax.nn.logsumexp(logits, 1, keepdims=True)
-    return jnp.concatenate([ids, lax.bitcast_convert_type(logprobs, jnp.int32)], 1)
+        token_ids = jnp.concatenate([token_ids, _likeliest(logits, top)], axis=1)
+    logprobs = jnp.take_along_axis(logits, token_ids, axis=1) - jax.nn.logsumexp(logits, axis=1, keepdims=True)
+    return logprobs_layout(top).pack(Logprobs(token_ids, logprobs))
 
 
-def _likeliest(logits: Array, top: int) -> Array:
-    rows, size = logits.shape
-    if size <= MAX_TOP_LOGPROBS * _GROUP:
-        return lax.top_k(logits, min(top, size))[1]
-    # They lie in the groups with the largest maxima, and two short top-ks cost less than a long one.
-    padded = jnp.pad(logits, ((0, 0), (0, -size % _GROUP)), constant_values=-jnp.inf).reshape(rows, -1, _GROUP)
-    groups = lax.top_k(padded.max(2), top)[1]
-    places = lax.top_k(jnp.take_along_axis(padded, groups[:, :, None], 1).reshape(rows, -1), top)[1]
-    return jnp.take_along_axis(groups, places // _GROUP, 1) * _GROUP + places % _GROUP
+def _likeliest(logits: Logits, top: int) -> Int32[Array, "rows top"]:
+    rows, vocab_size = logits.shape
+    if vocab_size <= top * _GROUP:
+        return lax.top_k(logits, top)[1]
+    # The likeliest tokens lie in the groups with the largest maxima, and two short top-ks cost less than a long one.
+    padded = jnp.pad(logits, ((0, 0), (0, -vocab_size % _GROUP)), constant_values=-jnp.inf)
+    grouped = padded.reshape(rows, -1, _GROUP)
+    _, groups = lax.top_k(grouped.max(2), top)
+    candidates = jnp.take_along_axis(grouped, groups[:, :, None], axis=1).reshape(rows, -1)
+    _, best = lax.top_k(candidates, top)
+    return jnp.take_along_axis(groups, best // _GROUP, axis=1) * _GROUP + best % _GROUP

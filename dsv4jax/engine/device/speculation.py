@@ -1,132 +1,153 @@
-"""What an engine that drafts runs on each device, in this order: `draft`, `verify`, perhaps `reverify`, and `commit`.
+"""The device's side of speculative decoding: `draft` runs before the step, and `commit` after it.
 
-A draw depends only on the logits, the request's seed and the position. So a guess is accepted if it equals the model's
-own draw, and the output is the one that plain decoding gives. The drafter draws with the same noise, to agree often.
+A sample depends only on the logits, the request's seed and the position. A draft token is therefore accepted if it
+equals the model's own sample, and the output is the one that plain decoding gives. The drafter samples with the same
+Gumbel noise, so that the two agree often at any temperature.
 """
 
 import dataclasses
 
-import jax
+import chex
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Float32, Int32
+from jaxtyping import Array, Bool, Float, Int32
 
 from dsv4jax.cache.batch import Batch, window_writes
 from dsv4jax.config.units import MAX_DRAFT_TOKENS, WINDOW_BLOCK_TOKENS
 from dsv4jax.engine.device import sampler
-from dsv4jax.engine.device import step as programs
-from dsv4jax.engine.device.sampler import SamplingTensors
-from dsv4jax.engine.device.step import LAST_SAMPLED, ROW_WORDS, Drafts, State
-from dsv4jax.engine.request import MAX_TOP_LOGPROBS
+from dsv4jax.engine.device.inputs import (
+    FROM_HOST,
+    NO_SLOT,
+    SAMPLE_ROWS,
+    SAMPLING,
+    DraftInputs,
+    Lookahead,
+    SampleRows,
+    StepInputs,
+)
+from dsv4jax.engine.device.outputs import KEY_WRITES, KeyWrites, Outputs
+from dsv4jax.engine.device.state import PER_GENERATED, DraftState, PenaltyState, State
 from dsv4jax.model.drafter import Start
 from dsv4jax.model.model import Model
 
-EXTRA_WORDS = 3  # for each token: its successor, and its page and window block should it prove to lie further on
-DRAFT_WORDS = 2 + len(
-    SamplingTensors._fields
-)  # for each request that drafts: its slot or -1, its guesses so far, settings
+
+def draft(state: State, inputs: DraftInputs, *, model: Model, passes: int) -> Outputs[None]:
+    """Runs this many passes of the drafter, and appends what they propose to each slot's draft tokens."""
+    drafter = model.drafter
+    assert drafter is not None
+    slots = inputs.slots
+    sampling = SAMPLING.unpack(inputs.sampling)
+    chex.assert_rank(slots, 1)
+
+    def sample(logits: Array, positions: Array) -> Array:
+        return sampler.sample(logits, sampling, positions)
+
+    def run_pass(index: Array, drafts: DraftState) -> DraftState:
+        drafted = inputs.drafted + index * drafter.guesses
+        start = Start(
+            slots=slots,
+            positions=jnp.where(slots == NO_SLOT, -1, drafts.positions[slots]),
+            scratch=drafts.window.data.shape[1] - MAX_DRAFT_TOKENS * (slots + 1),
+            tokens=jnp.where(drafted == 0, state.last_sampled[slots], drafts.tokens[slots, drafted - 1]),
+            features=drafts.features[slots],
+            made=drafted,
+        )
+        proposal, cache = drafter.propose(model, start, dataclasses.replace(state.cache, window=drafts.window), sample)
+        chex.assert_shape(proposal.tokens, (len(slots), drafter.guesses))
+        rows = state.write_index(slots)
+        columns = drafted[:, None] + jnp.arange(drafter.guesses)
+        return drafts._replace(
+            window=cache.window,
+            features=drafts.features.at[rows].set(proposal.features, mode="drop"),
+            tokens=drafts.tokens.at[rows[:, None], columns].set(proposal.tokens, mode="drop"),
+        )
+
+    return Outputs(state._replace(drafts=lax.fori_loop(0, passes, run_pass, state.drafts)), None)
 
 
-def draft(model: Model, state: State, words: Int32[Array, "rows fields"], *, passes: int = 1) -> tuple[State]:
-    """Adds the guesses of this many passes of the drafter to each row's."""
-    assert model.drafter is not None
-    slots, settings, guesses = words[:, 0], SamplingTensors.decode(words[:, 2:]), model.drafter.guesses
-
-    def add(done: Array, drafts: Drafts) -> Drafts:
-        return _propose(model, state, drafts, slots, words[:, 1] + done * guesses, settings)
-
-    return (state._replace(drafts=lax.fori_loop(0, passes, add, state.drafts)),)
-
-
-def _propose(
-    model: Model, state: State, drafts: Drafts, slots: Array, made: Array, settings: SamplingTensors
-) -> Drafts:
-    assert model.drafter is not None
-    start = Start(
-        slots,
-        jnp.where(slots < 0, -1, drafts.positions[slots]),
-        drafts.window.data.shape[1] - MAX_DRAFT_TOKENS * (slots + 1),
-        jnp.where(made == 0, state.last_sampled[slots], drafts.tokens[slots, made - 1]),
-        drafts.features[slots],
-        made,
-    )
-    cache = dataclasses.replace(state.cache, window=drafts.window)
-    proposal, cache = model.drafter.propose(model, start, cache, lambda logits, at: sampler.draw(logits, settings, at))
-    rows, places = state.row(slots), made[:, None] + jnp.arange(model.drafter.guesses)
-    return drafts._replace(
-        window=cache.window,
-        features=drafts.features.at[rows].set(proposal.features, mode="drop"),
-        tokens=drafts.tokens.at[rows[:, None], places].set(proposal.tokens, mode="drop"),
-    )
-
-
-def verify(
-    model: Model, state: State, words: Int32[Array, "words"], *, tokens: int
-) -> tuple[State, *tuple[Array, ...]]:
-    """As `programs.step`, but the device knows where each request stands, and the host only a lower bound.
-
-    Also returns the other inputs of `commit`. Each row gains two words: its depth among the guesses, and its token.
-    """
+def read_drafts(state: State) -> Outputs[Int32[Array, "slots MAX_DRAFT_TOKENS"]]:
+    """Copies out the draft tokens, for the host to run them through a grammar."""
     assert state.drafts is not None
-    batch, rows = programs.unpack(words[: -EXTRA_WORDS * tokens], tokens)
-    following, later_pages, later_blocks = words[-EXTRA_WORDS * tokens :].reshape(EXTRA_WORDS, tokens)
-    depth = LAST_SAMPLED - batch.tokens  # negative for a token that the host knows
-    positions = jnp.where(depth >= 0, state.drafts.positions[batch.slots] + 1 + depth, batch.positions)
-    later = positions // WINDOW_BLOCK_TOKENS > batch.positions // WINDOW_BLOCK_TOKENS
-    batch = Batch(
-        jnp.where(depth > 0, state.drafts.tokens[batch.slots, depth - 1], batch.tokens),
-        positions,
-        batch.slots,
-        jnp.where(later, later_pages, batch.pages),
-        jnp.where(later, later_blocks, batch.window_blocks),
+    return Outputs(state, state.drafts.tokens)
+
+
+def insert_draft_tokens(state: State, inputs: StepInputs) -> StepInputs:
+    """Fills in what the host cannot know until it has read the previous step: draft tokens, and true positions."""
+    drafts = state.drafts
+    lookahead = inputs.lookahead
+    assert drafts is not None and lookahead is not None
+    batch = inputs.batch
+    depth = inputs.draft_depth
+
+    positions = jnp.where(depth == FROM_HOST, batch.positions, drafts.positions[batch.slots] + 1 + depth)
+    # The true position lies less than a window block after the host's lower bound, and pages end where blocks do.
+    in_next_block = positions // WINDOW_BLOCK_TOKENS > batch.positions // WINDOW_BLOCK_TOKENS
+    batch = batch._replace(
+        tokens=jnp.where(depth > 0, drafts.tokens[batch.slots, depth - 1], batch.tokens),
+        positions=positions,
+        pages=jnp.where(in_next_block, lookahead.pages, batch.pages),
+        window_blocks=jnp.where(in_next_block, lookahead.window_blocks, batch.window_blocks),
     )
-    index = rows[:, 0]
-    rows = rows.at[:, 2].set(positions[index] + 1)
-    state, result, logits, drawn, rows = programs.forward(model, state, batch, rows, keep_features=True)
-    assert result.features is not None
-    rows = jnp.column_stack([rows, jnp.where(rows[:, 1] < 0, 0, depth[index]), batch.tokens[index]])
-    observed = jnp.stack([following, positions, window_writes(batch)], 1)
-    return state, sampler.report(logits, drawn, 0), state.counts, drawn, rows, logits, observed, result.features
+
+    rows = SAMPLE_ROWS.unpack(inputs.sample_rows)
+    rows = rows._replace(
+        positions=positions[rows.token_indices] + 1,
+        draft_depths=jnp.where(rows.slots == NO_SLOT, 0, jnp.maximum(depth[rows.token_indices], 0)),
+        tokens=batch.tokens[rows.token_indices],
+    )
+    return inputs._replace(batch=batch, sample_rows=SAMPLE_ROWS.pack(rows))
 
 
-def reverify(
-    state: State,
-    logits: Float32[Array, "rows vocabulary"],
-    rows: Int32[Array, "rows fields"],
-    allowed: Int32[Array, "rows words"],
-) -> tuple[State, Int32[Array, "rows n"], Int32[Array, "rows"]]:
-    """As `programs.resample`. A row's penalties count the guesses that lead to it."""
-    history = jax.tree.map(lambda table: table[state.row(rows[:, 1])], state.history)
-    own, back = jnp.arange(len(rows))[:, None], jnp.arange(MAX_DRAFT_TOKENS)
-    counts = history.counts.at[own, rows[own - back, ROW_WORDS + 1]].add(2 * (back < rows[:, ROW_WORDS, None]))
-    drawn = programs.redraw(logits, rows[:, :ROW_WORDS], history._replace(counts=counts), allowed)
-    return state, sampler.report(logits, drawn, MAX_TOP_LOGPROBS), drawn
+def key_writes(batch: Batch, lookahead: Lookahead) -> Int32[Array, "tokens words"]:
+    """Packs what `commit` needs to write the drafter's keys for a batch."""
+    return KEY_WRITES.pack(KeyWrites(lookahead.next_tokens, batch.positions, window_writes(batch)))
+
+
+def count_draft_tokens(penalties: PenaltyState, rows: SampleRows) -> PenaltyState:
+    """Adds to each row's counts the draft tokens that lead up to it, its own included, as if they were accepted."""
+    row = jnp.arange(len(rows.slots))[:, None]
+    back = jnp.arange(MAX_DRAFT_TOKENS)
+    leads_here = back < rows.draft_depths[:, None]
+    return penalties._replace(counts=penalties.counts.at[row, rows.tokens[row - back]].add(PER_GENERATED * leads_here))
 
 
 def commit(
-    model: Model,
     state: State,
-    drawn: Int32[Array, "rows"],
-    rows: Int32[Array, "rows fields"],
-    observed: Int32[Array, "tokens 3"],
+    *,
+    model: Model,
+    sampled: Int32[Array, "rows"],
+    sample_rows: Int32[Array, "rows words"],
+    key_writes: Int32[Array, "tokens words"],
     features: Float[Array, "tokens n hidden"],
-) -> tuple[State, Bool[Array, "rows"]]:
-    """Keeps each request's rows up to its first wrong guess, and returns which. Shows the drafter every token.
+) -> Outputs[Bool[Array, "rows"]]:
+    """Keeps each request's rows up to its first rejected draft token, and returns which rows were kept.
 
-    Nothing needs undoing: the next step overwrites whatever a wrong guess left in the cache before anything reads it.
+    It also writes the drafter's keys for every token of the step. Nothing needs undoing after a rejection: the next
+    step overwrites whatever a rejected token left in either KV cache before anything reads it.
     """
-    assert model.drafter is not None and state.drafts is not None
-    (index, slots), (depth, guess), drafts = rows[:, :2].T, rows[:, ROW_WORDS:].T, state.drafts
-    following, positions, writes = observed.T
-    misses = jnp.cumsum((depth > 0) & (guess != jnp.roll(drawn, 1)))
-    kept = (slots >= 0) & (misses == misses[jnp.arange(len(rows)) - jnp.maximum(depth, 0)])
-    last = state.row(jnp.where(kept & ~jnp.roll(kept & (depth > 0), -1), slots, -1))
-    following = following.at[jnp.where(slots < 0, len(following), index)].set(drawn, mode="drop")
+    drafts = state.drafts
+    assert model.drafter is not None and drafts is not None
+    rows = SAMPLE_ROWS.unpack(sample_rows)
+    writes = KEY_WRITES.unpack(key_writes)
+    chex.assert_equal_shape([sampled, rows.slots])
+    chex.assert_shape(features, (len(key_writes), *model.config.feature_shape))
+
+    # A request's rows are adjacent and in order of depth, so a draft token is checked against the row before its own.
+    is_draft = rows.draft_depths > 0
+    rejections = jnp.cumsum(is_draft & (rows.tokens != jnp.roll(sampled, 1)))
+    first_rows = jnp.arange(len(sampled)) - rows.draft_depths
+    kept = (rows.slots != NO_SLOT) & (rejections == rejections[first_rows])
+    is_last_kept = kept & ~jnp.roll(kept & is_draft, -1)
+    last_slots = jnp.where(is_last_kept, rows.slots, NO_SLOT)
+
+    sampling_tokens = jnp.where(rows.slots == NO_SLOT, len(key_writes), rows.token_indices)
+    next_tokens = writes.next_tokens.at[sampling_tokens].set(sampled, mode="drop")
+    window = model.drafter.observe(model, features, next_tokens, writes.positions, writes.window_rows, drafts.window)
+    last = state.write_index(last_slots)
     drafts = drafts._replace(
-        window=model.drafter.observe(model, features, following, positions, writes, drafts.window),
-        positions=drafts.positions.at[last].set(positions[index], mode="drop"),
-        features=drafts.features.at[last].set(features[index], mode="drop"),
+        window=window,
+        positions=drafts.positions.at[last].set(writes.positions[rows.token_indices], mode="drop"),
+        features=drafts.features.at[last].set(features[rows.token_indices], mode="drop"),
     )
-    counts = state.history.counts.at[state.row(jnp.where(kept, slots, -1)), drawn].add(2, mode="drop")
-    last_sampled = state.last_sampled.at[last].set(drawn, mode="drop")
-    return state._replace(last_sampled=last_sampled, history=state.history._replace(counts=counts), drafts=drafts), kept
+    state = state.with_generated(jnp.where(kept, rows.slots, NO_SLOT), sampled).with_last_sampled(last_slots, sampled)
+    return Outputs(state._replace(drafts=drafts), kept)

@@ -1,165 +1,145 @@
-"""What the engine runs on each device. `runner` compiles these over the mesh."""
+"""The step, which serves prefill, decode and the verification of draft tokens, and the programs around it."""
 
-from typing import Any, NamedTuple, Self
+import dataclasses
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Float32, Int32, UInt32
+from jaxtyping import Array, Float32, Int32, UInt32
 
 from dsv4jax.cache.batch import Batch
-from dsv4jax.cache.cache import Cache, Capacity, latent_pool
-from dsv4jax.config.units import MAX_DRAFT_TOKENS, WINDOW_BLOCK_TOKENS
-from dsv4jax.engine.device import sampler
-from dsv4jax.engine.device.sampler import PenaltyState, SamplingTensors
-from dsv4jax.engine.request import MAX_TOP_LOGPROBS
-from dsv4jax.model.model import Model, StepResult
-from dsv4jax.model.parts import ModelContext, StepOptions
-from dsv4jax.parallel.mesh import BY_CACHE_ROW, BY_REQUEST, EXPERT
-from pallas_kernels.pools import LatentPool
-
-LAST_SAMPLED = -1
-SCORE_TOKENS = 128  # prompt positions whose logits exist at once
-TOKEN_WORDS = len(Batch._fields)
-ROW_WORDS = 3 + len(
-    SamplingTensors._fields
-)  # a row that samples: its token's index, its slot or -1, its position, settings
-
-
-class Drafts(NamedTuple):
-    window: LatentPool  # the drafter's
-    positions: Int32[Array, "slots"]  # of the last token that the model has processed, rejected guesses aside
-    features: Float[Array, "slots n hidden"]
-    tokens: Int32[Array, "slots guesses"]
+from dsv4jax.engine.device import sampler, speculation
+from dsv4jax.engine.device.inputs import (
+    NO_SLOT,
+    SAMPLE_ROWS,
+    SAMPLING,
+    SCORE_TOKENS,
+    ScoreInputs,
+    SlotPenalties,
+    SlotTables,
+    StepInputs,
+)
+from dsv4jax.engine.device.outputs import Intermediates, Outputs, RoutedExperts, StepOutputs, routed_experts_layout
+from dsv4jax.engine.device.state import PenaltyState, State
+from dsv4jax.model.model import Model
+from dsv4jax.model.parts import StepOptions
+from dsv4jax.parallel.mesh import EXPERT
 
 
-class State(NamedTuple):
-    cache: Cache
-    last_sampled: Int32[Array, "slots"]
-    history: PenaltyState
-    hidden: Float[Array, "tokens hidden"]  # of the last step, for prompt logprobs
-    counts: UInt32[Array, "layers experts+devices"]  # of this device's tokens: their choices, and where those went
-    drafts: Drafts | None
+def step(state: State, inputs: StepInputs, *, model: Model, record_experts: bool = False) -> Outputs[StepOutputs]:
+    """Runs the model on a batch, and samples each sample row at its temperature.
 
-    @classmethod
-    def zeros(cls, setup: ModelContext, capacity: Capacity, chunk_size: int, drafting: bool = False) -> Self:
-        config, per_token = setup.config, (capacity.slots, setup.config.vocab_size)
-        drafts, slots, quantized = None, capacity.slots, setup.quantize_cache
-        if drafting:
-            rows = capacity.window_blocks * WINDOW_BLOCK_TOKENS + slots * MAX_DRAFT_TOKENS
-            drafts = Drafts(
-                latent_pool(config, config.draft_layers.num_hidden_layers, rows, setup.dtype, quantized, quantized),
-                jnp.zeros(slots, jnp.int32),
-                jnp.zeros((slots, *config.feature_shape), setup.dtype),
-                jnp.zeros((slots, MAX_DRAFT_TOKENS), jnp.int32),
-            )
-        return cls(
-            Cache.zeros(config, capacity, setup.dtype, quantized=quantized, packed=quantized),
-            jnp.zeros(slots, jnp.int32),
-            PenaltyState(jnp.zeros(per_token, jnp.int32), jnp.zeros(per_token, jnp.float32)),
-            jnp.zeros((chunk_size + -chunk_size % SCORE_TOKENS, config.hidden_size), setup.dtype),
-            jnp.zeros((config.num_hidden_layers, config.n_routed_experts + setup.topology.devices), jnp.uint32),
-            drafts,
+    Without a drafter, each slot then continues from its sample. With one, `speculation.commit` decides that.
+    """
+    chex.assert_equal_shape([*inputs.batch, inputs.draft_depth])
+    drafting = state.drafts is not None
+    if drafting:
+        inputs = speculation.insert_draft_tokens(state, inputs)
+    tokens = jnp.where(inputs.draft_depth == 0, state.last_sampled[inputs.batch.slots], inputs.batch.tokens)
+    # The input has a new address in every step, and XLA records a kernel into the CUDA graph again whenever one of its
+    # buffers moves. Behind the barrier, the layers read copies that stay where they are.
+    batch, sample_rows = lax.optimization_barrier((inputs.batch._replace(tokens=tokens), inputs.sample_rows))
+    rows = SAMPLE_ROWS.unpack(sample_rows)
+
+    result = model.step(batch, state.cache, StepOptions(keep_features=drafting))
+    logits = model.logits(result.hidden[rows.token_indices])
+    chex.assert_shape(logits, (len(sample_rows), model.config.vocab_size))
+    with jax.named_scope("sampling"):
+        sampled = sampler.sample(logits, SAMPLING.unpack(rows.sampling), rows.positions)
+        state = state._replace(
+            cache=result.cache,
+            hidden=lax.dynamic_update_slice(state.hidden, result.hidden, (0, 0)),
+            expert_counts=state.expert_counts + _count_experts(model, result.experts),
         )
 
-    def specs(self) -> Any:
-        specs = jax.tree.map(lambda _: BY_REQUEST, self)
-        drafts = specs.drafts and specs.drafts._replace(window=jax.tree.map(lambda _: BY_CACHE_ROW, self.cache.window))
-        return specs._replace(cache=self.cache.specs(), drafts=drafts)
-
-    def row(self, slots: Int32[Array, "*n"]) -> Int32[Array, "*n"]:
-        """Sends -1 out of range, where a write is dropped."""
-        return jnp.where(slots < 0, len(self.last_sampled), slots)
-
-
-def unpack(words: Int32[Array, "words"], tokens: int) -> tuple[Batch, Int32[Array, "rows fields"]]:
-    """A `Batch` and the rows that sample come in one array, so that a step costs one transfer."""
-    batch, rows = jnp.split(words, [TOKEN_WORDS * tokens])
-    return Batch(*batch.reshape(TOKEN_WORDS, tokens)), rows.reshape(-1, ROW_WORDS)
+    intermediates = Intermediates(sample_rows=sample_rows, logits=logits)
+    if inputs.lookahead is not None:
+        key_writes = speculation.key_writes(batch, inputs.lookahead)
+        intermediates = intermediates._replace(sampled=sampled, key_writes=key_writes, features=result.features)
+    else:
+        state = state.with_last_sampled(rows.slots, sampled)
+    outputs = StepOutputs(
+        logprobs=sampler.packed_logprobs(logits, sampled, top=0),
+        expert_counts=state.expert_counts,
+        routed_experts=_pack_routed_experts(batch, result.experts) if record_experts else None,
+    )
+    return Outputs(state, outputs, intermediates)
 
 
-def forward(
-    model: Model, state: State, batch: Batch, rows: Int32[Array, "rows fields"], keep_features: bool = False
-) -> tuple[State, StepResult, Float32[Array, "rows vocabulary"], Int32[Array, "rows"], Int32[Array, "rows fields"]]:
-    """Runs a batch, and draws at each row's temperature. The results end with the logits, the draws and `rows`."""
-    tokens = jnp.where(batch.tokens == LAST_SAMPLED, state.last_sampled[batch.slots], batch.tokens)
-    # The input moves every step, and a kernel whose input moves is recorded into the CUDA graph again.
-    batch, rows = lax.optimization_barrier((batch._replace(tokens=tokens), rows))
-    result = model.step(batch, state.cache, StepOptions(keep_features=keep_features))
-    logits = model.logits(result.hidden[rows[:, 0]])
-    with jax.named_scope("sampling"):
-        drawn = sampler.draw(logits, SamplingTensors.decode(rows[:, 3:]), rows[:, 2])
-        hidden = lax.dynamic_update_slice(state.hidden, result.hidden, (0, 0))
-        state = state._replace(cache=result.cache, hidden=hidden, counts=state.counts + _count(model, result.experts))
-    return state, result, logits, drawn, rows
-
-
-def _count(model: Model, experts: Int32[Array, "layers tokens k"]) -> UInt32[Array, "layers experts+devices"]:
-    layers, topology = jnp.arange(len(experts))[:, None, None], model.setup.topology
-    chosen = jnp.zeros((len(experts), model.config.n_routed_experts), jnp.uint32).at[layers, experts].add(experts >= 0)
+def _count_experts(model: Model, experts: Int32[Array, "layers tokens k"]) -> UInt32[Array, "layers experts+devices"]:
+    topology = model.setup.topology
+    layers = jnp.arange(len(experts))[:, None, None]
+    by_expert = jnp.zeros((len(experts), model.config.n_routed_experts), jnp.uint32)
+    by_expert = by_expert.at[layers, experts].add(experts >= 0)  # padding chooses -1
     devices = model.ffn.to_physical(experts, layers) // topology.expert_slots
-    return jnp.concatenate([chosen, (devices[..., None] == jnp.arange(topology.devices)).sum((1, 2), jnp.uint32)], 1)
+    by_device = (devices[..., None] == jnp.arange(topology.devices)).sum((1, 2), jnp.uint32)
+    return jnp.concatenate([by_expert, by_device], axis=1)
 
 
-def step(
-    model: Model, state: State, words: Int32[Array, "words"], *, tokens: int, return_experts: bool = False
-) -> tuple[State, *tuple[Array, ...]]:
-    """Returns the report, a copy of the counts, the inputs of `resample`, and if asked the experts chosen."""
-    state, result, logits, drawn, rows = forward(model, state, *unpack(words, tokens))
-    state = state._replace(last_sampled=state.last_sampled.at[state.row(rows[:, 1])].set(drawn, mode="drop"))
-    outputs = state, sampler.report(logits, drawn, 0), state.counts, logits, rows
-    return (*outputs, result.experts) if return_experts else outputs
-
-
-def redraw(
-    logits: Float32[Array, "rows vocabulary"],
-    rows: Int32[Array, "rows fields"],
-    history: PenaltyState,
-    allowed: Int32[Array, "rows words"],
-) -> Int32[Array, "rows"]:
-    """A draw that honours every option."""
-    settings = SamplingTensors.decode(rows[:, 3:])
-    shaped = sampler.adjust(logits, settings, history)
-    shaped = jnp.where(sampler.unpack_mask(allowed, logits.shape[1]), shaped, -jnp.inf)
-    return sampler.draw(sampler.truncate(shaped, settings), settings, rows[:, 2])
+def _pack_routed_experts(batch: Batch, experts: Int32[Array, "layers tokens k"]) -> Int32[Array, "tokens words"]:
+    layers, _, experts_per_token = experts.shape
+    routed = RoutedExperts(batch.positions, batch.pages, experts.swapaxes(0, 1))
+    return routed_experts_layout(layers, experts_per_token).pack(routed)
 
 
 def resample(
     state: State,
-    logits: Float32[Array, "rows vocabulary"],
-    rows: Int32[Array, "rows fields"],
     allowed: Int32[Array, "rows words"],
-) -> tuple[State, Int32[Array, "rows n"]]:
-    """Replaces a step's draws. Steps in which no request needs that skip it."""
-    slots = state.row(rows[:, 1])
-    drawn = redraw(logits, rows, jax.tree.map(lambda table: table[slots], state.history), allowed)
-    state = state._replace(
-        last_sampled=state.last_sampled.at[slots].set(drawn, mode="drop"),
-        history=state.history._replace(counts=state.history.counts.at[slots, drawn].add(2, mode="drop")),
+    *,
+    logits: Float32[Array, "rows vocabulary"],
+    sample_rows: Int32[Array, "rows words"],
+    top_logprobs: int,
+) -> Outputs[Int32[Array, "rows words"]]:
+    """Replaces the step's samples with ones that honour every sampling option, and returns their packed logprobs.
+
+    The host skips this program if temperature alone serves every request. A branch inside the step would instead make
+    the host wait for the device.
+    """
+    rows = SAMPLE_ROWS.unpack(sample_rows)
+    sampling = SAMPLING.unpack(rows.sampling)
+    penalties = jax.tree.map(lambda table: table[state.write_index(rows.slots)], state.penalties)
+    if state.drafts is not None:
+        penalties = speculation.count_draft_tokens(penalties, rows)
+
+    processed = sampler.apply_penalties(logits, sampling, penalties)
+    processed = sampler.apply_bitmask(processed, allowed)
+    processed = sampler.truncate(processed, sampling)
+    sampled = sampler.sample(processed, sampling, rows.positions)
+
+    logprobs = sampler.packed_logprobs(logits, sampled, top_logprobs)
+    if state.drafts is not None:
+        return Outputs(state, logprobs, Intermediates(sampled=sampled))
+    return Outputs(state.with_last_sampled(rows.slots, sampled).with_generated(rows.slots, sampled), logprobs)
+
+
+def score(state: State, inputs: ScoreInputs, *, model: Model, top_logprobs: int) -> Outputs[Int32[Array, "tile words"]]:
+    """Returns the packed logprobs of the targets, as successors of one tile of the last step's tokens."""
+    logits = model.logits(lax.dynamic_slice_in_dim(state.hidden, inputs.start, SCORE_TOKENS))
+    return Outputs(state, sampler.packed_logprobs(logits, inputs.targets, top_logprobs))
+
+
+def set_tables(state: State, inputs: SlotTables) -> Outputs[None]:
+    """Points a slot's block tables at the pages and window blocks of its cached prefix."""
+    slot = _own_slot(state, inputs)
+    cache = dataclasses.replace(
+        state.cache,
+        page_table=state.cache.page_table.at[slot].set(inputs.pages, mode="drop"),
+        window_table=state.cache.window_table.at[slot].set(inputs.window_blocks, mode="drop"),
     )
-    return state, sampler.report(logits, drawn, MAX_TOP_LOGPROBS)
+    return Outputs(state._replace(cache=cache), None)
 
 
-def score(
-    model: Model, state: State, start: Int32[Array, "1"], targets: Int32[Array, "tokens"]
-) -> tuple[State, Int32[Array, "tokens n"]]:
-    """Reports on `targets` as successors of the last step's tokens from `start`."""
-    logits = model.logits(lax.dynamic_slice_in_dim(state.hidden, start[0], SCORE_TOKENS))
-    return state, sampler.report(logits, targets, MAX_TOP_LOGPROBS)
+def set_penalties(state: State, inputs: SlotPenalties) -> Outputs[None]:
+    """Sets a slot's token counts and logit bias."""
+    slot = _own_slot(state, inputs)
+    penalties = PenaltyState(
+        counts=state.penalties.counts.at[slot].set(inputs.counts, mode="drop"),
+        bias=state.penalties.bias.at[slot].set(inputs.bias, mode="drop"),
+    )
+    return Outputs(state._replace(penalties=penalties), None)
 
 
-def set_tables(state: State, where: Int32[Array, "2"], pages: Array, window_blocks: Array) -> tuple[State]:
-    """Points the slot at `where` (device, slot) to a cached prefix."""
-    cache, slot = state.cache, _own_slot(state, where)
-    page_table, window_table = cache.page_table.at[slot], cache.window_table.at[slot]
-    tables = page_table.set(pages, mode="drop"), window_table.set(window_blocks, mode="drop")
-    return (state._replace(cache=Cache(*tables, cache.window, cache.compressed)),)
-
-
-def set_history(state: State, where: Int32[Array, "2"], history: PenaltyState) -> tuple[State]:
-    slot = _own_slot(state, where)
-    return (state._replace(history=jax.tree.map(lambda t, x: t.at[slot].set(x, mode="drop"), state.history, history)),)
-
-
-def _own_slot(state: State, where: Array) -> Array:
-    return state.row(jnp.where(where[0] == lax.axis_index(EXPERT), where[1], -1))
+def _own_slot(state: State, inputs: SlotTables | SlotPenalties) -> Int32[Array, ""]:
+    """Returns the index at which to write, which is out of range on every rank but the slot's own."""
+    return state.write_index(jnp.where(inputs.dp_rank == lax.axis_index(EXPERT), inputs.slot, NO_SLOT))

@@ -1,47 +1,92 @@
-"""The experts that cached tokens chose. Kept on the host by page, so a shared prefix brings its choices along."""
+"""The experts that each cached token chose. They are kept on the host by page, so a prefix hit brings them along."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Int32
+from jaxtyping import Int, Int32
 
-from dsv4jax.cache.batch import Batch
 from dsv4jax.config import Config
 from dsv4jax.config.units import PAGE_TOKENS
 from dsv4jax.engine.contract import Admission, Experts, Limits, Span, pages_for
+from dsv4jax.engine.device.outputs import routed_experts_layout
+
+
+class SpanLocation(NamedTuple):
+    """What the log needs to know of a span when its step is read. The span itself may have changed by then."""
+
+    dp_rank: int
+    first_token: int  # its index in the rank's batch
+    length: int
+    is_draft: bool
+    prefix_pages: Int[np.ndarray, "pages"] | None  # every page up to its end, if its request has just been admitted
+
+
+class PendingExperts(NamedTuple):
+    """The choices of a step that has been launched."""
+
+    routed_experts: Int32[jax.Array, "ranks*tokens words"]
+    spans: list[SpanLocation]
 
 
 class ExpertLog:
+    """Mirrors the paged KV cache with the ids of the experts that each position chose."""
+
     def __init__(self, config: Config, limits: Limits):
-        shape = (limits.dp_size, limits.pages, PAGE_TOKENS, config.num_hidden_layers, config.num_experts_per_tok)
-        self._pages = np.zeros(shape, np.min_scalar_type(config.n_routed_experts - 1))
+        per_token = (config.num_hidden_layers, config.num_experts_per_tok)
+        dtype = np.min_scalar_type(config.n_routed_experts - 1)
+        self._layout = routed_experts_layout(*per_token)
+        self._pages = np.zeros((limits.dp_size, limits.pages, PAGE_TOKENS, *per_token), dtype)
 
     def expect(
         self,
+        routed_experts: Int32[jax.Array, "ranks*tokens words"],
+        *,
         admissions: Sequence[Admission],
         spans: Sequence[Span],
-        batch: Batch,
-        chosen: Int32[jax.Array, "devices*layers tokens k"],
-    ) -> Callable[[], list[Experts]]:
-        """Takes a step as it is launched; `batch` has a row for each device. Read the steps in order.
+        first_tokens: Sequence[int],
+    ) -> PendingExperts:
+        """Takes a step as it is launched, and starts the transfer of its choices."""
+        routed_experts.copy_to_host_async()
+        admitted = {(admission.dp_rank, admission.slot) for admission in admissions}
+        locations = []
+        for span, first_token in zip(spans, first_tokens, strict=True):
+            is_draft = bool(span.draft_depth)
+            prefix_pages = None
+            if (span.dp_rank, span.slot) in admitted and not is_draft:
+                prefix_pages = np.array(span.pages[: pages_for(span.start + span.length)])
+            location = SpanLocation(
+                dp_rank=span.dp_rank,
+                first_token=first_token,
+                length=span.length,
+                is_draft=is_draft,
+                prefix_pages=prefix_pages,
+            )
+            locations.append(location)
+        return PendingExperts(routed_experts, locations)
 
-        The result waits for the step, and gives each span's choices: from position 0 for a request just admitted.
+    def read(self, pending: PendingExperts, kept: Sequence[bool]) -> list[Experts]:
+        """Waits for a step, and returns the choices of each span. Steps must be read in order.
+
+        A request that has just been admitted gets its choices from position 0, and a rejected draft token gets none.
         """
-        chosen.copy_to_host_async()
-        admitted, owed = {(admission.dp_rank, admission.slot) for admission in admissions}, []
-        for span in spans:
-            start, end = 0 if (span.dp_rank, span.slot) in admitted else span.start, span.start + span.length
-            owed.append((span.dp_rank, np.array(span.pages[start // PAGE_TOKENS : pages_for(end)]), start, end))
+        ranks = len(self._pages)
+        routed = self._layout.unpack(np.asarray(pending.routed_experts).reshape(ranks, -1, self._layout.size))
+        positions = np.asarray(routed.positions)
+        expert_ids = np.asarray(routed.expert_ids)
+        # As in the KV cache, what a rejected draft token writes is overwritten before anything reads it.
+        live_ranks, _ = live = np.nonzero(positions >= 0)
+        self._pages[live_ranks, routed.pages[live], positions[live] % PAGE_TOKENS] = expert_ids[live]
 
-        def read() -> list[Experts]:
-            by_layer = np.asarray(chosen).reshape(len(self._pages), -1, *chosen.shape[1:])
-            devices, tokens = live = np.nonzero(batch.positions >= 0)
-            self._pages[devices, batch.pages[live], batch.positions[live] % PAGE_TOKENS] = by_layer[devices, :, tokens]
-            return [self._gather(*request) for request in owed]
-
-        return read
-
-    def _gather(self, device: int, pages: np.ndarray, start: int, end: int) -> Experts:
-        page, row = np.divmod(np.arange(start, end), PAGE_TOKENS)
-        return Experts(start, self._pages[device, pages[page - page[0]], row])
+        choices = []
+        for index, span in enumerate(pending.spans):
+            start = int(positions[span.dp_rank, span.first_token])
+            if span.prefix_pages is not None:
+                by_page = self._pages[span.dp_rank, span.prefix_pages]
+                choices.append(Experts(0, by_page.reshape(-1, *by_page.shape[2:])[: start + span.length]))
+            else:
+                length = 0 if span.is_draft and not kept[index] else span.length
+                ids = expert_ids[span.dp_rank, span.first_token : span.first_token + length]
+                choices.append(Experts(start, ids.astype(self._pages.dtype)))
+        return choices

@@ -1,108 +1,185 @@
-"""Programs over a mesh of several hosts. Host 0 decides what runs, and the others repeat its calls."""
+"""The transport for a mesh of several hosts. Host 0 decides what runs, and the others repeat its commands.
+
+Commands travel through the key-value store of `jax.distributed`. A host can wait there for any length of time, which
+it cannot in a collective. The hosts therefore meet in the store after anything slow, before they launch a program.
+"""
 
 import hashlib
 import itertools
 import json
-import math
+import logging
 import secrets
-from collections.abc import Callable, Hashable, Iterable
+import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Int
+from jaxtyping import Int, Int32
 
-from dsv4jax.engine.device.step import State
-from dsv4jax.engine.runner.compile_cache import program_name
-from dsv4jax.engine.runner.executor import Executor, Program
-from dsv4jax.model.model import Model
+from dsv4jax.engine.runner.executor import Executor
+from dsv4jax.engine.runner.programs import ProgramKey, program_name
+from dsv4jax.engine.runner.transport import LoadWeights
 from dsv4jax.parallel import hosts
-from dsv4jax.parallel.mesh import BY_REQUEST, EXPERT, put
+
+logger = logging.getLogger(__name__)
 
 
-class MultiHostExecutor(Executor):
-    """A call travels as a line of JSON and then its NumPy inputs' bytes. An input that is on the devices already, as
-    a constant or as the latest output of its kind of program, travels by name."""
+class Channel:
+    """The messages of one engine's hosts. Every host must make the same calls, in the same order."""
 
-    def __init__(
-        self, model: Model, make_state: Callable[[], State], programs: dict[Hashable, Program], graph_collectives: bool
-    ):
-        super().__init__(model, make_state, programs, graph_collectives)
-        self._keys, self._named = {program_name(key): key for key in programs}, dict[str, jax.Array]()
-        digest = hashlib.sha256(repr((self._description(), self._keys)).encode()).hexdigest()
-        if len(set(digests := hosts.gather(digest))) > 1:
-            odd = [host for host, other in enumerate(digests) if other != digests[0]]
-            raise ValueError(f"hosts {odd} have another model or other settings than host 0")
-        channel = hosts.gather(secrets.token_hex(8))[0]  # keeps two engines' calls apart
-        self._messages = (f"call-{channel}-{number}" for number in itertools.count())
+    def __init__(self) -> None:
+        self._name = hosts.gather(secrets.token_hex(8))[0]  # keeps the messages of two engines apart
+        self._commands = itertools.count()
+        self._meetings = itertools.count()
 
-    @property
-    def follows(self) -> bool:
-        return jax.process_index() > 0
+    def send(self, command: str, payload: bytes = b"", **arguments: Any) -> None:
+        """Sends a command from host 0, as a line of JSON and then the payload."""
+        header = json.dumps([command, arguments]).encode()
+        hosts.send(f"{self._name}-command-{next(self._commands)}", header + b"\n" + payload)
 
-    def __call__(self, key: Hashable, *inputs: Any) -> list[jax.Array]:
-        if self.follows:
-            raise RuntimeError("only host 0 takes requests; the others call `follow`")
-        leaves, names = jax.tree.leaves(inputs), {id(array): name for name, array in self._named.items()}
-        header = [program_name(key), [names[id(x)] if isinstance(x, jax.Array) else None for x in leaves]]
-        values = b"".join(x.tobytes() for x in leaves if not isinstance(x, jax.Array))
-        hosts.send(next(self._messages), json.dumps(header).encode() + b"\n" + values)
-        return self._launch(key, leaves)
+    def receive(self) -> tuple[str, dict[str, Any], bytes]:
+        """Waits for the next command, and returns it with its arguments and its payload."""
+        header, _, payload = hosts.receive(f"{self._name}-command-{next(self._commands)}").partition(b"\n")
+        command, arguments = json.loads(header)
+        return command, arguments, payload
 
-    def follow(self) -> None:
-        if not self.follows:
+    def together[T](self, task: str, action: Callable[[], T]) -> T:
+        """Runs `action`, and waits until every host has. If it failed on any host, this raises on all of them."""
+        try:
+            result = action()
+        except Exception as error:
+            self._meet(f"{type(error).__name__}: {error}")
+            raise
+        for host, failure in self._meet(None).items():
+            if failure is not None:
+                raise RuntimeError(f"host {host} could not {task}: {failure}")
+        return result
+
+    def _meet(self, failure: str | None) -> dict[int, str | None]:
+        """Tells the other hosts how this one has fared, and returns how they have."""
+        meeting = f"{self._name}-meeting-{next(self._meetings)}"
+        own = jax.process_index()
+        hosts.send(f"{meeting}-{own}", json.dumps(failure).encode())
+        others = [host for host in range(jax.process_count()) if host != own]
+        return {host: json.loads(hosts.receive(f"{meeting}-{host}")) for host in others}
+
+
+class MultiHostTransport:
+    """The `Transport` of a mesh that spans hosts. Every host makes one at the same point of its program."""
+
+    def __init__(self, executor: Executor):
+        digests = hosts.gather(hashlib.sha256(executor.description().encode()).hexdigest())
+        different = [host for host, digest in enumerate(digests) if digest != digests[0]]
+        if different:
+            raise ValueError(f"hosts {different} have another model or other settings than host 0")
+        self.released = False
+        self._executor = executor
+        self._keys = {program_name(key): key for key in executor.programs}
+        self._channel = Channel()
+        self._is_leader = jax.process_index() == 0
+        self._lock = threading.Lock()  # makes host 0 carry out its commands in the order in which it sends them
+        self._compiled: set[ProgramKey] = set()  # on every host
+        self._move_compiled = False
+
+    def run(self, key: ProgramKey, packed: Int32[np.ndarray, "..."] | None = None) -> Any:
+        self._check_leader()
+        with self._lock:
+            self.released = False
+            self._channel.send("run", b"" if packed is None else packed.tobytes(), program=program_name(key))
+            return self._run(key, packed)
+
+    def compile_all(self, progress: bool, cache_dir: Path | None) -> None:
+        executor = self._executor
+        with self._lock, executor.compiler.working():
+            self._channel.together("compile", lambda: executor.compile_all(executor.programs, progress, cache_dir))
+            self._compiled.update(executor.programs)
+            self._compile_move()
+
+    def update_weights(self, load_weights: LoadWeights) -> None:
+        self._check_leader()
+        with self._lock:
+            self._channel.send("update_weights")
+            self._update_weights(load_weights)
+
+    def move_experts(self, layer: int, experts: Int[np.ndarray, "devices expert_slots"]) -> None:
+        self._check_leader()
+        with self._lock:
+            self._channel.send("move_experts", layer=layer, experts=experts.tolist())
+            moved = self._move_experts(layer, experts.tolist())
+        jax.block_until_ready(moved)
+
+    def follow(self, load_weights: LoadWeights | None) -> None:
+        if self._is_leader:
             raise ValueError("host 0 takes the requests, and follows no other")
-        while (message := hosts.receive(next(self._messages))) != b"release":
-            header, _, values = message.partition(b"\n")
-            (program, names), start, leaves = json.loads(header), 0, list[Any]()
-            for name, like in zip(names, jax.tree.leaves(self._programs[self._keys[program]].inputs), strict=True):
-                if name:
-                    leaves.append(self._named[name])
-                else:
-                    leaves.append(np.frombuffer(values, like.dtype, math.prod(like.shape), start).reshape(like.shape))
-                    start += leaves[-1].nbytes
-            self._launch(self._keys[program], leaves)
+        while True:
+            command, arguments, payload = self._channel.receive()
+            match command:
+                case "run":
+                    self._run_received(arguments["program"], payload)
+                case "move_experts":
+                    self._move_experts(**arguments)
+                case "update_weights":
+                    try:
+                        self._update_weights(load_weights)
+                    except Exception as error:  # host 0 raises it too, and serves on
+                        logger.error("The weights stay as they were: %s", error)
+                case "release":
+                    return
+                case _:
+                    raise ValueError(f"host 0 sent the unknown command {command!r}")
 
     def release(self) -> None:
-        if not self.follows:
-            hosts.send(next(self._messages), b"release")
+        # This takes no lock, so that an engine can be closed while a launch hangs.
+        if self._is_leader:
+            self.released = True
+            self._channel.send("release")
 
-    def constant(self, array: np.ndarray) -> jax.Array:
-        return self._named.setdefault(f"constant.{len(self._named)}", super().constant(array))
+    def _check_leader(self) -> None:
+        if not self._is_leader:
+            raise RuntimeError("only host 0 takes requests and changes the weights; the others call `follow`")
 
-    def compile_all(self, keys: Iterable[Hashable], progress: bool, cache_dir: Path | None = None) -> None:
-        super().compile_all(keys, progress, cache_dir)
-        hosts.gather("compiled")  # or the first host to finish would time out in a collective
+    # Every host runs the methods below: host 0 once it has sent the command, and the others when they receive it.
 
-    def place(self, layer: int, experts: Int[np.ndarray, "devices places"]) -> None:
-        raise ValueError("experts cannot move while several hosts serve: load the model with the placement")
+    def _run_received(self, name: str, payload: bytes) -> None:
+        key = self._keys[name]
+        padding = self._executor.programs[key].padding
+        if padding is None or not payload:
+            self._run(key, None)
+        else:
+            self._run(key, np.frombuffer(payload, np.int32).reshape(padding.shape))
 
-    def set_weights(self, model: Model) -> None:
-        raise ValueError("weights cannot be swapped while several hosts serve")
+    def _run(self, key: ProgramKey, packed: Int32[np.ndarray, "..."] | None) -> Any:
+        if key not in self._compiled:
+            compiler = self._executor.compiler
+            with compiler.working():
+                self._channel.together(f"compile {program_name(key)}", lambda: compiler.executable(key))
+            self._compiled.add(key)
+        return self._executor.run(key, packed)
 
-    def _launch(self, key: Hashable, leaves: list[Any]) -> list[jax.Array]:
-        program = self._programs[key]
-        sharding = NamedSharding(self._mesh, program.input_spec)
-        placed = [x if isinstance(x, jax.Array) else put(x, sharding) for x in leaves]
-        outputs = super().__call__(key, *jax.tree.unflatten(jax.tree.structure(program.inputs), placed))
-        kind = key[0] if isinstance(key, tuple) else key
-        self._named |= {f"{kind}.{index}": output for index, output in enumerate(outputs)}
-        return outputs
+    def _compile_move(self) -> None:
+        if not self._move_compiled:
+            with self._executor.compiler.working():
+                self._channel.together("compile the move of experts", self._executor.compile_expert_move)
+            self._move_compiled = True
 
-    def _output_specs(self, program: Program) -> list[PartitionSpec]:
-        return [PartitionSpec() if index in program.read else BY_REQUEST for index in range(program.outputs)]
+    def _move_experts(self, layer: int, experts: list[list[int]]) -> list[jax.Array]:
+        self._compile_move()
+        return self._executor.move_experts(layer, np.array(experts))
 
-    def _publish(self, program: Program, outputs: list[jax.Array]) -> list[jax.Array]:
-        """Brings what host 0 reads to every device. All of it is integers, so one collective carries it."""
-        if not (read := [output for index, output in enumerate(outputs) if index in program.read]):
-            return outputs
-        words = jax.lax.all_gather(jnp.concatenate([x.astype(jnp.int32).ravel() for x in read]), EXPERT)
-        parts = jnp.split(words, np.cumsum([x.size for x in read[:-1]], dtype=int), axis=1)
-        whole = {
-            index: part.reshape(-1, *x.shape[1:]).astype(x.dtype)
-            for index, x, part in zip(program.read, read, parts, strict=True)
-        }
-        return [whole.get(index, output) for index, output in enumerate(outputs)]
+    def _update_weights(self, load_weights: LoadWeights | None) -> None:
+        """Swaps the weights once every host has them. Loading and staging may use collectives, so hosts meet first."""
+        weights = self._executor.weights
+        together = self._channel.together
+
+        def require_loader() -> LoadWeights:
+            if load_weights is None:
+                raise ValueError("it called follow() without load_weights")
+            return load_weights
+
+        with self._executor.compiler.working():
+            model = together("load the weights", together("update its weights", require_loader))
+            together("use the weights", lambda: weights.check_fits(model))
+            staged = together("copy the weights to its devices", lambda: weights.stage(model))
+        self._executor.swap_weights(staged)

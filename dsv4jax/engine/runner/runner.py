@@ -1,251 +1,157 @@
-"""Turns the scheduler's plans into device programs, and their outputs into scores."""
+"""Turns each of the scheduler's steps into a sequence of launches."""
 
 import bisect
-import dataclasses
-import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
 import numpy as np
-from jax.sharding import PartitionSpec
+from jaxtyping import Int32
 
-from dsv4jax.cache.batch import Batch
-from dsv4jax.cache.cache import Capacity
-from dsv4jax.config.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS
-from dsv4jax.engine.contract import Admission, Experts, Limits, Scores, Span, StepOutput
-from dsv4jax.engine.device import sampler
-from dsv4jax.engine.device import step as programs
-from dsv4jax.engine.device.sampler import PenaltyState, SamplingTensors
-from dsv4jax.engine.device.step import LAST_SAMPLED, ROW_WORDS, SCORE_TOKENS, TOKEN_WORDS, State
-from dsv4jax.engine.runner.executor import Executor, Program
+from dsv4jax.engine.contract import Admission, Limits, Span
+from dsv4jax.engine.device.inputs import SCORE_TOKENS
+from dsv4jax.engine.device.outputs import StepOutputs
+from dsv4jax.engine.runner.drafting import DraftProposer
+from dsv4jax.engine.runner.executor import Executor
 from dsv4jax.engine.runner.expert_counters import ExpertCounters
 from dsv4jax.engine.runner.expert_log import ExpertLog
-from dsv4jax.engine.runner.multihost import MultiHostExecutor
+from dsv4jax.engine.runner.input_builder import InputBuilder, PackedStep
+from dsv4jax.engine.runner.multihost import MultiHostTransport
+from dsv4jax.engine.runner.pending import Pending, PendingPromptLogprobs
+from dsv4jax.engine.runner.programs import num_sample_rows, num_top_logprobs, token_buckets
+from dsv4jax.engine.runner.transport import LocalTransport, Transport
 from dsv4jax.model.model import Model
 
-
-def token_buckets(chunk_size: int, on_gpu: bool) -> list[int]:
-    """The step sizes that get compiled. On a CPU a compilation costs far more than padding does."""
-    smallest, growth = (1, 2) if on_gpu else (8, 8)
-    return [size for power in range(chunk_size.bit_length()) if (size := smallest * growth**power) < chunk_size] + [
-        chunk_size
-    ]
-
-
-def shape(*sizes: int, dtype: type = np.int32) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(sizes, dtype)
-
-
-def _scores(report: np.ndarray) -> Scores:
-    ids, bits = np.split(report, 2, axis=1)
-    logprobs = bits.view(np.float32)
-    return Scores(ids[:, 0], logprobs[:, 0], ids[:, 1:], logprobs[:, 1:])
-
-
-@dataclasses.dataclass(frozen=True)
-class Pending:
-    report: jax.Array
-    rows: np.ndarray  # of the report, for each span
-    target_reports: list[jax.Array]  # [devices * SCORE_TOKENS, ...] for each tile of the step's tokens
-    targets: dict[int, tuple[int, slice]]  # a span's device, and its place in the tiles
-    count: Callable[[], None]
-    read_experts: Callable[[], list[Experts]] = list
-    kept: jax.Array | None = None
-
-    def wait(self) -> StepOutput:
-        targets = {}
-        if self.targets:
-            tiles = [np.asarray(tile).reshape(-1, SCORE_TOKENS, tile.shape[1]) for tile in self.target_reports]
-            joined = np.concatenate(tiles, 1)
-            targets = {index: _scores(joined[place]) for index, place in self.targets.items()}
-        sampled = _scores(np.asarray(self.report)[self.rows])
-        self.count()
-        kept = () if self.kept is None else np.asarray(self.kept)[self.rows].tolist()
-        return StepOutput(sampled, targets, self.read_experts(), kept)
+# A program's first run loads its kernels and bypasses its CUDA graphs. The second builds the graphs, and the third
+# updates them if the donated buffers have moved since the first.
+GPU_WARM_UP_RUNS = 3
 
 
 class DeviceRunner:
-    """The `Runner` for a real model."""
+    """The `Runner` for a real model.
+
+    Args:
+        model: The model to serve.
+        limits: The engine's sizes. The runner drafts if `limits.draft_tokens` is above 0.
+        record_experts: Whether each step reports the experts that its tokens chose.
+        graph_collectives: Whether collectives are captured in CUDA graphs.
+    """
 
     def __init__(self, model: Model, limits: Limits, record_experts: bool = False, graph_collectives: bool = True):
-        self.limits, mesh = limits, model.setup.mesh
-        self._expert_log = ExpertLog(model.config, limits) if record_experts else None
-        self._step = "recording_step" if record_experts else "step"  # stored programs are found by name
+        self.limits = limits
         self.buckets = token_buckets(limits.chunk_size, model.setup.on_gpu)
-        capacity = Capacity(limits.slots, limits.pages, limits.window_blocks, limits.max_context)
-        self._programs = self._describe_programs()
-        zeros = functools.partial(State.zeros, model.setup, capacity, limits.chunk_size, limits.draft_tokens > 0)
-        self.executor = (MultiHostExecutor if mesh.is_multi_process else Executor)(
-            model, zeros, self._programs, graph_collectives
-        )
-        self.expert_counters = ExpertCounters(self.executor.state.counts.shape, limits.dp_size)
-        self._settings = np.zeros((limits.dp_size, limits.slots, len(SamplingTensors._fields)), np.int32)
-        self._plain = np.ones((limits.dp_size, limits.slots), bool)
-        self._allow_all = {
-            rows: self.executor.constant(self._full_masks(rows)) for rows in map(self._rows, self.buckets)
-        }
+        self.warm_up_runs = GPU_WARM_UP_RUNS if model.setup.on_gpu else 1
+        self.executor = Executor(model, limits, record_experts=record_experts, graph_collectives=graph_collectives)
+        self.transport: Transport
+        if model.setup.mesh.is_multi_process:
+            self.transport = MultiHostTransport(self.executor)
+        else:
+            self.transport = LocalTransport(self.executor)
+        self.inputs = InputBuilder(limits, self.executor.programs)
+        self.proposer: DraftProposer | None = None
+        if limits.draft_tokens:
+            self.proposer = DraftProposer(model, limits, programs=self.executor.programs, transport=self.transport)
+        self.expert_counters = ExpertCounters(self.executor.state.expert_counts.shape, limits.dp_size)
+        self._expert_log = ExpertLog(model.config, limits) if record_experts else None
+
+    @property
+    def compiling(self) -> bool:
+        """Whether this host compiles or loads a program, or waits for another host to do so or to load new weights."""
+        return self.executor.compiler.busy
 
     def warm_up(self, progress: bool, cache_dir: Path | None) -> None:
-        """Compiles every program, and runs each step once on padding, which loads its kernels and builds its graph."""
-        self.executor.compile_all(self._programs, progress, cache_dir)
-        if not self.executor.follows:
-            self._warm_up_steps()
-        if (mesh := self.executor.model.setup.mesh).size > 1 and not mesh.is_multi_process:
-            self.executor.model.ffn.compile_place()
+        """Compiles every program, and runs each on padding until no later launch has a CUDA graph to build.
+
+        With several hosts, all call this together. They have the same inputs, so host 0 need not send any.
+        """
+        self.transport.compile_all(progress, cache_dir)
+        for _ in range(self.warm_up_runs):
+            for key, program in self.executor.programs.items():
+                jax.device_get(self.executor.run(key, None if program.optional_input else program.padding))
+        jax.block_until_ready(self.executor.state)
 
     def bucket(self, tokens: int) -> int:
+        """Returns the smallest step size that holds this many tokens."""
         return self.buckets[bisect.bisect_left(self.buckets, tokens)]
 
     def launch(self, admissions: Sequence[Admission], spans: Sequence[Span]) -> Pending:
+        """Queues one step. It waits for the devices only if a grammar has to see the step's draft tokens."""
         for admission in admissions:
-            self._admit(admission)
-        loads = [0] * self.limits.dp_size
+            for key, packed in self.inputs.admit(admission).items():
+                self.transport.run(key, packed)
+        draft_tokens = self.proposer.propose(spans, self.inputs.sampling) if self.proposer else None
+
+        tokens_by_rank = [0] * self.limits.dp_size
         for span in spans:
-            loads[span.dp_rank] += span.length
-        return self._run_step(admissions, spans, self.bucket(max(loads)), redraw=False)
+            tokens_by_rank[span.dp_rank] += span.length
+        bucket = self.bucket(max(tokens_by_rank))
+        step = self.inputs.build_step(spans, bucket)
+        outputs: StepOutputs = self.transport.run(("step", bucket), step.packed)
 
-    def encode(self, spans: Sequence[Span], bucket: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
-        """The step's input; each span's row and first token; and whether plain draws serve them all."""
-        devices, row_count = self.limits.dp_size, self._rows(bucket)
-        batch = np.zeros((devices, bucket, TOKEN_WORDS), np.int32)
-        batch[..., 1] = -1
-        used, sampled, facts, singles = [0] * devices, [0] * devices, [], []
-        for span in spans:
-            device, start, count = span.dp_rank, span.start, span.length
-            first = used[device]
-            if count == 1:  # decoding, where a NumPy call per request would dominate the host's time
-                page, block = span.pages[start // PAGE_TOKENS], span.window_blocks[start // WINDOW_BLOCK_TOKENS]
-                token = span.tokens[0] if span.draft_depth is None else LAST_SAMPLED - span.draft_depth
-                singles.append((device, first, token, start, span.slot, page, block))
-            else:
-                batch[device, first : first + count] = _token_words(span)
-            facts.append((device, sampled[device], span.slot, first, count, start, span.sample))
-            used[device] += count
-            sampled[device] += 1
-        single = np.array(singles, np.int32).reshape(-1, 2 + TOKEN_WORDS)
-        batch[single[:, 0], single[:, 1]] = single[:, 2:]
+        logprobs = outputs.logprobs
+        top_logprobs = 0
+        if step.needs_resample or draft_tokens is not None:
+            # The step is queued by now, so the devices are busy while the grammars read the draft tokens.
+            logprobs = self._resample(spans, step, bucket=bucket, draft_tokens=draft_tokens)
+            top_logprobs = num_top_logprobs(self.limits)
+        kept = None
+        if self.proposer:
+            kept = self.transport.run(("commit", bucket))
+            kept.copy_to_host_async()
+        logprobs.copy_to_host_async()
 
-        on, row, slot, firsts, counts, starts, samples = np.array(facts, np.int32).reshape(-1, 7).T
-        rows = np.zeros((devices, row_count, ROW_WORDS), np.int32)
-        rows[..., 1] = -1
-        rows[on, row, :3] = np.stack([firsts + counts - 1, np.where(samples, slot, -1), starts + counts], 1)
-        rows[on, row, 3:] = self._settings[on, slot]
-        words = np.concatenate([batch.swapaxes(1, 2).reshape(devices, -1), rows.reshape(devices, -1)], 1)
-        return words.ravel(), on * row_count + row, firsts, bool((self._plain[on, slot] | (samples == 0)).all())
-
-    def _warm_up_steps(self) -> None:
-        for bucket in self.buckets:
-            self._run_step([], [], bucket, redraw=True).wait()
-
-    def _run_step(self, admissions: Sequence[Admission], spans: Sequence[Span], bucket: int, redraw: bool) -> Pending:
-        words, rows, starts, plain = self.encode(spans, bucket)
-        report, counts, logits, row_words, *chosen = self.executor((self._step, bucket), words)
-        if redraw or not plain:
-            (report,) = self.executor(
-                ("resample", self._rows(bucket)), logits, row_words, self._masks(spans, rows, bucket)
+        experts = None
+        if self._expert_log is not None and outputs.routed_experts is not None:
+            experts = self._expert_log.expect(
+                outputs.routed_experts, admissions=admissions, spans=spans, first_tokens=step.first_tokens.tolist()
             )
-        pending = self._pending(report, counts, rows, spans, starts)
-        if not self._expert_log:
-            return pending
-        columns = np.split(words.reshape(self.limits.dp_size, -1)[:, : TOKEN_WORDS * bucket], TOKEN_WORDS, axis=1)
-        read_experts = self._expert_log.expect(admissions, spans, Batch(*columns), *chosen)  # type: ignore[arg-type]
-        return dataclasses.replace(pending, read_experts=read_experts)
-
-    def _pending(
-        self, report: jax.Array, counts: jax.Array, rows: np.ndarray, spans: Sequence[Span], starts: np.ndarray
-    ) -> Pending:
-        report.copy_to_host_async()
         return Pending(
-            report, rows, *self._score_targets(spans, starts), functools.partial(self.expert_counters.note, counts)
+            logprobs=logprobs,
+            top_logprobs=top_logprobs,
+            rows=step.rows,
+            kept=kept,
+            prompt_logprobs=self._score_prompts(spans, step.first_tokens),
+            expert_counts=outputs.expert_counts,
+            expert_counters=self.expert_counters,
+            experts=experts,
+            expert_log=self._expert_log,
         )
 
-    def _rows(self, bucket: int) -> int:
-        return min(bucket, self.limits.rows)
+    def _resample(
+        self, spans: Sequence[Span], step: PackedStep, *, bucket: int, draft_tokens: jax.Array | None
+    ) -> jax.Array:
+        """Queues the program that samples with every option, and returns its packed logprobs."""
+        key = ("resample", num_sample_rows(self.limits, bucket))
+        masks = [(index, span.allowed) for index, span in enumerate(spans) if span.allowed is not None]
+        if self.proposer and draft_tokens is not None:
+            masks += self.proposer.grammar_masks(spans, draft_tokens)
+        if not masks:
+            return self.transport.run(key)
+        allowed = np.array(self.executor.programs[key].padding, order="C")
+        by_row = allowed.reshape(-1, allowed.shape[-1])
+        for index, mask in masks:
+            by_row[step.rows[index]] &= mask
+        return self.transport.run(key, allowed)
 
-    def _table_rows(self) -> tuple[np.ndarray, np.ndarray]:
-        pages, blocks = (-(-self.limits.max_context // unit) for unit in (PAGE_TOKENS, WINDOW_BLOCK_TOKENS))
-        return np.zeros(pages, np.int32), np.zeros(blocks, np.int32)
-
-    def _full_masks(self, rows: int) -> np.ndarray:
-        return np.full((self.limits.dp_size * rows, -(-self.limits.vocab_size // 32)), -1, np.int32)
-
-    def _step_programs(self, bucket: int) -> dict[Hashable, Program]:
-        devices, rows, records = self.limits.dp_size, self._rows(bucket), self._expert_log is not None
-        words = shape(devices * (bucket * TOKEN_WORDS + rows * ROW_WORDS))
-        step = functools.partial(programs.step, tokens=bucket, return_experts=records)
-        inputs = shape(devices * rows, self.limits.vocab_size, dtype=np.float32), shape(devices * rows, ROW_WORDS)
-        read, reused = (0, 1, 4)[: 2 + records], dict(enumerate(inputs, 2))
-        return {
-            (self._step, bucket): Program(
-                step, (words,), outputs=4 + records, needs_model=True, read=read, reused=reused
-            ),
-            ("resample", rows): Program(programs.resample, (*inputs, self._full_masks(rows))),
-        }
-
-    def _describe_programs(self) -> dict[Hashable, Program]:
-        devices, vocabulary, everywhere = self.limits.dp_size, self.limits.vocab_size, PartitionSpec()
-        table: dict[Hashable, Program] = {}
-        for bucket in reversed(self.buckets):
-            table |= self._step_programs(bucket)
-        history = PenaltyState(shape(vocabulary), shape(vocabulary, dtype=np.float32))  # type: ignore[arg-type]
-        table["score"] = Program(programs.score, (shape(devices), shape(devices * SCORE_TOKENS)), needs_model=True)
-        table["set_tables"] = Program(programs.set_tables, (shape(2), *self._table_rows()), everywhere, outputs=0)
-        table["set_history"] = Program(programs.set_history, (shape(2), history), everywhere, outputs=0)
-        return table
-
-    def _admit(self, admission: Admission) -> None:
-        params, vocabulary = admission.params, self.limits.vocab_size
-        place = (admission.dp_rank, admission.slot)
-        self._settings[place] = SamplingTensors.encode(params, admission.seed, vocabulary)
-        self._plain[place] = sampler.is_plain(params)
-        where, (pages, blocks) = np.array(place, np.int32), self._table_rows()
-        pages[: len(admission.pages)] = admission.pages
-        blocks[: len(admission.window_blocks)] = admission.window_blocks
-        self.executor("set_tables", where, pages, blocks)
-        if sampler.adjusts(params):
-            counts, bias = np.zeros(vocabulary, np.int32), np.zeros(vocabulary, np.float32)
-            counts[np.asarray(admission.prompt)] = 1
-            np.add.at(counts, np.asarray(admission.output, np.int32), 2)
-            bias[list(params.logit_bias)] = list(params.logit_bias.values())
-            self.executor("set_history", where, PenaltyState(counts, bias))  # type: ignore[arg-type]
-
-    def _masks(self, spans: Sequence[Span], rows: np.ndarray, bucket: int) -> np.ndarray | jax.Array:
-        constrained = [(row, span.allowed) for row, span in zip(rows, spans, strict=True) if span.allowed is not None]
-        if not constrained:
-            return self._allow_all[self._rows(bucket)]
-        masks = self._full_masks(self._rows(bucket))
-        for row, allowed in constrained:
-            masks[row] = allowed
-        return masks
-
-    def _score_targets(
-        self, spans: Sequence[Span], starts: np.ndarray
-    ) -> tuple[list[jax.Array], dict[int, tuple[int, slice]]]:
-        places = {
-            index: (span.dp_rank, slice(starts[index], starts[index] + len(span.targets)))
+    def _score_prompts(
+        self, spans: Sequence[Span], first_tokens: Int32[np.ndarray, "spans"]
+    ) -> PendingPromptLogprobs | None:
+        """Queues the scoring of the spans' targets, if any span has them."""
+        locations = {
+            index: (span.dp_rank, slice(first_tokens[index], first_tokens[index] + len(span.targets)))
             for index, span in enumerate(spans)
             if len(span.targets)
         }
-        if not places:
-            return [], {}
-        end, devices = max(tokens.stop for _, tokens in places.values()), self.limits.dp_size
-        targets = np.zeros((devices, end + SCORE_TOKENS), np.int32)
-        for index, place in places.items():
-            targets[place] = spans[index].targets
-        reports = []
+        if not locations:
+            return None
+        end = max(tokens.stop for _, tokens in locations.values())
+        targets = np.zeros((self.limits.dp_size, end + SCORE_TOKENS), np.int32)
+        for index, location in locations.items():
+            targets[location] = spans[index].targets
+        tiles = []
         for start in range(0, end, SCORE_TOKENS):
-            tile = targets[:, start : start + SCORE_TOKENS].ravel()
-            reports += self.executor("score", np.full(devices, start, np.int32), tile)
-        return reports, places
-
-
-def _token_words(span: Span) -> np.ndarray:
-    positions = np.arange(span.start, span.start + span.length)
-
-    def look_up(table: Sequence[int], unit: int) -> np.ndarray:
-        first = span.start // unit
-        return np.array(table[first : positions[-1] // unit + 1])[positions // unit - first]
-
-    pages, blocks = look_up(span.pages, PAGE_TOKENS), look_up(span.window_blocks, WINDOW_BLOCK_TOKENS)
-    return np.stack([span.tokens, positions, np.full_like(positions, span.slot), pages, blocks], 1)
+            packed, inputs = self.executor.programs["score"].new_input()
+            inputs.start[...] = start
+            inputs.targets[...] = targets[:, start : start + SCORE_TOKENS]
+            tiles.append(self.transport.run("score", packed))
+        return PendingPromptLogprobs(tiles, locations, num_top_logprobs(self.limits))

@@ -1,4 +1,4 @@
-"""How many requests, pages and window blocks each device holds."""
+"""Decides how many requests, pages and window blocks each DP rank holds."""
 
 import functools
 
@@ -6,17 +6,23 @@ import jax
 from jax.sharding import Mesh
 
 from dsv4jax.cache.cache import Capacity
-from dsv4jax.config.units import MAX_DRAFT_TOKENS, PAGE_TOKENS
+from dsv4jax.config import Config
+from dsv4jax.config.units import MAX_DRAFT_TOKENS, PAGE_TOKENS, cdiv
 from dsv4jax.engine.contract import Limits, min_window_blocks, pages_for
-from dsv4jax.engine.device.step import State
+from dsv4jax.engine.device.state import State
 from dsv4jax.model.parts import ModelContext
 from dsv4jax.parallel import hosts
 from dsv4jax.parallel.mesh import EXPERT
 
 PAGES_PER_SPARE_BLOCK = 16  # the prefix cache can resume only where it has kept a window block
+MEMORY_SHARE = 0.92  # the share of a GPU's memory that the commands give to JAX
+
 GPU_CHUNK = 4096
-MEMORY_SHARE = 0.92  # of a GPU, that the commands give to JAX
-_CPU_BYTES = 2**27  # for pages, unless one request needs more
+_GPU_SLOTS = 128
+_CPU_CHUNK = 256
+_CPU_SLOTS = 8
+_CPU_CONTEXT = 8192
+_CPU_PAGE_BYTES = 2**27  # unless one request needs more
 
 
 def plan_limits(
@@ -28,77 +34,130 @@ def plan_limits(
     draft_tokens: int = 0,
     free_bytes: int | None = None,
 ) -> Limits:
-    """Fills in what the caller left open. On a GPU the pages take the memory that is left, or else `free_bytes`."""
-    if type(draft_tokens) is not int or draft_tokens < 0:
-        raise ValueError(f"draft_tokens must be an integer from 0, not {draft_tokens!r}")
-    if draft_tokens and not setup.config.drafter:
-        raise ValueError(f"draft_tokens is {draft_tokens}, but the model has no drafter")
-    if draft_tokens > (most := setup.config.dspark_block_size or MAX_DRAFT_TOKENS):
-        raise ValueError(f"draft_tokens is {draft_tokens}, and this drafter makes at most {most}")
-    given = {
-        "max_batch_size": max_batch_size, "max_context": max_context, "chunk_size": chunk_size,
-        "cache_tokens": cache_tokens,
-    }  # fmt: skip
-    for name, value in given.items():
-        if value is not None and (type(value) is not int or value < 1):
-            raise ValueError(f"{name} must be a positive integer, not {value!r}")
-    config, devices, free = setup.config, setup.mesh.shape[EXPERT], free_bytes or _free_gpu_bytes(setup.mesh)
-    on_gpu = free is not None
-    if max_context is not None and max_context > config.max_position_embeddings:
-        raise ValueError(f"max_context {max_context} exceeds the model's {config.max_position_embeddings} positions")
-    slots = -(-max_batch_size // devices) if max_batch_size else 128 if on_gpu else 8
-    chunk = chunk_size or (GPU_CHUNK if on_gpu else 256)
-    context = max_context or (config.max_position_embeddings if on_gpu else min(config.max_position_embeddings, 8192))
+    """Returns an engine's sizes, with a default for each that is None. On a GPU, the pages take the free memory.
+
+    Args:
+        setup: The model's context.
+        max_batch_size: How many requests run at once, over all DP ranks.
+        max_context: The most tokens of one request.
+        chunk_size: The most tokens that a rank takes in one step.
+        cache_tokens: How many tokens a rank's pages hold.
+        draft_tokens: The most draft tokens that a step verifies for one request.
+        free_bytes: If given, plans for a GPU with this much free memory, whatever the mesh holds.
+    """
+    config = setup.config
+    _check_draft_tokens(config, draft_tokens)
+    _check_positive(
+        max_batch_size=max_batch_size, max_context=max_context, chunk_size=chunk_size, cache_tokens=cache_tokens
+    )
+    positions = config.max_position_embeddings
+    if max_context is not None and max_context > positions:
+        raise ValueError(f"max_context {max_context} exceeds the model's {positions} positions")
+
+    dp_size = setup.mesh.shape[EXPERT]
+    free_bytes = free_bytes or _free_gpu_bytes(setup.mesh)
+    on_gpu = free_bytes is not None
+    default_slots = _GPU_SLOTS if on_gpu else _CPU_SLOTS
+    slots = cdiv(max_batch_size, dp_size) if max_batch_size else default_slots
+    chunk = chunk_size or (GPU_CHUNK if on_gpu else _CPU_CHUNK)
+    context = max_context or (positions if on_gpu else min(positions, _CPU_CONTEXT))
     window = config.sliding_window + bool(draft_tokens)  # a drafter starts from the token before
 
-    def blocks(pages: int) -> int:
-        return min_window_blocks(slots, chunk, window) + max(slots, 16) + pages // PAGES_PER_SPARE_BLOCK
+    def window_blocks(pages: int) -> int:
+        spare = max(slots, 16) + pages // PAGES_PER_SPARE_BLOCK
+        return min_window_blocks(slots, chunk, window) + spare
 
-    def size(pages: int) -> int:
-        state = jax.eval_shape(
-            functools.partial(
-                State.zeros, setup, Capacity(slots, pages, blocks(pages), context), chunk, draft_tokens > 0
-            )
-        )
+    def state_bytes(pages: int) -> int:
+        capacity = Capacity(slots=slots, pages=pages, window_blocks=window_blocks(pages), max_context=context)
+        state = jax.eval_shape(functools.partial(State.zeros, setup, capacity, chunk, drafting=draft_tokens > 0))
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
 
-    per_page = (size(2 * PAGES_PER_SPARE_BLOCK) - size(PAGES_PER_SPARE_BLOCK)) / PAGES_PER_SPARE_BLOCK
-    if free is not None:
-        reserved = size(0) + scratch_bytes(setup, slots, chunk, context)
-        room = int((free - reserved) / per_page)
-        room -= room % 2 ** max(room.bit_length() - 6, 0)  # so that a few bytes more or less do not mean new programs
-        if room < pages_for(cache_tokens or 1):
-            raise ValueError(
-                f"a device has {free / 1e9:.1f} GB free and needs {reserved / 1e9:.1f} before any page, which leaves "
-                f"room for {max(room, 0) * PAGE_TOKENS} tokens: lower cache_tokens, max_batch_size or chunk_size"
-            )
+    # This includes the page's share of a spare window block.
+    page_bytes = (state_bytes(2 * PAGES_PER_SPARE_BLOCK) - state_bytes(PAGES_PER_SPARE_BLOCK)) / PAGES_PER_SPARE_BLOCK
+    if free_bytes is None:
+        pages_that_fit = max(int(_CPU_PAGE_BYTES / page_bytes), pages_for(context))
     else:
-        room = max(int(_CPU_BYTES / per_page), pages_for(context))
-    pages = pages_for(cache_tokens) if cache_tokens else min(room, (slots + 1) * pages_for(context))
+        reserved = state_bytes(0) + scratch_bytes(setup, slots=slots, chunk=chunk, context=context)
+        pages_that_fit = _round_down_coarsely(int((free_bytes - reserved) / page_bytes))
+        if pages_that_fit < pages_for(cache_tokens or 1):
+            raise ValueError(
+                f"a device has {free_bytes / 1e9:.1f} GB free and needs {reserved / 1e9:.1f} before any page, which "
+                f"leaves room for {max(pages_that_fit, 0) * PAGE_TOKENS} tokens: lower cache_tokens, max_batch_size "
+                "or chunk_size"
+            )
+
+    pages = pages_for(cache_tokens) if cache_tokens else min(pages_that_fit, (slots + 1) * pages_for(context))
     if max_context is None:
         context = min(context, pages * PAGE_TOKENS)
     elif pages < pages_for(context):
         raise ValueError(f"max_context {context} exceeds the {pages * PAGE_TOKENS} tokens that a device's cache holds")
-    return Limits(devices, slots, pages, blocks(pages), chunk, context, window, config.vocab_size, draft_tokens)
+    return Limits(
+        dp_size=dp_size,
+        slots=slots,
+        pages=pages,
+        window_blocks=window_blocks(pages),
+        chunk_size=chunk,
+        max_context=context,
+        window=window,
+        vocab_size=config.vocab_size,
+        draft_tokens=draft_tokens,
+    )
 
 
 def scratch_bytes(setup: ModelContext, slots: int, chunk: int, context: int) -> int:
-    """An upper estimate of the largest step's temporaries. The compiler's own figure needs the pool's size first."""
-    c, arrivals = setup.config, chunk * setup.topology.dp_size
-    experts = arrivals * (c.num_experts_per_tok * (2 * c.hidden_size + c.moe_intermediate_size) + 4 * c.hidden_size)
-    attention = chunk * (3 * c.num_attention_heads * c.head_dim + 4 * c.hc_mult * c.hidden_size)
-    features = chunk * 4 * c.hc_mult * c.hidden_size if c.drafter else 0  # of two steps in flight, and their copies
+    """Returns an upper estimate of the largest step's temporaries. XLA's own figure would need the pool's size first.
+
+    Args:
+        setup: The model's context.
+        slots: The requests on one DP rank.
+        chunk: The most tokens in a rank's step.
+        context: The most tokens of one request.
+    """
+    config = setup.config
+    hidden = config.hidden_size
+    received_tokens = chunk * setup.topology.dp_size
+    per_choice = 2 * hidden + config.moe_intermediate_size
+    experts = received_tokens * (config.num_experts_per_tok * per_choice + 4 * hidden)
+    attention = chunk * (3 * config.num_attention_heads * config.head_dim + 4 * config.hc_mult * hidden)
+    features = chunk * 4 * config.hc_mult * hidden if config.drafter else 0  # of two steps in flight, and their copies
     activations = (experts + attention + features) * setup.dtype.itemsize
-    # Logits of two steps in flight and the sampler's copies; entry indices; the indexer's scores.
-    fixed = 32 * slots * c.vocab_size + chunk * context // 32 + min(chunk * context, 2**30)
-    if setup.backend.name == "xla":  # it expands a layer's experts, and gathers keys for every token
+
+    logits = 32 * slots * config.vocab_size  # those of two steps in flight, and the sampler's copies
+    entry_indices = chunk * context // 32
+    indexer_scores = min(chunk * context, 2**30)
+    dequantized_experts = 0
+    if setup.backend.name == "xla":  # it expands a layer's experts, and gathers the keys of every token
         activations *= 4
-        fixed += 12 * setup.topology.expert_slots * c.hidden_size * c.moe_intermediate_size
-    return activations + fixed + 2**29
+        dequantized_experts = 12 * setup.topology.expert_slots * hidden * config.moe_intermediate_size
+    margin = 2**29
+    return activations + logits + entry_indices + indexer_scores + dequantized_experts + margin
+
+
+def _check_draft_tokens(config: Config, draft_tokens: int) -> None:
+    if type(draft_tokens) is not int or draft_tokens < 0:
+        raise ValueError(f"draft_tokens must be an integer from 0, not {draft_tokens!r}")
+    if draft_tokens and not config.drafter:
+        raise ValueError(f"draft_tokens is {draft_tokens}, but the model has no drafter")
+    most = config.dspark_block_size or MAX_DRAFT_TOKENS
+    if draft_tokens > most:
+        raise ValueError(f"draft_tokens is {draft_tokens}, and this drafter makes at most {most}")
+
+
+def _check_positive(**sizes: int | None) -> None:
+    for name, size in sizes.items():
+        if size is not None and (type(size) is not int or size < 1):
+            raise ValueError(f"{name} must be a positive integer, not {size!r}")
+
+
+def _round_down_coarsely(pages: int) -> int:
+    """Keeps six significant bits, so that a few free bytes more or less do not change the programs' shapes."""
+    return pages - pages % 2 ** max(pages.bit_length() - 6, 0)
 
 
 def _free_gpu_bytes(mesh: Mesh) -> int | None:
+    """Returns the least free memory of any GPU in the mesh, or None on a CPU."""
     if mesh.devices.flat[0].platform != "gpu":
         return None
-    free = min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in (d.memory_stats() for d in mesh.local_devices))
+    memory = [device.memory_stats() for device in mesh.local_devices]
+    free = min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in memory)
     return min(map(int, hosts.gather(str(free)))) if mesh.is_multi_process else free

@@ -1,0 +1,96 @@
+"""Compiles an engine's programs, ahead of time or on first use, and keeps the executables."""
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+
+from dsv4jax.engine.runner.compile_cache import CompileCache
+from dsv4jax.engine.runner.lowering import ProgramTracer
+from dsv4jax.engine.runner.programs import Program, ProgramKey, program_name
+from dsv4jax.progress import progress_bar
+
+logger = logging.getLogger(__name__)
+
+
+class Compiler:
+    """Maps each program's key to its executable.
+
+    Args:
+        tracer: Traces the programs for the engine's model and limits.
+        programs: The table of programs.
+        options: XLA's compile options, or None for its defaults.
+    """
+
+    def __init__(self, tracer: ProgramTracer, programs: Mapping[ProgramKey, Program], options: dict[str, Any] | None):
+        self._tracer = tracer
+        self._programs = programs
+        self._options = options
+        self._executables: dict[ProgramKey, jax.stages.Compiled] = {}
+        self._jobs: set[object] = set()  # one for each open `working` block, on any thread
+
+    @property
+    def busy(self) -> bool:
+        """Whether any thread is inside `working`."""
+        return bool(self._jobs)
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """Marks slow work that steps may have to wait for, so that the watchdog does not take it for a hang."""
+        job = object()
+        self._jobs.add(job)
+        try:
+            yield
+        finally:
+            self._jobs.remove(job)
+
+    def executable(self, key: ProgramKey) -> jax.stages.Compiled:
+        """Returns a program's executable, which is compiled now if this is its first use."""
+        if key not in self._executables:
+            logger.info("Compiling %s on its first use; warm_up() would have compiled it ahead", program_name(key))
+            start = time.perf_counter()
+            with self.working():
+                self._executables[key] = self.lower(key).compile(self._options)
+            logger.info("Compiled %s in %.1f s", program_name(key), time.perf_counter() - start)
+        return self._executables[key]
+
+    def lower(self, key: ProgramKey) -> jax.stages.Lowered:
+        """Traces and lowers one program."""
+        return self._tracer.trace(key, self._programs[key]).lower()
+
+    def compile_all(self, keys: Iterable[ProgramKey], progress: bool, cache: CompileCache | None = None) -> None:
+        """Loads or compiles the programs that are not yet compiled.
+
+        Tracing holds the GIL, so this thread traces the programs in turn while a pool compiles or loads the others.
+        """
+        missing = [key for key in keys if key not in self._executables]
+
+        def compile_and_save(key: ProgramKey, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+            executable = lowered.compile(self._options)
+            if cache is not None:
+                cache.save(program_name(key), executable)
+            return executable
+
+        with (
+            self.working(),
+            progress_bar("Compiling", len(missing), progress) as advance,
+            ThreadPoolExecutor(os.cpu_count()) as pool,
+        ):
+            loads = {} if cache is None else {key: pool.submit(cache.load, program_name(key)) for key in missing}
+            builds: dict[ProgramKey, Future[jax.stages.Compiled]] = {}
+            for key in missing:
+                loaded = loads[key].result() if key in loads else None
+                if loaded is None:
+                    builds[key] = pool.submit(compile_and_save, key, self.lower(key))
+                    builds[key].add_done_callback(lambda _: advance(1))
+                else:
+                    self._executables[key] = loaded
+                    advance(1)
+            for key, build in builds.items():
+                self._executables[key] = build.result()
+        logger.info("Compiled %d programs, and loaded %d from the cache", len(builds), len(missing) - len(builds))

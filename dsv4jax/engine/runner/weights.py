@@ -1,0 +1,90 @@
+"""The weights that an engine serves, and the two ways to change them: a new model, or a move of experts."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Int
+
+from dsv4jax.model.model import Model
+from dsv4jax.parallel.mesh import put
+
+
+class StagedWeights(NamedTuple):
+    """A model that fits the engine, and its leaves on the engine's devices."""
+
+    model: Model
+    leaves: list[jax.Array]
+
+
+class ServedWeights:
+    """Holds a model as a flat list, since flattening it for every launch would cost more host time than the launch.
+
+    It is not thread-safe: the executor's lock orders `swap` and `move_experts` with the launches.
+    """
+
+    def __init__(self, model: Model):
+        self.leaves, self._structure = jax.tree.flatten(model)
+        self._setup = model.setup
+        self._shardings = [leaf.sharding for leaf in self.leaves]
+        self._callers_model = model
+        self.signature = _signature(model)
+
+    @property
+    def model(self) -> Model:
+        """A model that shares the arrays which are being served."""
+        return jax.tree.unflatten(self._structure, self.leaves)
+
+    def check_fits(self, model: Model) -> None:
+        """Raises an error that names the first difference, unless the compiled programs can run on `model`."""
+        if not isinstance(model, Model):
+            raise TypeError(f"update_weights takes a Model, not {type(model).__name__}; nnx.merge makes one of a State")
+        for field in dataclasses.fields(self._setup.config):
+            old = getattr(self._setup.config, field.name)
+            new = getattr(model.config, field.name)
+            if new != old:
+                raise ValueError(f"the model has {field.name}={new}, but the engine was compiled for {old}")
+        signature = _signature(model)
+        for path in sorted(self.signature.keys() | signature.keys()):
+            old = self.signature.get(path, "absent")
+            new = signature.get(path, "absent")
+            if new != old:
+                raise ValueError(f"{path} is {new} in the model, but {old} in the engine")
+
+    def stage(self, model: Model) -> StagedWeights:
+        """Brings the weights of a model that fits to the engine's devices. Those already there are not copied."""
+        leaves = list(map(_reshard, jax.tree.leaves(model), self._shardings))
+        return StagedWeights(model, jax.block_until_ready(leaves))
+
+    def swap(self, staged: StagedWeights) -> None:
+        """Serves the staged weights from the next launch on."""
+        self.leaves = staged.leaves
+        self._callers_model = staged.model
+
+    def move_experts(self, layer: int, experts: Int[np.ndarray, "devices expert_slots"]) -> list[jax.Array]:
+        """Queues the rearrangement of one layer's experts, in place, and returns the arrays that it will write last."""
+        model = self.model
+        model.ffn.place(layer, experts)
+        self.leaves = jax.tree.leaves(model)
+        # On the same mesh, the arrays that the move has consumed were those of the caller's model.
+        if self._callers_model.setup.mesh == self._setup.mesh:
+            callers = self._callers_model.ffn
+            callers.w13 = model.ffn.w13
+            callers.w2 = model.ffn.w2
+            callers.routes = model.ffn.routes
+        return jax.tree.leaves(model.ffn.w2)
+
+
+def _signature(model: Model) -> dict[str, str]:
+    """Returns the type and shape of each array by its path. Weight formats differ in those."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): f"{leaf.dtype}{list(leaf.shape)}"
+        for path, leaf in jax.tree.leaves_with_path(model)
+    }
+
+
+def _reshard(leaf: jax.Array | np.ndarray, sharding: jax.NamedSharding) -> jax.Array:
+    if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
+        return jax.device_put(leaf, sharding)
+    return put(leaf, sharding)
