@@ -40,7 +40,7 @@ class Rigged(DeviceRunner):
         self.launched.add(key)
         if key[0] == "draft":
             first = int(self.executor.programs[key].layout.unpack(packed).drafted[0, 0])
-            self.rig(range(first, first + key[2] * self.executor.model.drafter.guesses))
+            self.rig(range(first, first + key[2] * self.executor.model.drafter.tokens_per_pass))
         return outputs
 
     def rig(self, columns):

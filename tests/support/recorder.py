@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dsv4jax.cache.cache import carried_rows, ring_rows
 from dsv4jax.engine.core import EngineCore
 from dsv4jax.engine.request import SamplingParams
 from pallas_kernels import gemm
@@ -27,7 +26,8 @@ def poison(config, cache, pages, blocks, slots):
 
     compressed = {}
     for ratio, kind in cache.compressed.items():
-        rows = jnp.repeat(slots, ring_rows(config, ratio), 1), jnp.repeat(blocks, carried_rows(config, ratio), 1)
+        group = config.cache_groups[ratio]
+        rows = jnp.repeat(slots, group.ring_rows, 1), jnp.repeat(blocks, group.carried_rows, 1)
         state = spoil(kind.state, jnp.concatenate(rows, 1))
         compressed[ratio] = type(kind)(pool(kind.entries, pages), pool(kind.index_keys, pages), state)
     return dataclasses.replace(cache, window=pool(cache.window, blocks), compressed=compressed)

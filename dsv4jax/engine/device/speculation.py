@@ -43,7 +43,7 @@ def draft(state: State, inputs: DraftInputs, *, model: Model, passes: int) -> Ou
         return sampler.sample(logits, sampling, positions)
 
     def run_pass(index: Array, drafts: DraftState) -> DraftState:
-        drafted = inputs.drafted + index * drafter.guesses
+        drafted = inputs.drafted + index * drafter.tokens_per_pass
         start = Start(
             slots=slots,
             positions=jnp.where(slots == NO_SLOT, -1, drafts.positions[slots]),
@@ -53,9 +53,9 @@ def draft(state: State, inputs: DraftInputs, *, model: Model, passes: int) -> Ou
             made=drafted,
         )
         proposal, cache = drafter.propose(model, start, dataclasses.replace(state.cache, window=drafts.window), sample)
-        chex.assert_shape(proposal.tokens, (len(slots), drafter.guesses))
+        chex.assert_shape(proposal.tokens, (len(slots), drafter.tokens_per_pass))
         rows = state.write_index(slots)
-        columns = drafted[:, None] + jnp.arange(drafter.guesses)
+        columns = drafted[:, None] + jnp.arange(drafter.tokens_per_pass)
         return drafts._replace(
             window=cache.window,
             features=drafts.features.at[rows].set(proposal.features, mode="drop"),
@@ -142,7 +142,9 @@ def commit(
 
     sampling_tokens = jnp.where(rows.slots == NO_SLOT, len(key_writes), rows.token_indices)
     next_tokens = writes.next_tokens.at[sampling_tokens].set(sampled, mode="drop")
-    window = model.drafter.observe(model, features, next_tokens, writes.positions, writes.window_rows, drafts.window)
+    window = model.drafter.observe(
+        model, features, next_tokens, positions=writes.positions, rows=writes.window_rows, window=drafts.window
+    )
     last = state.write_index(last_slots)
     drafts = drafts._replace(
         window=window,

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Float32, Int32, UInt32
 from dsv4jax.cache.cache import Cache, Capacity, latent_pool
 from dsv4jax.config.units import MAX_DRAFT_TOKENS, WINDOW_BLOCK_TOKENS, cdiv
 from dsv4jax.engine.device.inputs import SCORE_TOKENS
-from dsv4jax.model.parts import ModelContext
+from dsv4jax.model.context import ModelContext
 from dsv4jax.parallel.mesh import BY_CACHE_ROW, BY_REQUEST
 from pallas_kernels.pools import LatentPool
 

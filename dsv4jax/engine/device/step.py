@@ -23,7 +23,7 @@ from dsv4jax.engine.device.inputs import (
 from dsv4jax.engine.device.outputs import Intermediates, Outputs, RoutedExperts, StepOutputs, routed_experts_layout
 from dsv4jax.engine.device.state import PenaltyState, State
 from dsv4jax.model.model import Model
-from dsv4jax.model.parts import StepOptions
+from dsv4jax.model.probe import StepOptions
 from dsv4jax.parallel.mesh import EXPERT
 
 

@@ -23,7 +23,7 @@ class DraftProposer:
         self._limits = limits
         self._programs = programs
         self._transport = transport
-        self._tokens_per_pass = model.drafter.guesses
+        self._tokens_per_pass = model.drafter.tokens_per_pass
         self.full_passes = full_draft_passes(model, limits)
         self.buckets = draft_buckets(limits, model.setup.on_gpu)
 

@@ -107,7 +107,7 @@ class Executor:
 
     def compile_expert_move(self) -> None:
         """Compiles what `move_experts` runs, which would otherwise compile while it holds up the steps."""
-        self.model.ffn.compile_place()
+        self.model.ffn.compile_move_experts()
 
     def text(self, key: ProgramKey) -> str:
         """Returns the optimised HLO of a program."""

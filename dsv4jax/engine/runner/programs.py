@@ -18,8 +18,8 @@ from dsv4jax.engine.device.packing import Layout
 from dsv4jax.engine.device.sampler import MASK_BITS
 from dsv4jax.engine.device.state import State
 from dsv4jax.engine.request import MAX_TOP_LOGPROBS
+from dsv4jax.model.context import ModelContext
 from dsv4jax.model.model import Model
-from dsv4jax.model.parts import ModelContext
 
 type ProgramKey = str | tuple[str, *tuple[int, ...]]  # a name, with the program's sizes if it has any: ("step", 16)
 
@@ -91,7 +91,7 @@ def draft_buckets(limits: Limits, on_gpu: bool) -> list[int]:
 def full_draft_passes(model: Model, limits: Limits) -> int:
     """Returns how many passes of the drafter make a draft of full length."""
     assert model.drafter is not None
-    return cdiv(limits.draft_tokens, model.drafter.guesses)
+    return cdiv(limits.draft_tokens, model.drafter.tokens_per_pass)
 
 
 def num_sample_rows(limits: Limits, tokens: int) -> int:

@@ -10,7 +10,7 @@ from dsv4jax.config import Config
 from dsv4jax.config.units import MAX_DRAFT_TOKENS, PAGE_TOKENS, cdiv
 from dsv4jax.engine.contract import Limits, min_window_blocks, pages_for
 from dsv4jax.engine.device.state import State
-from dsv4jax.model.parts import ModelContext
+from dsv4jax.model.context import ModelContext
 from dsv4jax.parallel import hosts
 from dsv4jax.parallel.mesh import EXPERT
 

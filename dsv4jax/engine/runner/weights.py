@@ -65,14 +65,14 @@ class ServedWeights:
     def move_experts(self, layer: int, experts: Int[np.ndarray, "devices expert_slots"]) -> list[jax.Array]:
         """Queues the rearrangement of one layer's experts, in place, and returns the arrays that it will write last."""
         model = self.model
-        model.ffn.place(layer, experts)
+        model.ffn.move_experts(layer, experts)
         self.leaves = jax.tree.leaves(model)
         # On the same mesh, the arrays that the move has consumed were those of the caller's model.
         if self._callers_model.setup.mesh == self._setup.mesh:
             callers = self._callers_model.ffn
             callers.w13 = model.ffn.w13
             callers.w2 = model.ffn.w2
-            callers.routes = model.ffn.routes
+            callers.logical_to_physical = model.ffn.logical_to_physical
         return jax.tree.leaves(model.ffn.w2)
 
 
