@@ -1,4 +1,4 @@
-"""Times a round of drafting and checking on one rank of eight: `python -m bench.speculation`.
+"""Times a round of drafting and verifying on one rank of eight: `python -m bench.speculation`.
 
 It runs the plain step beside each. Random weights say nothing about acceptance, so it reports the break-even rate.
 """
@@ -9,6 +9,7 @@ import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from absl import app, flags
@@ -16,6 +17,7 @@ from absl import app, flags
 from bench import step
 from bench.step_cases import CONFIGS, CONTEXT, RANKS
 from bench.timing import Row, write_results
+from dsv4jax.config.units import cdiv
 from dsv4jax.cost import CostModel
 from dsv4jax.diagnose import trace
 from dsv4jax.diagnose.one_rank import one_rank
@@ -23,53 +25,80 @@ from dsv4jax.diagnose.workload import Workload, fill_cache
 from dsv4jax.engine.runner.runner import DeviceRunner
 from dsv4jax.engine.runner.sizing import plan_limits
 
-ROUNDS = flags.DEFINE_list("rounds", "mtp3/C=8,mtp0/C=8,dspark5/C=8", "The drafter, its drafts, and the requests.")
+ROUNDS = flags.DEFINE_list(
+    "rounds", "mtp3/C=8,mtp0/C=8,dspark5/C=8", "Each names a drafter, its draft tokens, and the node's requests."
+)
 
 
-def parse(case: str) -> tuple[str, int, int]:
-    if not (match := re.fullmatch(r"(mtp|dspark)(\d)/C=(\d+)", case)):
+class Round(NamedTuple):
+    """What one rank runs in a round."""
+
+    drafter: str
+    draft_tokens: int
+    requests: int
+
+
+def parse(case: str) -> Round:
+    """Returns the round that a case's name stands for."""
+    match = re.fullmatch(r"(mtp|dspark)(\d)/C=(\d+)", case)
+    if not match:
         raise app.UsageError(f"{case} is not a round; they look like mtp3/C=8")
-    return match[1], int(match[2]), -(-int(match[3]) // RANKS)
+    return Round(drafter=match[1], draft_tokens=int(match[2]), requests=cdiv(int(match[3]), RANKS))
 
 
-def break_even(drafts: int, slowdown: float) -> float | None:
-    """The chance of each guess at which a round makes tokens as fast as plain steps do."""
+def break_even(draft_tokens: int, slowdown: float) -> float | None:
+    """Returns the acceptance rate at which a round makes tokens as fast as plain steps do, or None if none does."""
     rates = np.linspace(0, 1, 1001)
-    enough = rates[(rates[:, None] ** np.arange(1 + drafts)).sum(1) >= slowdown]
+    expected_tokens = (rates[:, None] ** np.arange(1 + draft_tokens)).sum(1)
+    enough = rates[expected_tokens >= slowdown]
     return round(float(enough[0]), 3) if len(enough) else None
 
 
 def measure(case: str, runner: DeviceRunner, plain_seconds: float) -> Row:
-    (_, drafts, requests), costs = parse(case), CostModel.of(runner.executor.model)
-    work = Workload(runner, requests, CONTEXT, drafts=drafts)
-    work.run(1)
-    seconds, touched, kernels = work.seconds(), work.experts_touched(), trace.trace(lambda: work.run(2))
-    floor = costs.floor(*costs.round(requests, CONTEXT, drafts, touched=touched).values())
-    print(f"{case}: {seconds * 1e3:.2f} ms, {seconds / floor:.2f} x its floor; plain {plain_seconds * 1e3:.2f} ms")
+    """Times one round, prints it, and returns its row of the results."""
+    _, draft_tokens, requests = parse(case)
+    workload = Workload(runner, requests, CONTEXT, drafts=draft_tokens)
+    workload.run(1)  # compiles the drafter, which the workload's first step does not run
+    seconds = workload.seconds()
+    touched = workload.experts_touched()
+    kernels = trace.trace(lambda: workload.run(step.TRACED_STEPS))
+    costs = CostModel.of(runner.executor.model)
+    roofline = costs.floor(*costs.round(requests, CONTEXT, draft_tokens, touched=touched).values())
+    print(f"{case}: {seconds * 1e3:.2f} ms, {seconds / roofline:.2f} x its roofline; plain {plain_seconds * 1e3:.2f}")
     return {
         "case": case,
         "us": round(seconds * 1e6, 1),
-        "floor_us": round(floor * 1e6, 1),
+        "floor_us": round(roofline * 1e6, 1),
         "peer": "the plain step",
         "peer_us": round(plain_seconds * 1e6, 1),
-        "break_even_acceptance": break_even(drafts, seconds / plain_seconds),
+        "break_even_acceptance": break_even(draft_tokens, seconds / plain_seconds),
         "experts_touched": round(touched, 1),
-        "kernels": len(kernels) // 2,
-        "parts_us": {part: round(us / 2, 1) for part, us in trace.by_part(kernels, {}).items()},
+        **step.kernel_counts(kernels),
     }
 
 
 def run(drafter: str, cases: list[str]) -> Iterator[Row]:
+    """Yields the row of each case, all of which use this drafter."""
     model = one_rank(CONFIGS[drafter], RANKS, step.BACKEND.value)
-    limits = plan_limits(model.setup, 128, None, 128, 2**18, max(1, *(parse(case)[1] for case in cases)))
-    fill_cache(plain := DeviceRunner(model, dataclasses.replace(limits, draft_tokens=0)))
-    fill_cache(drafting := DeviceRunner(model, limits))
+    limits = plan_limits(
+        model.setup,
+        max_batch_size=step.SLOTS,
+        max_context=None,
+        chunk_size=step.SLOTS,
+        cache_tokens=2**18,
+        draft_tokens=max(1, *(parse(case).draft_tokens for case in cases)),
+    )
+    plain = DeviceRunner(model, dataclasses.replace(limits, draft_tokens=0))
+    fill_cache(plain)
+    drafting = DeviceRunner(model, limits)
+    fill_cache(drafting)
     for case in cases:
-        yield measure(case, drafting, Workload(plain, parse(case)[2], CONTEXT).seconds())
+        plain_seconds = Workload(plain, parse(case).requests, CONTEXT).seconds()
+        yield measure(case, drafting, plain_seconds)
 
 
 def main(_: list[str]) -> None:
-    for drafter, cases in itertools.groupby(ROUNDS.value, lambda case: parse(case)[0]):
+    for drafter, cases in itertools.groupby(ROUNDS.value, lambda case: parse(case).drafter):
         gc.collect()  # a GPU may not hold the last model beside the next
         for row in run(drafter, list(cases)):
             write_results("speculation", [row], folder=Path(step.FOLDER.value), merge=True)
