@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from dsv4jax.engine.contract import PendingStep, Runner, StepOutput
 from dsv4jax.engine.frontend.mask_queue import MaskQueue
 from dsv4jax.engine.frontend.output import OutputProcessor
-from dsv4jax.engine.request import Result
+from dsv4jax.engine.request import Result, TopLogprobs
 from dsv4jax.engine.scheduler import Scheduler
 from dsv4jax.engine.scheduler.batch import Step
 from dsv4jax.engine.scheduler.state import RequestState
 
 type Update = tuple[OutputProcessor, Result]
+
+_FREED_PER_STEP = 4096
 
 
 class Stepper:
@@ -22,11 +24,13 @@ class Stepper:
         self._masks = MaskQueue()
         self._open: dict[RequestState, OutputProcessor] = {}
         self._unread: tuple[Step, PendingStep] | None = None
+        # Prompt alternatives of aborted requests. Freeing those of a long prompt at once would stall every stream.
+        self._garbage: list[TopLogprobs] = []
 
     @property
     def idle(self) -> bool:
-        """Whether no request is open and no step is unread."""
-        return not self._open and self._unread is None
+        """Whether `step` has nothing left to do."""
+        return not self._open and self._unread is None and not self._garbage
 
     def add(self, processor: OutputProcessor) -> None:
         """Queues a request that `Intake` has prepared."""
@@ -40,10 +44,12 @@ class Stepper:
         if processor.finished:
             return []
         self._remove(processor.request)
+        self._garbage += processor.take_unfinished_alternatives()
         return [(processor, processor.end("abort"))]
 
     def step(self) -> Iterator[Update]:
         """Launches a step, and yields the results of the one before. It runs as it is iterated, to the very end."""
+        del self._garbage[-_FREED_PER_STEP:]
         previous = self._unread
         self._unread = None
         # A grammar's mask depends on the last token, so under overlap such a request joins only every other step.

@@ -321,3 +321,16 @@ def test_prompt_alternatives_come_in_bounded_pieces_that_the_garbage_collector_i
         zip(requests[0].prompt[1:], result.prompt_logprobs, strict=True)
     )
     assert all(type(top) is dict and len(top) == 20 and not gc.is_tracked(top) for top in result.prompt_top_logprobs)
+
+
+def test_an_aborted_prompts_alternatives_are_freed_a_little_at_a_time(monkeypatch):
+    monkeypatch.setattr("dsv4jax.engine.stepper._FREED_PER_STEP", 200)
+    rig = Rig(make_limits())
+    request = rig.add(ids(1500), prompt_logprobs=20)
+    rig.step(3)
+    rig.abort(request)
+    left = [len(rig.stepper._garbage)]
+    while not rig.stepper.idle:
+        rig.step()
+        left.append(len(rig.stepper._garbage))
+    assert left == [512, 312, 112, 0] and request.result.prompt_top_logprobs is None

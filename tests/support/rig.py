@@ -81,7 +81,7 @@ class Rig:
     def step(self, count=1):
         for _ in range(count):
             launched = len(self.runner.steps)
-            was_waiting = self.runner.unread or self.stepper._masks.busy
+            was_waiting = self.runner.unread or self.stepper._masks.busy or self.stepper._garbage
             self._deliver(self.stepper.step())
             assert self.stepper.idle or was_waiting or len(self.runner.steps) > launched, "deadlock"
 

@@ -66,6 +66,14 @@ class OutputProcessor:
         self._prompt_top_logprobs += _alternatives(scores, new, request.params.prompt_logprobs or 0)
         request.needs_prompt_logprobs = len(self._prompt_logprobs) < request.prompt_length - 1
 
+    def take_unfinished_alternatives(self) -> list[TopLogprobs]:
+        """Gives up the prompt's alternatives if the prompt is scored only in part, so that no result will have them."""
+        if not self.request.needs_prompt_logprobs:
+            return []
+        alternatives = self._prompt_top_logprobs
+        self._prompt_top_logprobs = []
+        return alternatives
+
     def advance(self, sampled: Scores, row: int) -> Result:
         """Returns the result for the request's newest token, which is this row of `sampled`."""
         request = self.request
