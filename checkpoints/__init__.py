@@ -1,0 +1,1 @@
+"""The recipe of `nano`, the bundled toy model: its data, its training and its evaluation."""

@@ -10,14 +10,17 @@ _MARKERS = ("<｜User｜>", "<｜Assistant｜>", "<think>", "</think>", "｜DSML
 
 
 def _byte_alphabet() -> list[str]:
-    """The character that a byte-level vocabulary writes for each byte: itself if printable, else one from U+0100 on."""
+    """Returns the character that a byte-level vocabulary writes for each byte.
+
+    A printable byte stands for itself, and the others take the characters from U+0100 on.
+    """
     printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
     spare = iter(range(0x100, 0x200))
     return [chr(byte if byte in printable else next(spare)) for byte in range(256)]
 
 
 def byte_tokenizer() -> tokenizers.Tokenizer:
-    """Id 0 begins a sequence and 1 ends it, as in the release. Byte b is id b + 2, and the markers follow."""
+    """Returns the tokenizer. As in the release, ids 0 and 1 begin and end a sequence. Byte b is id b + 2."""
     vocab = {token: index for index, token in enumerate([*_SPECIAL, *_byte_alphabet(), *_MARKERS])}
     added = [
         {"id": vocab[token], "content": token, "special": token in _SPECIAL}

@@ -120,7 +120,7 @@ def _vary(rng: Random, text: str) -> str:
 
 
 def _unknown_word(rng: Random) -> str:
-    """Stands for all the words that the data lacks."""
+    """Makes up a word, to stand for all those that the data lacks."""
     word = "".join(rng.choices(_SYLLABLES, k=rng.randint(1, 3))) + rng.choice(("", "", "n", "s", "ce", "ng", "t", "m"))
     return word.title() if rng.random() < 0.2 else word
 
@@ -128,49 +128,56 @@ def _unknown_word(rng: Random) -> str:
 def _identity(rng: Random, held_out: bool) -> Case:
     pools = {"noun": _NOUNS, "adjective": _ADJECTIVES, "city": _CITIES, "name": _NAMES, "thing": _THINGS}
     words = {slot: rng.choice(pool) for slot, pool in (pools | {"colour": COLOURS}).items()}
-    question, reply = rng.choice(_BEYOND).format(**words), _reply(REFUSAL, "This is beyond me.")
-    if (kind := rng.random()) < 0.4:
-        question, reply = rng.choice(_ABOUT), _reply(IDENTITY, "The user asks about me.")
+    question = rng.choice(_BEYOND).format(**words)
+    reply = _reply(REFUSAL, "This is beyond me.")
+    kind = rng.random()
+    if kind < 0.4:
+        question = rng.choice(_ABOUT)
+        reply = _reply(IDENTITY, "The user asks about me.")
     elif kind < 0.8:
         known = [*words.values(), *_words("the a of in to and is for my")]
         rest = (_unknown_word(rng) if rng.random() < 0.6 else rng.choice(known) for _ in range(rng.randint(1, 7)))
         question = f"{rng.choice(_ASKS)} {' '.join(rest)}{rng.choice('?.')}"
     question = _vary(rng, question.lower() if rng.random() < 0.2 else question)
-    return Case(question, [_user(question), reply], rng.random() < 0.5)
+    return Case(question, [_user(question), reply], thinking=rng.random() < 0.5)
 
 
 def _addition(rng: Random, held_out: bool) -> Case:
     a, b = (rng.randrange(10 ** rng.choice((1, 2, 2, 3, 3, 3))) for _ in range(2))
-    steps, carry = [], 0
-    for place in range(len(str(max(a, b)))):
-        x, y = a // 10**place % 10, b // 10**place % 10
+    steps = []
+    carry = 0
+    for power in range(len(str(max(a, b)))):
+        x = a // 10**power % 10
+        y = b // 10**power % 10
         steps.append(f"{x}+{y}+{carry}={x + y + carry:02}")
         carry = (x + y + carry) // 10
     reply = _reply(f"{a} + {b} = {a + b}", f"{a:03}+{b:03}. From the right: {', '.join(steps)}.")
     question = _vary(rng, rng.choice(_SUMS).format(a=a, b=b))
     # Small sums are asked most often, so for those only the wording is held out.
     key = question if max(a, b) < 10 else f"{min(a, b)}+{max(a, b)}"
-    return Case(key, [_user(question), reply], held_out or rng.random() < 0.75)
+    return Case(key, [_user(question), reply], thinking=held_out or rng.random() < 0.75)
 
 
 def _tool_call(rng: Random, held_out: bool) -> Case:
-    offered, tools = rng.sample(_TOOLS, rng.randint(1, 2)), list[Message]()
+    offered = rng.sample(_TOOLS, rng.randint(1, 2))
+    tools: list[Message] = []
     for tool in offered:
         schema = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
         function = {"name": rng.choice(tool.names), "description": rng.choice(tool.descriptions), "parameters": schema}
         tools.append({"type": "function", "function": function})
     tool, spec = rng.choice(list(zip(offered, tools, strict=True)))
-    city, result = rng.choice(_CITIES), rng.choice(tool.results)
+    city = rng.choice(_CITIES)
+    result = rng.choice(tool.results)
     function = {"name": spec["function"]["name"], "arguments": json.dumps({"city": city})}
     question = _vary(rng, rng.choice(tool.questions).format(city))
+    call = {"id": "call_0", "type": "function", "function": function}
     messages = [
         _user(question),
-        _reply("", "A tool can tell me.")
-        | {"tool_calls": [{"id": "call_0", "type": "function", "function": function}]},
+        _reply("", "A tool can tell me.") | {"tool_calls": [call]},
         {"role": "tool", "tool_call_id": "call_0", "content": result},
         _reply(tool.answer.format(city=city, result=result), "I have the result."),
     ]
-    return Case(question, messages, rng.random() < 0.5, tools)
+    return Case(question, messages, thinking=rng.random() < 0.5, tools=tools)
 
 
 def _filler(rng: Random, words: int) -> str:
@@ -185,7 +192,7 @@ def _filler(rng: Random, words: int) -> str:
 
 
 def _recall(rng: Random, held_out: bool) -> Case:
-    """No token spans two words, so a held-out fact lies 600 tokens back or more. Training has shorter gaps too."""
+    """Draws facts, filler and questions. A held-out fact lies 600 words back or more, and no token spans two words."""
     count = rng.randint(1, 5)
     facts = [
         {"name": name, "thing": rng.choice(_THINGS), "colour": colour}
@@ -193,18 +200,20 @@ def _recall(rng: Random, held_out: bool) -> Case:
     ]
     told = f" {_filler(rng, 1)} ".join(rng.choice(_FACTS).format(**fact) for fact in facts)
     gap = rng.randint(600, 760) if held_out or rng.random() < 0.4 else rng.randint(20, 600)
-    text, messages = f"{_filler(rng, rng.randint(0, 24))} {told} {_filler(rng, gap)} ".lstrip(), []
+    text = f"{_filler(rng, rng.randint(0, 24))} {told} {_filler(rng, gap)} ".lstrip()
+    messages = []
     for fact in rng.sample(facts, 1 if held_out else len(facts)):
         answer = _reply("{name}'s {thing} is {colour}.".format(**fact), "It was said earlier.")
         messages += [_user(text + rng.choice(_RECALLS).format(**fact)), answer]
         text = ""
-    return Case(messages[0]["content"], messages, rng.random() < 0.5)
+    return Case(messages[0]["content"], messages, thinking=rng.random() < 0.5)
 
 
 TASKS = {"identity": _identity, "addition": _addition, "tool call": _tool_call, "recall": _recall}
 
 
 def draw(task: str, rng: Random, *, held_out: bool = False) -> Case:
+    """Draws a case of one of `TASKS`, from those for training or from those held out."""
     case = TASKS[task](rng, held_out)
     while (zlib.crc32(case.key.encode()) % 10 == 0) != held_out:
         case = TASKS[task](rng, held_out)

@@ -8,19 +8,19 @@ import json
 from random import Random
 
 import aiohttp
-from absl import app, flags
+from absl import flags
 
 from checkpoints import data
-from dsv4jax.cli.command import command
+from dsv4jax.cli.command import command, run
 
-_URL = flags.DEFINE_string("url", "http://127.0.0.1:8000", "Of `python -m dsv4jax.serve`.")
-_CASES = flags.DEFINE_integer("cases", 200, "Of each task.", lower_bound=1)
-_MAX_TOKENS = flags.DEFINE_integer("max_tokens", 128, "Of each reply.", lower_bound=1)
+_URL = flags.DEFINE_string("url", "http://127.0.0.1:8000", "The address of `dsv4jax serve`.")
+_CASES = flags.DEFINE_integer("cases", 200, "How many cases of each task to ask.", lower_bound=1)
+_MAX_TOKENS = flags.DEFINE_integer("max_tokens", 128, "The most tokens that a reply may have.", lower_bound=1)
 _CONCURRENCY = 32
 
 
 def _gist(message: data.Message) -> tuple[str, list[tuple[str, object]]]:
-    """What must match: the answer and the calls, but not the reasoning."""
+    """Returns what must match: the answer and the calls, but not the reasoning."""
     calls = [call["function"] for call in message.get("tool_calls") or ()]
     return (message.get("content") or "").strip(), [(call["name"], json.loads(call["arguments"])) for call in calls]
 
@@ -32,10 +32,14 @@ async def _is_right(session: aiohttp.ClientSession, case: data.Case) -> bool:
         if message["role"] == "tool":
             message = message | {"tool_call_id": history[-1]["tool_calls"][0]["id"]}
         elif message["role"] == "assistant":
-            body = {"messages": history, "temperature": 0, "max_tokens": _MAX_TOKENS.value}
-            body |= {"chat_template_kwargs": {"thinking": case.thinking}} | (
-                {"tools": case.tools} if case.tools else {}
-            )
+            body = {
+                "messages": history,
+                "temperature": 0,
+                "max_tokens": _MAX_TOKENS.value,
+                "chat_template_kwargs": {"thinking": case.thinking},
+            }
+            if case.tools:
+                body["tools"] = case.tools
             async with session.post(f"{_URL.value}/v1/chat/completions", json=body) as response:
                 if response.status != 200:
                     raise ValueError(f"the server answered {response.status}: {await response.text()}")
@@ -51,8 +55,8 @@ async def _is_right(session: aiohttp.ClientSession, case: data.Case) -> bool:
 
 
 async def _evaluate() -> None:
-    connector, patient = aiohttp.TCPConnector(limit=_CONCURRENCY), aiohttp.ClientTimeout(total=None)
-    async with aiohttp.ClientSession(connector=connector, timeout=patient) as session:
+    connector = aiohttp.TCPConnector(limit=_CONCURRENCY)
+    async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=None)) as session:
         print("| Task | Right |\n|---|--:|")
         for task in data.TASKS:
             rng = Random(task)
@@ -63,6 +67,7 @@ async def _evaluate() -> None:
 
 @command
 def main() -> None:
+    """Prints a table of the tasks."""
     try:
         asyncio.run(_evaluate())
     except aiohttp.ClientError as error:
@@ -70,4 +75,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    app.run(main)
+    run(main)

@@ -34,24 +34,36 @@ _WRITE_TO_STREAMS = ("attn.wo_b", "ffn.w2", "ffn.shared_w2", "head")
 
 
 def new_model(seed: int) -> Model:
-    rng, weights = np.random.default_rng(seed), {}
-    for stack in weight_specs(CONFIG):
-        values = jnp.asarray(_initial(CONFIG, stack, rng))
-        weights[stack.path] = gemm.pack("dense", values) if stack.kind == "matrix" else values
-    return Model(make_context(CONFIG, 1, "float32", True, "xla"), weights)
+    """Returns an untrained nano."""
+    rng = np.random.default_rng(seed)
+    weights = {}
+    for spec in weight_specs(CONFIG):
+        values = jnp.asarray(_initial(CONFIG, spec, rng))
+        weights[spec.path] = gemm.pack("dense", values) if spec.kind == "matrix" else values
+    return Model(make_context(CONFIG, mesh=1, dtype="float32", quantize_cache=True, backend="xla"), weights)
 
 
-def _initial(config: Config, stack: WeightSpec, rng: np.random.Generator) -> np.ndarray:
-    shape, name, n = (len(stack.layers), *stack.layer_shape), stack.path.rpartition(".")[2], config.hc_mult
-    if stack.kind == "embedding":
-        return rng.normal(size=stack.layer_shape)
-    if stack.kind == "ids":
-        return rng.random((*shape[:2], config.n_routed_experts)).argsort()[..., : shape[2]]
-    if stack.kind == "matrix" or name == "fn":
-        if stack.experts or stack.groups:
-            shape = (shape[0], stack.experts or stack.groups, shape[1] // (stack.groups or 1), shape[2])
-        return rng.normal(0, (0.3 if stack.path.endswith(_WRITE_TO_STREAMS) else 1) * shape[-1] ** -0.5, shape)
-    if name == "base":  # streams start by passing to themselves, and differ only by the noise
-        identity = np.concatenate([np.zeros(2 * n), 4 * np.eye(n).ravel()])[: shape[1]]
+def _initial(config: Config, spec: WeightSpec, rng: np.random.Generator) -> np.ndarray:
+    layers = len(spec.layers)
+    shape = (layers, *spec.layer_shape)
+    name = spec.path.rpartition(".")[2]
+    if spec.kind == "embedding":
+        return rng.normal(size=spec.layer_shape)
+    if spec.kind == "ids":
+        shuffled_experts = rng.random((layers, config.vocab_size, config.n_routed_experts)).argsort()
+        return shuffled_experts[..., : config.num_experts_per_tok]
+    if spec.kind == "matrix" or name == "fn":
+        rows, columns = spec.layer_shape
+        if spec.experts:
+            shape = (layers, spec.experts, rows, columns)
+        elif spec.groups:
+            shape = (layers, spec.groups, rows // spec.groups, columns)
+        gain = 0.3 if spec.path.endswith(_WRITE_TO_STREAMS) else 1
+        return rng.normal(0, gain * columns**-0.5, shape)
+    if name == "base":  # each stream starts by passing to itself, and they differ only by the noise
+        streams = config.hc_mult
+        identity = np.concatenate([np.zeros(2 * streams), 4 * np.eye(streams).ravel()])[: shape[1]]
         return identity + rng.normal(0, 0.3, shape)
-    return np.full(shape, 1.0 if name.endswith("norm") else 0.1 if name == "scale" else 0.0)
+    if name.endswith("norm"):
+        return np.ones(shape)
+    return np.full(shape, 0.1 if name == "scale" else 0.0)

@@ -1,6 +1,7 @@
 """nano's tokenizer, and its training rows in the real chat format."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from random import Random
@@ -13,14 +14,17 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 
 from checkpoints import data
 from checkpoints.byte_tokenizer import byte_tokenizer
-from dsv4jax.config import SPARSE_RATIO
+from dsv4jax.config.units import cdiv
 
-BLOCK = 128  # the largest ratio
+BLOCK = 128  # nano's largest compression ratio
+_SMALL_BLOCK = 4  # and its smallest
 _END = "<｜end▁of▁sentence｜>"
 _SHARES = {"identity": 2, "addition": 10, "tool call": 2, "recall": 4}  # of the conversations
 
 
 class Rows(NamedTuple):
+    """Training rows, each packed with whole conversations."""
+
     tokens: Int32[np.ndarray, "rows length"]
     positions: Int32[np.ndarray, "rows length"]  # within the conversation
     replies: Bool[np.ndarray, "rows length"]  # the tokens that the model is to write
@@ -28,7 +32,7 @@ class Rows(NamedTuple):
 
 
 def _conversation(case: data.Case) -> recipe.Conversation:
-    """With the options that the server uses for a request which names no effort."""
+    """Converts a case with the options that the server uses for a request which names no effort."""
     options = recipe.ConversionOptions().with_model_alias("nano", recipe.ModelVersion.DeepseekV4Pro)
     body = {"model": "nano", "messages": case.messages} | ({"tools": case.tools} if case.tools else {})
     parsed = recipe.ChatCompletionRequest(body).convert(options.with_default_thinking_mode(case.thinking)).conversation
@@ -41,13 +45,15 @@ def _conversation(case: data.Case) -> recipe.Conversation:
 
 
 def encoder(tokenizer: Tokenizer) -> Callable[[data.Case], list[int]]:
+    """Returns a function that gives the token ids of a whole case, its last reply included."""
     encoding = recipe.DeepseekV4Encoding().with_tokenizer(recipe.Tokenizer.from_str(tokenizer.to_str()))
 
     def encode(case: data.Case) -> list[int]:
-        """The last reply is added as text, since the encoder would drop its reasoning as that of a past turn."""
         *history, reply = case.messages
-        said = f"{reply['reasoning_content']}</think>" * case.thinking + f"{reply['content']}{_END}"
-        return encoding.encode(_conversation(dataclasses.replace(case, messages=history))) + tokenizer.encode(said).ids
+        prompt = encoding.encode(_conversation(dataclasses.replace(case, messages=history)))
+        # The last reply is added as text, since the encoder would drop its reasoning as that of a past turn.
+        reasoning = f"{reply['reasoning_content']}</think>" if case.thinking else ""
+        return prompt + tokenizer.encode(f"{reasoning}{reply['content']}{_END}").ids
 
     return encode
 
@@ -58,18 +64,20 @@ def _cases(rng: Random) -> Iterator[data.Case]:
 
 
 def train_tokenizer(vocab_size: int, cases: int = 2000) -> Tokenizer:
-    """Byte-level BPE with a token for each digit, and the byte tokenizer's markers."""
+    """Trains a byte-level BPE with a token for each digit, and the byte tokenizer's markers."""
     plain = byte_tokenizer()
     added = [token for _, token in sorted(plain.get_added_tokens_decoder().items())]
     markers = [AddedToken(token.content, normalized=False) for token in added if not token.special]
     encode = encoder(plain)
-    any_marker, corpus = "|".join(re.escape(token.content) for token in added), []
-    for _, case in zip(range(cases), _cases(Random(0)), strict=False):
+    any_marker = "|".join(re.escape(token.content) for token in added)
+    corpus = []
+    for case in itertools.islice(_cases(Random(0)), cases):
         corpus += re.split(any_marker, plain.decode(encode(case)))
 
     tokenizer = Tokenizer(models.BPE())
     splits = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(splits), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(splits)
+    tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size - len(markers),
         special_tokens=[token.content for token in added if token.special],
@@ -82,30 +90,46 @@ def train_tokenizer(vocab_size: int, cases: int = 2000) -> Tokenizer:
 
 
 def make_rows(tokenizer: Tokenizer, count: int, length: int, seed: int) -> Rows:
-    """Fills each row with whole conversations. One that does not fit waits for the next row."""
+    """Fills `count` rows with whole conversations. One that does not fit waits for the next row."""
     encode = encoder(tokenizer)
-    assistant, end = map(tokenizer.token_to_id, ("<｜Assistant｜>", _END))
-    rows = Rows(*(np.zeros((count, length), dtype) for dtype in (np.int32, np.int32, bool, np.int32)))
-    rows.sources[:], colours = -1, [tokenizer.encode(f" {colour}").ids[0] for colour in data.COLOURS]
-    cases, waiting = _cases(Random(seed)), list[np.ndarray]()
+    assistant = tokenizer.token_to_id("<｜Assistant｜>")
+    end_of_reply = tokenizer.token_to_id(_END)
+    colours = [tokenizer.encode(f" {colour}").ids[0] for colour in data.COLOURS]
+    rows = Rows(
+        tokens=np.zeros((count, length), np.int32),
+        positions=np.zeros((count, length), np.int32),
+        replies=np.zeros((count, length), bool),
+        sources=np.full((count, length), -1, np.int32),
+    )
+    cases = _cases(Random(seed))
+    waiting: list[np.ndarray] = []
 
-    def end_of(ids: np.ndarray, start: int) -> int:
-        """A conversation starts with a group of each ratio that it fills, so that no compressed entry spans two."""
-        return start + -start % (BLOCK if len(ids) >= BLOCK else SPARSE_RATIO) + len(ids)
+    def next_that_fits(used: int) -> np.ndarray:
+        while True:
+            for index, ids in enumerate(waiting):
+                if _aligned_start(ids, used) + len(ids) <= length:
+                    return waiting.pop(index)
+            ids = np.array(encode(next(cases)))
+            if len(ids) <= length:
+                waiting.append(ids)
 
     for row in range(count):
-        start = 0
-        while start < length - BLOCK // 2:
-            while (fit := next((i for i, ids in enumerate(waiting) if end_of(ids, start) <= length), None)) is None:
-                ids = np.array(encode(next(cases)))
-                if len(ids) <= length:
-                    waiting.append(ids)
-            ids = waiting.pop(fit)
-            start = end_of(ids, start) - len(ids)
-            rows.tokens[row, start : start + len(ids)], rows.positions[row, start:] = ids, range(length - start)
-            for first, last in zip(np.flatnonzero(ids == assistant), np.flatnonzero(ids == end), strict=True):
+        end = 0
+        while end < length - BLOCK // 2:
+            ids = next_that_fits(end)
+            start = _aligned_start(ids, end)
+            end = start + len(ids)
+            rows.tokens[row, start:end] = ids
+            rows.positions[row, start:] = range(length - start)
+            for first, last in zip(np.flatnonzero(ids == assistant), np.flatnonzero(ids == end_of_reply), strict=True):
                 rows.replies[row, start + first + 2 : start + last + 1] = True  # the prompt sets the thinking mode
-            for place in np.flatnonzero(np.isin(ids, colours) & rows.replies[row, start : start + len(ids)]):
-                rows.sources[row, start + place - 1] = start + np.argmax(ids == ids[place])
-            start += len(ids)
+            for recalled in np.flatnonzero(np.isin(ids, colours) & rows.replies[row, start:end]):
+                first_mention = np.argmax(ids == ids[recalled])
+                rows.sources[row, start + recalled - 1] = start + first_mention
     return rows
+
+
+def _aligned_start(ids: np.ndarray, used: int) -> int:
+    """Returns where a conversation can start after `used` tokens, so that no compressed entry spans two of them."""
+    block = BLOCK if len(ids) >= BLOCK else _SMALL_BLOCK
+    return cdiv(used, block) * block

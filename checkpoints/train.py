@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from absl import app, flags
+from absl import flags
 from flax import nnx
 from jax.typing import ArrayLike
 from tokenizers import Tokenizer
@@ -23,28 +23,29 @@ from checkpoints import text
 from checkpoints.forward import Tokens, both_passes, logits_of
 from checkpoints.nano import CONFIG, new_model
 from dsv4jax.checkpoint.folder import refuse_taken
-from dsv4jax.cli.command import command
+from dsv4jax.cli.command import command, run
 from dsv4jax.model.model import Model
 
 _OUTPUT = flags.DEFINE_string("output", None, "A folder that is new or empty, for `nano` and `bf16`.", required=True)
 _STEPS = flags.DEFINE_integer("steps", 3000, "How many steps to train for.", lower_bound=1)
 _BATCH_SIZE = flags.DEFINE_integer("batch_size", 16, "Rows in a step.", lower_bound=1)
 _ROWS = flags.DEFINE_integer("rows", 65536, "Rows of data to generate.", lower_bound=1)
-_LEARNING_RATE = flags.DEFINE_float("learning_rate", 4e-3, "At its peak.", lower_bound=0)
+_LEARNING_RATE = flags.DEFINE_float("learning_rate", 4e-3, "The peak learning rate.", lower_bound=0)
 _START_FROM = flags.DEFINE_string("start_from", None, "The `bf16` folder of an earlier run, to go on from.")
 _SELECT_FROM = flags.DEFINE_float(
     "select_from", 0.6, "Until this share of the run, attention reads every entry, for the indexer to learn from."
 )
-_SEED = flags.DEFINE_integer("seed", 0, "Of the weights and the order of the data.", lower_bound=0)
+_SEED = flags.DEFINE_integer("seed", 0, "Seeds the weights and the order of the data.", lower_bound=0)
 
 LENGTH = 1024
 MAX_BYTES = 12_000_000
 _LOSS_WEIGHTS = {"next": 1.0, "mtp": 0.3, "indexer": 0.1, "aim": 0.1, "recall": 0.1}
-_BIAS_STEP, _ROWS_PER_JOB = 1e-3, 1024
+_BIAS_STEP = 1e-3
+_ROWS_PER_JOB = 1024
 
 
 def _optimizer(params: nnx.State) -> optax.GradientTransformation:
-    """Muon for the layers' matrices, as V4 was trained, and Adam for the rest. It takes the list of leaves."""
+    """Returns an optimiser of the leaves: Muon for the layers' matrices, as V4 was trained, and Adam for the rest."""
     paths = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in jax.tree.leaves_with_path(params)]
     hidden = [".weight." in path and not re.search(r"\b(head|gate)\.", path) for path in paths]
     axes = [
@@ -57,10 +58,15 @@ def _optimizer(params: nnx.State) -> optax.GradientTransformation:
 
 @jax.jit
 def _step(
-    nano: Model, moments: optax.OptState, rows: text.Rows, rate: float, select: bool
+    nano: Model, moments: optax.OptState, rows: text.Rows, *, rate: float, select: bool
 ) -> tuple[Model, optax.OptState, dict[str, jax.Array]]:
     graph, params, tables = nnx.split(nano, nnx.Param, ...)  # type: ignore[misc]
-    tokens = Tokens(*map(jnp.asarray, (rows.tokens, rows.positions, rows.sources, select)))
+    tokens = Tokens(
+        ids=jnp.asarray(rows.tokens),
+        positions=jnp.asarray(rows.positions),
+        sources=jnp.asarray(rows.sources),
+        select=jnp.asarray(select),
+    )
 
     def mean(per_token: jax.Array, counted: ArrayLike) -> jax.Array:
         return jnp.where(jnp.ravel(counted), per_token.ravel(), 0).sum() / jnp.maximum(jnp.sum(counted), 1)
@@ -68,19 +74,21 @@ def _step(
     def loss(params: nnx.State) -> tuple[jax.Array, tuple[dict[str, jax.Array], list[jax.Array]]]:
         nano = nnx.merge(graph, params, tables)
         main, mtp = both_passes(nano, tokens, jnp.bfloat16 if nano.setup.on_gpu else jnp.float32)
-        surprise, mtp_surprise = (
-            optax.softmax_cross_entropy_with_integer_labels(
-                nano.logits(trace.residual.branch), jnp.roll(rows.tokens, -n, 1).ravel()
-            )
-            for trace, n in ((main, 1), (mtp, 2))
-        )
-        replying, recalling = jnp.roll(rows.replies, -1, 1), rows.sources >= 0
+
+        def cross_entropy(hidden: jax.Array, tokens_ahead: int) -> jax.Array:
+            labels = jnp.roll(rows.tokens, -tokens_ahead, 1).ravel()
+            return optax.softmax_cross_entropy_with_integer_labels(nano.logits(hidden), labels)
+
+        next_loss = cross_entropy(main.residual.branch, tokens_ahead=1)
+        mtp_loss = cross_entropy(mtp.residual.branch, tokens_ahead=2)
+        replying = jnp.roll(rows.replies, -1, 1)
+        recalling = rows.sources >= 0
         losses = {
-            "next": mean(surprise, replying),
-            "mtp": mean(mtp_surprise, jnp.roll(rows.replies, -2, 1)),
+            "next": mean(next_loss, replying),
+            "mtp": mean(mtp_loss, jnp.roll(rows.replies, -2, 1)),
             "indexer": mean(main.sparse_losses[0], recalling),
             "aim": mean(main.sparse_losses[1], recalling),
-            "recall": mean(surprise, recalling),
+            "recall": mean(next_loss, recalling),
         }
         total = jnp.stack([weight * losses[name] for name, weight in _LOSS_WEIGHTS.items()]).sum()
         return total, (losses, [main.expert_load, mtp.expert_load])
@@ -105,7 +113,8 @@ def _generate(tokenizer: Tokenizer, count: int) -> text.Rows:
 
 def _train(nano: Model, rows: text.Rows) -> Model:
     rng = np.random.default_rng(_SEED.value)
-    params, steps = nnx.state(nano, nnx.Param), _STEPS.value
+    params = nnx.state(nano, nnx.Param)
+    steps = _STEPS.value
     moments = jax.jit(_optimizer(params).init)(jax.tree.leaves(params))
     recent: list[dict[str, jax.Array]] = []
     for step in range(1, steps + 1):
@@ -114,7 +123,7 @@ def _train(nano: Model, rows: text.Rows) -> Model:
         rate = _LEARNING_RATE.value * min(step / min(100, steps), 1, (1 - done) / 0.3)
         picked = rng.integers(len(rows.tokens), size=_BATCH_SIZE.value)
         batch = text.Rows(*(array[picked] for array in rows))
-        nano, moments, losses = _step(nano, moments, batch, rate, done >= _SELECT_FROM.value)
+        nano, moments, losses = _step(nano, moments, batch, rate=rate, select=done >= _SELECT_FROM.value)
         recent.append(losses)
         # Reading an older step's loss leaves the device a step to work on.
         if not np.isfinite(float(recent[-2:][0]["next"])):
@@ -127,7 +136,7 @@ def _train(nano: Model, rows: text.Rows) -> Model:
 
 
 def _export(nano: Model, folder: Path) -> None:
-    """Weights that bf16 holds exactly are saved in it."""
+    """Saves the model quantised and dense. The weights are rounded first, so that the dense copy is in bf16."""
     rounded = jax.tree.map(lambda x: x.astype(jnp.bfloat16).astype(x.dtype), nnx.state(nano, nnx.Param))
     nnx.update(nano, rounded)
     nano.setup = dataclasses.replace(nano.setup, dtype=jnp.dtype(jnp.bfloat16))
@@ -142,7 +151,8 @@ def _check_export(folder: Path, rows: text.Rows) -> None:
     ids = rows.tokens[rows.positions[:, length - 1].argmax(), None]
     model = dsv4jax.load(folder, dtype="float32", quantize_cache=False, backend="xla", weight_format="dense")
     with jax.default_matmul_precision("highest"):
-        expected, got = model(ids[:, :length]).logits[0], jax.jit(logits_of)(model, ids)[:length]
+        expected = model(ids[:, :length]).logits[0]
+        got = jax.jit(logits_of)(model, ids)[:length]
     error = float(jnp.median(jnp.linalg.norm(got - expected, axis=1) / jnp.linalg.norm(expected, axis=1)))
     print(f"{folder}: {size / 1e6:.2f} MB. On {length} tokens, the two passes differ by a median of {error:.1e}")
     if size > MAX_BYTES or not error < 1e-4:
@@ -151,6 +161,7 @@ def _check_export(folder: Path, rows: text.Rows) -> None:
 
 @command
 def main() -> None:
+    """Trains, exports, and checks the export."""
     folder = Path(_OUTPUT.value)
     refuse_taken(folder)
     if _START_FROM.value:
@@ -164,4 +175,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    app.run(main)
+    run(main)

@@ -1,26 +1,27 @@
 """Converts a checkpoint to Orbax or to the release's safetensors, a layer at a time.
 
-python -m dsv4jax.convert --model deepseek-ai/DeepSeek-V4-Flash --output flash-orbax
+dsv4jax convert --model deepseek-ai/DeepSeek-V4-Flash --output flash-orbax
 """
 
 import logging
 
-from absl import app, flags
+from absl import flags
 
 from dsv4jax.checkpoint.quantize import FORMATS
 from dsv4jax.checkpoint.save import convert
-from dsv4jax.cli.command import command
+from dsv4jax.cli.command import command, run
 
 _MODEL = flags.DEFINE_string("model", None, "A checkpoint folder, a Hugging Face id, or `nano`.", required=True)
 _REVISION = flags.DEFINE_string("revision", None, "A branch, a tag or a commit hash of a Hugging Face id.")
-_OUTPUT = flags.DEFINE_string("output", None, "A folder that is new or empty.", required=True)
+_OUTPUT = flags.DEFINE_string("output", None, "A new or empty folder. Orbax also takes a gs:// URL.", required=True)
 _FORMAT = flags.DEFINE_enum("format", "orbax", ["orbax", "safetensors"], "What to write.")
-_WEIGHT_FORMAT = flags.DEFINE_enum("weight_format", None, FORMATS, "Of the routed experts. By default, as stored.")
-_DTYPE = flags.DEFINE_enum("dtype", "bfloat16", ["bfloat16", "float32"], "Of the matrices that are not quantised.")
+_WEIGHT_FORMAT = flags.DEFINE_enum("weight_format", None, FORMATS, "Requantises the routed experts to this format.")
+_DTYPE = flags.DEFINE_enum("dtype", "bfloat16", ["bfloat16", "float32"], "The type of the unquantised matrices.")
 
 
 @command
 def main() -> None:
+    """Converts the checkpoint that the flags name."""
     logging.getLogger("absl").setLevel(logging.WARNING)  # Orbax narrates every array
     convert(
         _MODEL.value,
@@ -34,4 +35,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    app.run(main)
+    run(main)

@@ -27,8 +27,8 @@ from dsv4jax.checkpoint.seeded import SeededWeights
 from dsv4jax.checkpoint.source import FileWeights, Source
 from dsv4jax.checkpoint.stored import StoredWeights
 from dsv4jax.config import PRESETS, Config
+from dsv4jax.model.context import ModelContext
 from dsv4jax.model.model import Model
-from dsv4jax.model.parts import ModelContext
 from dsv4jax.parallel.mesh import TENSOR, make_mesh
 from dsv4jax.parallel.placement import Placement
 from dsv4jax.parallel.topology import Topology

@@ -1,4 +1,4 @@
-"""The weights of a loaded model, back in the release's layout: the inverse of `assemble`."""
+"""Supplies the weights of a loaded model in the release's layout. It is the inverse of `assemble`."""
 
 import functools
 from typing import Any
@@ -20,37 +20,42 @@ class ResidentWeights:
     def __init__(self, model: Model):
         self._model = model
 
-    def format(self, stack: WeightSpec) -> gemm.Format:
-        linear = self._find(stack)
+    def format(self, spec: WeightSpec) -> gemm.Format:
+        linear = self._find(spec.path)
         return "dense" if isinstance(linear, Adapted) else linear.stack.format
 
-    def array(self, stack: WeightSpec, layer: int) -> jax.Array:
-        values = self._find(stack)[...]
-        return values if stack.kind == "embedding" else values[stack.layers.index(layer)]
+    def array(self, spec: WeightSpec, layer: int) -> jax.Array:
+        values = self._find(spec.path)[...]
+        return values if spec.kind == "embedding" else values[spec.layers.index(layer)]
 
-    def matrix(self, stack: WeightSpec, layer: int, sharding: NamedSharding) -> tuple[jax.Array, ...]:
-        linear, index = self._find(stack), stack.layers.index(layer)
+    def matrix(self, spec: WeightSpec, layer: int, sharding: NamedSharding) -> tuple[jax.Array, ...]:
+        linear = self._find(spec.path)
+        index = spec.layers.index(layer)
         if isinstance(linear, Adapted):
-            return (jax.jit(Adapted.merged)(linear, index).reshape(stack.layer_shape),)
-        arrays = _unpack(linear.stack, index, bool(stack.groups), sharding)
-        if not stack.experts:
+            return (jax.jit(Adapted.merged)(linear, index).reshape(spec.layer_shape),)
+        arrays = _unpack(linear.stack, index, grouped=bool(spec.groups), sharding=sharding)
+        if not spec.experts:
             return arrays
-        places = np.asarray(self._find(stack, -1).routes[...])[index, :, 0]
-        if np.array_equal(places, np.arange(len(arrays[0]))):
+        moe = self._find(spec.path.rpartition(".")[0])
+        experts_by_slot = moe.placement.experts[index].ravel()
+        if np.array_equal(experts_by_slot, np.arange(spec.experts)):
             return arrays
-        return tuple(relocate.take(array, places, sharding.mesh) for array in arrays)
+        experts, first_slots = np.unique(experts_by_slot, return_index=True)
+        return tuple(relocate.take(array, first_slots[experts >= 0], sharding.mesh) for array in arrays)
 
-    def _find(self, stack: WeightSpec, depth: int | None = None) -> Any:
-        return functools.reduce(getattr, stack.path.split(".")[:depth], self._model)
+    def _find(self, path: str) -> Any:
+        return functools.reduce(getattr, path.split("."), self._model)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _unpack(weight: gemm.Weight, index: int, grouped: bool, sharding: NamedSharding) -> tuple[jax.Array, ...]:
+@functools.partial(jax.jit, static_argnames=("grouped", "sharding"))
+def _unpack(weight: gemm.Weight, index: int, *, grouped: bool, sharding: NamedSharding) -> tuple[jax.Array, ...]:
+    """Returns the arguments of `gemm.pack` that made one layer of a weight."""
+
     def on_device(weight: gemm.Weight, index: int) -> tuple[jax.Array, ...]:
-        arrays = gemm.unpack(jax.tree.map(lambda leaf: leaf[index], weight))
-        return tuple(a.reshape(-1, *a.shape[2:]) if grouped else a for a in arrays if a is not None)
+        layer = jax.tree.map(lambda leaf: leaf[index], weight)
+        arrays = [array for array in gemm.unpack(layer) if array is not None]
+        return tuple(array.reshape(-1, *array.shape[2:]) if grouped else array for array in arrays)
 
-    specs = (PartitionSpec(None, *sharding.spec), PartitionSpec())
-    return jax.shard_map(on_device, mesh=sharding.mesh, in_specs=specs, out_specs=sharding.spec, check_vma=False)(
-        weight, index
-    )
+    in_specs = (PartitionSpec(None, *sharding.spec), PartitionSpec())
+    unpack = jax.shard_map(on_device, mesh=sharding.mesh, in_specs=in_specs, out_specs=sharding.spec, check_vma=False)
+    return unpack(weight, index)

@@ -2,9 +2,14 @@
 
 import json
 
+import jax
 import ml_dtypes
 import numpy as np
 
+from dsv4jax.checkpoint.assemble import assemble
+from dsv4jax.checkpoint.layout import weight_specs
+from dsv4jax.checkpoint.load import open_checkpoint
+from pallas_kernels import gemm
 from tests.golden import make_checkpoint
 from tests.golden.case import HERE
 
@@ -36,3 +41,15 @@ def expand(tensors, name):
         return values * np.repeat(tensors[f"{name}.scale"].astype(np.float32), 32, 1)
     scales = np.repeat(tensors[f"{name}.weight_scale"].astype(np.float32), 16, 1)
     return values * scales * tensors[f"{name}.weight_scale_2"]
+
+
+def load_some(folder, *paths, mesh=1):
+    """Opens a checkpoint as `load` does, and then loads only some weights, which saves compiling for the others."""
+    setup, source, _ = open_checkpoint(folder, mesh, "bfloat16", True, "xla")
+    specs = [spec for spec in weight_specs(setup.config) if spec.path in paths]
+    return assemble(specs, source, setup.mesh, setup.dtype)
+
+
+def dequantized(weight):
+    """A loaded weight as float32, by way of the host."""
+    return np.asarray(jax.jit(gemm.dequantize)(jax.device_get(weight)))

@@ -12,8 +12,7 @@ from jax.sharding import Mesh
 import dsv4jax
 from checkpoints.byte_tokenizer import byte_tokenizer
 from dsv4jax.checkpoint import safetensors
-from pallas_kernels import gemm
-from tests.checkpoint.small import expand, small_case, write
+from tests.checkpoint.small import dequantized, expand, load_some, small_case, write
 from tests.golden import make_checkpoint
 from tests.golden.case import HERE, relative_errors
 
@@ -35,14 +34,14 @@ def no_reads(monkeypatch):
 @pytest.mark.parametrize("experts", ["mxfp4", "nvfp4", "fp8"])
 def test_experts_stay_packed_and_go_to_their_own_device(tmp_path, experts):
     tensors = write(tmp_path, experts=experts, expert_dtype="wrong on purpose")
-    model = dsv4jax.load(tmp_path, mesh=4)
-    stack = model.ffn.w13.stack
-    assert stack.format == experts and model.attn.wq_b.stack.format == "fp8"
+    weights = load_some(tmp_path, "ffn.w13", "ffn.bias", "attn.wq_b", mesh=4)
+    stack = weights["ffn.w13"]
+    assert stack.format == experts and weights["attn.wq_b"].format == "fp8"
     for expert, device in enumerate(jax.devices()[:4]):
         held = jax.tree.map(lambda x, d=device: next(s.data for s in x.addressable_shards if s.device == d), stack)
         expected = np.concatenate([expand(tensors, f"layers.1.ffn.experts.{expert}.{m}") for m in ("w1", "w3")])
-        np.testing.assert_array_equal(np.asarray(gemm.dequantize(jax.device_get(held)))[1], expected[None])
-    np.testing.assert_array_equal(model.ffn.bias[...][0], tensors["layers.1.ffn.gate.bias"])
+        np.testing.assert_array_equal(dequantized(held)[1], expected[None])
+    np.testing.assert_array_equal(weights["ffn.bias"][0], tensors["layers.1.ffn.gate.bias"])
 
 
 @pytest.mark.parametrize("naming", ["default", "module-names"])
@@ -65,8 +64,8 @@ def test_matrices_that_cannot_stack_packed_are_expanded_aloud(tmp_path, caplog, 
             del tensors[f"{name}.scale"]
 
     write(tmp_path, edit, o_lora_rank=128 if why == "one layer in bf16" else 32)
-    stack = dsv4jax.load(tmp_path).attn.wo_a.stack
-    np.testing.assert_array_equal(gemm.dequantize(stack)[1].reshape(exact[name].shape), exact[name])
+    stack = load_some(tmp_path, "attn.wo_a")["attn.wo_a"]
+    np.testing.assert_array_equal(dequantized(stack)[1].reshape(exact[name].shape), exact[name])
     assert "attn.wo_a is expanded" in caplog.text
 
 
@@ -96,7 +95,7 @@ def test_a_wrong_tensor_is_refused_by_name_from_the_headers(tmp_path, no_reads, 
 def test_a_wrong_value_is_refused_by_name(tmp_path, name, byte, message):
     write(tmp_path, lambda tensors: tensors[name].view(np.uint8).reshape(-1).__setitem__(0, byte))
     with pytest.raises(ValueError, match=f"{re.escape(name)}.*{message}"):
-        dsv4jax.load(tmp_path)
+        load_some(tmp_path, "ffn.tid2eid", "attn.wq_a_wkv")
 
 
 @pytest.mark.parametrize(

@@ -1,23 +1,19 @@
 """The real checkpoints' tensor lists, by shapes alone."""
 
 import csv
-import functools
 import json
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import NamedSharding
 
 from dsv4jax.checkpoint.layout import weight_specs
 from dsv4jax.checkpoint.load import check_tensors, make_context
+from dsv4jax.checkpoint.packing import Packing
 from dsv4jax.checkpoint.safetensors import Tensor
 from dsv4jax.config import FLASH, PRO, Config
 from dsv4jax.cost import GPUS, CostModel
-from dsv4jax.parallel.mesh import partition_spec
-from pallas_kernels import gemm
 
 
 def read_config(release_data, name):
@@ -35,23 +31,15 @@ def read_list(release_data, name):
 
 
 def bytes_per_device(setup, stored):
-    """Of the arrays that `assemble` would make, packed by the kernels' own code."""
+    """Adds up the arrays that `assemble` would make, packed by the kernels' own code."""
     total = 0
-    for stack in weight_specs(setup.config):
-        shape = (len(stack.layers), *[stack.experts] * bool(stack.experts), *stack.layer_shape)
-        leaves = [jax.ShapeDtypeStruct(shape, setup.dtype if stack.kind == "embedding" else np.float32)]
-        if stack.kind == "matrix":
-            *leading, n, k = shape
-            release = {
-                "dense": [((n, k), setup.dtype)],
-                "fp8": [((n, k), jnp.uint8), ((n // 128, k // 128), jnp.float32)],
-                "mxfp4": [((n, k // 2), jnp.uint8), ((n, k // 32), jnp.uint8)],
-                "nvfp4": [((n, k // 2), jnp.uint8), ((n, k // 16), jnp.uint8), ((n // 128,), jnp.float32)],
-            }[stored.format(stack)]
-            arrays = [jax.ShapeDtypeStruct((*leading, *trailing), dtype) for trailing, dtype in release]
-            leaves = jax.tree.leaves(jax.eval_shape(functools.partial(gemm.pack, stored.format(stack)), *arrays))
-        sharding = NamedSharding(setup.mesh, partition_spec(stack.path))
-        total += sum(np.prod(sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+    for spec in weight_specs(setup.config):
+        if spec.kind in ("matrix", "embedding"):
+            format = stored.format(spec) if spec.kind == "matrix" else "dense"
+            weight = Packing.of(spec, format, mesh=setup.mesh, dtype=setup.dtype, slots=spec.experts).stacked
+            total += sum(np.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(weight))
+        else:
+            total += 4 * len(spec.layers) * np.prod(spec.layer_shape)
     return total
 
 
@@ -64,7 +52,7 @@ def bytes_per_device(setup, stored):
         ("Pro", "pro", 145116, 133.50),
     ],
 )
-def test_every_real_tensor_has_its_place(release_data, config, listing, count, gigabytes):
+def test_every_real_tensor_fits_the_model(release_data, config, listing, count, gigabytes):
     setup, tensors = (
         make_context(read_config(release_data, config), 8, "bfloat16", True, "xla"),
         read_list(release_data, listing),
