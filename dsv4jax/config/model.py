@@ -229,19 +229,29 @@ def _check_numbers(config: Config | Yarn) -> None:
 
 def _from_json_types(values: Mapping[str, Any]) -> dict[str, Any]:
     """Replaces JSON's lists and objects by the hashable types that a `Config` holds."""
-    typed = dict(values)
+    typed = _with_integers(Config, values)
     for name in ("compress_ratios", "dspark_target_layer_ids"):
         if name not in values or (name == "dspark_target_layer_ids" and values[name] is None):
             continue
         if not isinstance(values[name], list | tuple):
             raise ValueError(f"{name} must be a list, not {values[name]!r}")
-        typed[name] = tuple(values[name])
+        typed[name] = tuple(_whole(item) for item in values[name])
     if "rope_scaling" in values:
         yarn = read_yarn(values["rope_scaling"])
-        typed["rope_scaling"] = None if yarn is None else Yarn(**yarn)
+        typed["rope_scaling"] = None if yarn is None else Yarn(**_with_integers(Yarn, yarn))
     if isinstance(values.get("eos_token_id"), list) and len(values["eos_token_id"]) == 1:
         typed["eos_token_id"] = values["eos_token_id"][0]
     return typed
+
+
+def _with_integers(cls: type[Config | Yarn], values: Mapping[str, Any]) -> dict[str, Any]:
+    integers = {field.name for field in dataclasses.fields(cls) if field.type in (int, int | None)}
+    return {name: _whole(value) if name in integers else value for name, value in values.items()}
+
+
+def _whole(value: Any) -> Any:
+    """Turns 4096.0 into 4096, since JSON has one kind of number and some writers add the point."""
+    return int(value) if type(value) is float and value.is_integer() else value
 
 
 FLASH = Config()

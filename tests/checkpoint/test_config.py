@@ -42,6 +42,7 @@ def read(changes):
         {"layer_types": LAYER_TYPES, "mlp_layer_types": ["hash_moe"] * 3 + ["moe"] * 40},
         {"hidden_size": ..., "text_config": {"hidden_size": 4096}, "vision_config": {}, "vision_n_layers": 32},
         {"eos_token_id": [1]},
+        {"hidden_size": 4096.0, "rope_scaling": YARN | {"original_max_position_embeddings": 65536.0}},
     ],
     ids=str,
 )
