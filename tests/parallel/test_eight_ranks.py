@@ -1,0 +1,60 @@
+"""The `wide` golden case over HTTP, from eight ranks that share one GPU, with the Pallas kernels and real NCCL."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from bench import ranks
+
+TOP = 20
+
+
+def errors(case, top_logprobs):
+    """The golden tests' relative error at each stored position, estimated from the likeliest tokens."""
+    found = []
+    for position, logits in zip(case.stored["positions"], case.stored["logits_quantized_cache"], strict=True):
+        if position in top_logprobs:
+            ids, got = zip(*top_logprobs[position].items(), strict=True)
+            expected = logits - np.logaddexp.reduce(logits)
+            found.append(np.sqrt(np.mean((got - expected[list(ids)]) ** 2) / np.mean(logits**2)))
+    return np.array(found)
+
+
+def prefill(client, tokens):
+    reply = client.post("/v1/completions", {"prompt": tokens, "max_tokens": 1, "prompt_logprobs": TOP})
+    entries = reply["choices"][0]["prompt_logprobs"][1:]
+    return {i: {int(token): x["logprob"] for token, x in entry.items()} for i, entry in enumerate(entries)}
+
+
+def decode(client, tokens, position):
+    """A bias makes the first sampled token the golden one, so that the next step decodes at `position`."""
+    body = {"prompt": tokens[:position], "max_tokens": 2, "logit_bias": {tokens[position]: 100}, "ignore_eos": True}
+    reply = client.post("/v1/completions", body | {"logprobs": TOP, "return_tokens_as_token_ids": True})
+    top = reply["choices"][0]["logprobs"]["top_logprobs"][1]
+    return {int(token.removeprefix("token_id:")): logprob for token, logprob in top.items()}
+
+
+def measure(client, case):
+    tokens = case.tokens.tolist()
+    positions = case.stored["positions"][5::16].tolist()
+    with ThreadPoolExecutor(32) as pool:
+        # Eight prompts of different lengths, so that every DP rank owns one.
+        prefills = list(pool.map(lambda cut: prefill(client, tokens[: len(tokens) - 37 * cut]), range(8)))
+        decodes = dict(zip(positions, pool.map(lambda p: decode(client, tokens, p), positions), strict=True))
+    return [errors(case, top) for top in prefills], errors(case, decodes)
+
+
+@pytest.mark.gpu
+@pytest.mark.xdist_group("eight ranks")
+@pytest.mark.parametrize("mesh", ["8x1", "2x4", "1x8"])
+def test_wide(golden, mesh, tmp_path):
+    case = golden("wide")
+    flags = [f"--model={case.folder}", f"--mesh={mesh}", "--backend=pallas", "--compilation_cache_dir="]
+    flags += ["--max_context=4096", "--cache_tokens=65536", "--max_batch_size=16", "--chunk_size=1024"]
+    with ranks.serving(8, [*flags, "--token_buckets=16"], tmp_path) as client:
+        prefills, decodes = measure(client, case)
+    print(f"{mesh}: prefill medians {[round(np.median(e), 4) for e in prefills]}, decode {np.median(decodes):.4f}")
+    for found in (*prefills, decodes):
+        assert len(found) >= 32 and np.isfinite(found).all()
+        assert np.median(found) <= 1.5 * case.drift
