@@ -1,6 +1,6 @@
 """Runs the server as several ranks that share one GPU, with real NCCL collectives between them.
 
-The ranks take turns on the GPU and talk over loopback sockets. So their answers and hangs count, and their times do not.
+The ranks take turns on the GPU and talk over loopback sockets, so their answers and hangs count, but not their times.
 To run any other command that way, with `{}` standing for the rank:
 
     python -m bench.ranks 8 python -m dsv4jax.check --mesh 8 --hosts 8 --host_index {} --coordinator 127.0.0.1:8476

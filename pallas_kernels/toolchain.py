@@ -6,6 +6,7 @@ toolkit, and only then in the wheel that the `cuda12` or `cuda13` extra installs
 
 import functools
 import importlib.metadata
+import re
 import shutil
 import subprocess
 from typing import Any
@@ -16,7 +17,7 @@ from pallas_kernels.backend import Gpu
 _OLDEST_PTX = 87  # CUDA 12.8
 _OLDEST_PTX_OF_NEWER_GPUS = {103: 88, 121: 88, 110: 90}  # by compute capability
 
-_COMPILER_PACKAGES = ("jax", "triton", "nvidia-cuda-nvcc", "nvidia-nvjitlink", "nvidia-nvvm")  # prefixes of names
+_COMPILER_PACKAGES = re.compile(r"jax(lib|-cuda.*|-triton)?|triton|nvidia-(cuda-nvcc|nvjitlink|nvvm).*")
 _SYSTEM_TOOLKIT = "/usr/local/cuda/bin"
 
 
@@ -35,7 +36,7 @@ def fingerprint() -> dict[str, str]:
     versions = {}
     for package in importlib.metadata.distributions():
         name = (package.name or "").lower().replace("_", "-")
-        if name.startswith(_COMPILER_PACKAGES) and name not in versions:  # the first on the path is the one imported
+        if _COMPILER_PACKAGES.fullmatch(name) and name not in versions:  # the first on the path is the one imported
             versions[name] = package.version
     for name, folder in (("ptxas on PATH", None), ("ptxas of the system", _SYSTEM_TOOLKIT)):
         if ptxas := shutil.which("ptxas", path=folder):

@@ -1,0 +1,97 @@
+"""Compiles the engine's step for a node of 8 GPUs, on a machine that has none: `python -m bench.compile_node`.
+
+It goes through JAX's real CUDA plugin and ptxas, as a first start on that node would, so it needs a `cuda` extra.
+"""
+
+import dataclasses
+import time
+
+import jax
+import numpy as np
+from absl import app, flags
+from jax.experimental import topologies
+
+from dsv4jax.checkpoint.assemble import assemble
+from dsv4jax.checkpoint.layout import weight_specs
+from dsv4jax.checkpoint.load import make_context
+from dsv4jax.checkpoint.seeded import SeededWeights
+from dsv4jax.config import FLASH
+from dsv4jax.engine.runner.lowering import lower_step
+from dsv4jax.engine.runner.sizing import plan_limits
+from dsv4jax.engine.runner.xla_options import compile_options
+from dsv4jax.model.model import Model
+from pallas_kernels import toolchain
+from pallas_kernels.backend import H100, RTX_PRO_6000, Backend
+
+_BACKENDS = {"H100": Backend("pallas", H100), "RTX_PRO_6000": Backend("triton", RTX_PRO_6000)}
+_NVLINKS = {"H100": 18, "RTX_PRO_6000": 0}
+_FREE_BYTES = 50 * 10**9  # of a GPU, once Flash is loaded
+
+_STEPS = flags.DEFINE_list(
+    "steps", "H100/16,H100/4096,RTX_PRO_6000/16,RTX_PRO_6000/4096", "Each is a GPU, and the tokens of a DP rank."
+)
+_MESH = flags.DEFINE_string("mesh", "8", "Of 8 devices: 8, 2x4 and so on.")
+_RATIOS = flags.DEFINE_list("compress_ratios", "4,128", "The layers. A window-only layer has no kernel of its own.")
+
+
+def node(name: str) -> list[jax.Device]:
+    """Returns 8 devices that programs can be compiled for, but not run on."""
+    gpu = _BACKENDS[name].gpu
+    assert gpu is not None
+    target = f"""
+        platform_name: "CUDA"  device_description_str: "{gpu.name}"  dnn_version_info {{ major: 9 minor: 12 }}
+        gpu_device_info {{
+          name: "{gpu.name}"  core_count: {gpu.sm_count}  fpus_per_core: 128  clock_rate_ghz: 1.98
+          cuda_compute_capability {{ major: {gpu.compute_capability // 10} feature_extension: ACCELERATED_FEATURES }}
+          threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
+          thread_dim_limit_x: 1024  thread_dim_limit_y: 1024  thread_dim_limit_z: 64
+          block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+          registers_per_core_limit: 65536  registers_per_block_limit: 65536
+          shared_memory_per_block: 49152  shared_memory_per_block_optin: {gpu.shared_memory}
+          shared_memory_per_core: {gpu.shared_memory + 1024}
+          device_memory_size: 84942979072  memory_bandwidth: 3352320000000  l2_cache_size: 52428800
+          driver_version: "13.0.0"  runtime_version: "13.0.0"  compile_time_toolkit_version: "13.0.0"
+          dnn_version: "9.12.0"  collective_memory_granularity: 2097152
+          device_interconnect_info {{ active_links: {_NVLINKS[name]} }}
+        }}"""
+    return list(topologies.get_topology_desc(platform="cuda", topology="1x1x8", target_config=target).devices)
+
+
+def abstract_model(name: str) -> Model:
+    """Returns a few layers of Flash on such a node. Its weights are only shapes."""
+    ratios = [int(ratio) for ratio in _RATIOS.value]
+    config = FLASH.override({"num_hidden_layers": len(ratios), "compress_ratios": ratios, "num_hash_layers": 1})
+    on_cpu = make_context(config, _MESH.value, "bfloat16", True, _BACKENDS[name])
+    source = SeededWeights(config.n_routed_experts, on_cpu.dtype)
+    weights = jax.eval_shape(lambda: assemble(weight_specs(config), source, on_cpu.mesh, on_cpu.dtype))
+    model = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), Model(on_cpu, weights))
+    mesh = jax.sharding.Mesh(np.reshape(node(name), on_cpu.mesh.devices.shape), on_cpu.mesh.axis_names)
+    model.set_attributes(setup=dataclasses.replace(on_cpu, mesh=mesh))
+    return model
+
+
+def compile_step(name: str, tokens: int) -> None:
+    start = time.perf_counter()
+    model = abstract_model(name)
+    limits = plan_limits(model.setup, None, None, None, None, free_bytes=_FREE_BYTES)
+    compiled = lower_step(model, limits, tokens).compile(compile_options(graph_collectives=True))
+    text = compiled.as_text() or ""
+    kernels = {kind: text.count(f'custom_call_target="{kind}') for kind in ("mosaic_gpu", "triton")}
+    if not kernels["triton"] or bool(kernels["mosaic_gpu"]) != (model.setup.backend.name == "pallas"):
+        raise RuntimeError(f"the step for {name} has the wrong kinds of kernel: {kernels}")
+    print(f"8 x {name}, {tokens} tokens: compiled {kernels} in {time.perf_counter() - start:.0f} s", flush=True)
+
+
+def main(_: list[str]) -> None:
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 8)
+    print(*(f"{name}: {version}" for name, version in toolchain.fingerprint().items()), sep="\n")
+    for step in _STEPS.value:
+        name, _slash, tokens = step.partition("/")
+        if name not in _BACKENDS or not tokens.isdecimal():
+            raise app.UsageError(f"{step} is not a step; they look like {_STEPS.default[0]}")
+        compile_step(name, int(tokens))
+
+
+if __name__ == "__main__":
+    app.run(main)
