@@ -40,5 +40,6 @@ def fingerprint() -> dict[str, str]:
             versions[name] = package.version
     for name, folder in (("ptxas on PATH", None), ("ptxas of the system", _SYSTEM_TOOLKIT)):
         if ptxas := shutil.which("ptxas", path=folder):
-            versions[name] = subprocess.check_output([ptxas, "--version"], text=True).splitlines()[-1]
+            banner = subprocess.run([ptxas, "--version"], capture_output=True, text=True).stdout
+            versions[name] = banner.rstrip().rpartition("\n")[2]
     return dict(sorted(versions.items()))
