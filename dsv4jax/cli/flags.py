@@ -77,6 +77,9 @@ COMPILATION_CACHE_DIR = flags.DEFINE_string(
 MAX_BATCH_SIZE = flags.DEFINE_integer("max_batch_size", None, "The most sequences that run at once.", lower_bound=1)
 MAX_CONTEXT = flags.DEFINE_integer("max_context", None, "The most tokens of prompt and output together.", lower_bound=1)
 CHUNK_SIZE = flags.DEFINE_integer("chunk_size", None, "The most tokens in one step, on each DP rank.", lower_bound=1)
+TOKEN_BUCKETS = flags.DEFINE_list(
+    "token_buckets", None, "The sizes that steps are padded to, beside --chunk_size. Fewer sizes compile sooner."
+)
 CACHE_TOKENS = flags.DEFINE_integer("cache_tokens", None, "Tokens in the KV cache of each DP rank.", lower_bound=1)
 MAX_QUEUE = flags.DEFINE_integer("max_queue", 4096, "The most sequences that may wait for a slot.", lower_bound=1)
 STEP_TIMEOUT_S = flags.DEFINE_float("step_timeout_s", 120, "A longer step fails the engine.", lower_bound=0.001)
@@ -239,11 +242,15 @@ def _check_against_config(
 
 
 def _sizes() -> dict[str, Any]:
+    buckets = TOKEN_BUCKETS.value or ()
+    if not all(size.isdecimal() for size in buckets):
+        raise ValueError(f"--token_buckets must be whole numbers, as in 16,256, not {','.join(buckets)}")
     return {
         "max_batch_size": MAX_BATCH_SIZE.value,
         "max_context": MAX_CONTEXT.value,
         "chunk_size": CHUNK_SIZE.value,
         "cache_tokens": CACHE_TOKENS.value,
+        "token_buckets": [int(size) for size in buckets],
     }
 
 

@@ -53,6 +53,7 @@ class Limits:
     window: int  # a step at position p reads window blocks back to position p - window + 1
     vocab_size: int
     draft_tokens: int = 0
+    token_buckets: tuple[int, ...] = ()  # the sizes that steps are padded to, if not the default ones
 
     @property
     def rows(self) -> int:

@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -47,6 +47,8 @@ class Engine(EngineCore):
         draft_tokens: The most draft tokens that a step verifies for one request. 0 turns speculative decoding off.
         admission: With `routing`, a request may overtake a few older ones if that levels the devices' expert loads.
         graph_collectives: Whether NCCL's collectives are captured in the CUDA graphs. It has no effect on a CPU.
+        token_buckets: The sizes that a DP rank's step is padded to, beside `chunk_size`. On a GPU the default is every
+            power of two. Fewer sizes compile sooner, and compute more padding.
     """
 
     def __init__(
@@ -64,6 +66,7 @@ class Engine(EngineCore):
         draft_tokens: int = 0,
         admission: Literal["arrival", "routing"] = "arrival",
         graph_collectives: bool = True,
+        token_buckets: Sequence[int] | None = None,
     ):
         if admission not in ("arrival", "routing"):
             raise ValueError(f"admission must be arrival or routing, not {admission!r}")
@@ -76,6 +79,7 @@ class Engine(EngineCore):
             chunk_size=chunk_size,
             cache_tokens=cache_tokens,
             draft_tokens=draft_tokens,
+            token_buckets=token_buckets,
         )
         logger.info(
             "Each DP rank runs %d requests of up to %d tokens, and caches %d tokens",

@@ -178,3 +178,12 @@ def test_a_small_gpu_gets_a_shorter_context_or_a_reason():
         limits_on_a_gpu(5)
     with pytest.raises(ValueError, match="cache_tokens must be a positive integer, not 0"):
         limits_on_a_gpu(50, cache_tokens=0)
+
+
+def test_chosen_buckets_replace_the_defaults_or_are_refused():
+    setup = make_context(FLASH, 8, "bfloat16", True, Backend("pallas", H100))
+    plan = functools.partial(sizing.plan_limits, setup, None, None, 512, None, free_bytes=50 * 10**9)
+    assert token_buckets(512, True, plan(token_buckets=[512, 24, 3, 24]).token_buckets) == [3, 24, 512]
+    for wrong in (0, 513, "8"):
+        with pytest.raises(ValueError, match=f"from 1 to the chunk size, 512, not {wrong!r}"):
+            plan(token_buckets=[wrong])

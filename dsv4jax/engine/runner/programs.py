@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,8 +70,13 @@ def program_name(key: ProgramKey) -> str:
     return "_".join(map(str, key)) if isinstance(key, tuple) else key
 
 
-def token_buckets(largest: int, on_gpu: bool) -> list[int]:
-    """Returns the sizes that a step is padded to. On a CPU they are few, since compiling costs more than padding."""
+def token_buckets(largest: int, on_gpu: bool, chosen: Sequence[int] = ()) -> list[int]:
+    """Returns the sizes that a step is padded to: `largest`, and the smaller of those `chosen` or else the defaults.
+
+    On a CPU the defaults are few, since compiling costs more than padding.
+    """
+    if chosen:
+        return [*(size for size in chosen if size < largest), largest]
     size = 1 if on_gpu else 8
     growth = 2 if on_gpu else 8
     buckets = []
@@ -83,7 +88,7 @@ def token_buckets(largest: int, on_gpu: bool) -> list[int]:
 
 def draft_buckets(limits: Limits, on_gpu: bool) -> list[int]:
     """Returns the numbers of requests that a pass of the drafter is padded to."""
-    buckets = token_buckets(min(limits.slots, limits.rows // 2), on_gpu)
+    buckets = token_buckets(min(limits.slots, limits.rows // 2), on_gpu, limits.token_buckets)
     # A pass is bound by reading the LM head, so leaving out every other size costs little.
     return sorted(buckets[::-2])
 
@@ -119,7 +124,7 @@ def build_programs(model: Model, limits: Limits, record_experts: bool = False) -
     largest come first, since they take the longest to compile.
     """
     programs: dict[ProgramKey, Program] = {}
-    for tokens in reversed(token_buckets(limits.chunk_size, model.setup.on_gpu)):
+    for tokens in reversed(token_buckets(limits.chunk_size, model.setup.on_gpu, limits.token_buckets)):
         programs |= step_programs(model.setup, limits, tokens, record_experts=record_experts)
     if limits.draft_tokens:
         programs |= _draft_programs(model, limits)

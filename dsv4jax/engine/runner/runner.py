@@ -39,7 +39,7 @@ class DeviceRunner:
 
     def __init__(self, model: Model, limits: Limits, record_experts: bool = False, graph_collectives: bool = True):
         self.limits = limits
-        self.buckets = token_buckets(limits.chunk_size, model.setup.on_gpu)
+        self.buckets = token_buckets(limits.chunk_size, model.setup.on_gpu, limits.token_buckets)
         self.warm_up_runs = GPU_WARM_UP_RUNS if model.setup.on_gpu else 1
         self.executor = Executor(model, limits, record_experts=record_experts, graph_collectives=graph_collectives)
         self.transport: Transport

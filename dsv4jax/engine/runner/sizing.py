@@ -1,6 +1,7 @@
 """Decides how many requests, pages and window blocks each DP rank holds."""
 
 import functools
+from collections.abc import Sequence
 
 import jax
 from jax.sharding import Mesh
@@ -33,6 +34,7 @@ def plan_limits(
     cache_tokens: int | None,
     draft_tokens: int = 0,
     free_bytes: int | None = None,
+    token_buckets: Sequence[int] | None = None,
 ) -> Limits:
     """Returns an engine's sizes, with a default for each that is None. On a GPU, the pages take the free memory.
 
@@ -44,6 +46,7 @@ def plan_limits(
         cache_tokens: How many tokens a rank's pages hold.
         draft_tokens: The most draft tokens that a step verifies for one request.
         free_bytes: If given, plans for a GPU with this much free memory, whatever the mesh holds.
+        token_buckets: The sizes that steps are padded to, beside the chunk size.
     """
     config = setup.config
     _check_draft_tokens(config, draft_tokens)
@@ -62,6 +65,11 @@ def plan_limits(
     chunk = chunk_size or (GPU_CHUNK if on_gpu else _CPU_CHUNK)
     context = max_context or (positions if on_gpu else min(positions, _CPU_CONTEXT))
     window = config.sliding_window + bool(draft_tokens)  # a drafter starts from the token before
+    for size in token_buckets or ():
+        if type(size) is not int or not 1 <= size <= chunk:
+            raise ValueError(
+                f"each of token_buckets must be an integer from 1 to the chunk size, {chunk}, not {size!r}"
+            )
 
     def window_blocks(pages: int) -> int:
         spare = max(slots, 16) + pages // PAGES_PER_SPARE_BLOCK
@@ -101,6 +109,7 @@ def plan_limits(
         window=window,
         vocab_size=config.vocab_size,
         draft_tokens=draft_tokens,
+        token_buckets=tuple(sorted(set(token_buckets or ()))),
     )
 
 
