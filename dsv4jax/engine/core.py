@@ -73,7 +73,7 @@ class EngineCore:
         self.eos_token_id = eos_token_id
         self._max_queue = max_queue
         self._step_timeout_s = step_timeout_s
-        self._is_compiling = lambda: getattr(runner, "compiling", False)
+        self._is_compiling = lambda: getattr(runner, "compiling", False)  # a runner that never compiles may omit it
         self._intake = Intake(self.limits, tokenizer, eos_token_id=eos_token_id, prefix_cache=prefix_cache)
 
         # These two belong to the stepping thread while there is one.
