@@ -15,12 +15,15 @@ CLAIMS = {
     "lora.py": lambda names: names["reply"] == names["ANSWER"],
     "replay_rollout.py": lambda names: names["gap"] < 1e-3,
 }
+# Only this example looks at compressed attention, which takes the longest to compile.
+NEEDS_AN_INDEXER = "look_inside.py"
 
 
 @pytest.mark.parametrize("name", sorted(file.name for file in EXAMPLES.glob("*.py")))
 @pytest.mark.parametrize("model", ["small", pytest.param("nano", marks=pytest.mark.extra)])
 def test_example(name, model, monkeypatch):
     if model == "small":
-        load = functools.partial(dsv4jax.load, random_weights=True, config_overrides=SMALL_NANO)
+        overrides = SMALL_NANO if name == NEEDS_AN_INDEXER else SMALL_NANO | {"compress_ratios": [0, 0]}
+        load = functools.partial(dsv4jax.load, random_weights=True, config_overrides=overrides)
         monkeypatch.setattr(dsv4jax, "load", load)
     assert CLAIMS[name](runpy.run_path(str(EXAMPLES / name)))

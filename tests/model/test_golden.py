@@ -8,8 +8,9 @@ import pytest
 import dsv4jax
 
 extra = functools.partial(pytest.param, marks=pytest.mark.extra)
-# test_drafters.py checks tiny-nvfp4 on 8 devices and tiny-dspark on 2x4, and test_research.py checks tiny-fp8 on 2.
-CASES = [("tiny", 1), ("tiny", 8), ("tiny-fp8", "1x8")]
+# Other tests hold the rest of the matrix to the same bound: tiny-nvfp4 on 8 devices and tiny-dspark on 2x4 in
+# test_drafters.py, tiny-fp8 on 2 in test_research.py, and tiny on 8 through the engine.
+CASES = [("tiny", 1), ("tiny-fp8", "1x8")]
 CASES += [extra("tiny-nvfp4", 1), extra("tiny-fp8", 8), extra("tiny-dspark", 1)]
 # The loose bounds take a sample: formats and sharding are what the sharp test shows.
 
