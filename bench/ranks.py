@@ -89,6 +89,7 @@ def serving(ranks: int, flags: Sequence[str], logs: Path) -> Iterator[Client]:
             command = [sys.executable, "-m", "dsv4jax.serve", "--port=0", *flags]
             if ranks > 1:
                 command += [f"--hosts={ranks}", f"--host_index={rank}", f"--coordinator={coordinator}"]
+                command += ["--host_timeout_s=120"]  # the ranks compete for one machine's cores while they compile
             log = stack.enter_context(file.open("w"))
             process = subprocess.Popen(command, env=environment(rank, ranks, coordinator), stdout=log, stderr=log)
             stack.enter_context(process)
