@@ -2,14 +2,24 @@
 
 import dataclasses
 import re
+from typing import NamedTuple
 
 from absl import app
 
 from dsv4jax.config import FLASH
+from dsv4jax.config.units import cdiv
 
-RANKS, CONTEXT, LONG_CONTEXT = 8, 8192, 2**20 - 512
-ALL = [*(f"decode/C={c}" for c in (8, 32, 80, 256, 1024)), "decode/C=8/context=1M", "prefill/T=4096"]
-FITTED = ["decode/C=8", "decode/C=80", "decode/C=1024", "prefill/T=4096"]  # the cost model is fitted to these alone
+RANKS = 8
+CONTEXT = 8192
+LONG_CONTEXT = 2**20 - 512
+
+# C counts the requests on the whole node, and T the tokens of one prefill chunk.
+ALL = [*(f"decode/C={requests}" for requests in (8, 32, 80, 256, 1024)), "decode/C=8/context=1M", "prefill/T=4096"]
+
+# `bench.fit` fits the cost model to the first list alone, and a test judges it on the second. Moving a case between
+# them to improve an error would void that test.
+FITTED = ["decode/C=8", "decode/C=80", "decode/C=1024", "prefill/T=4096"]
+HELD_OUT = ["decode/C=32", "decode/C=256", "decode/C=8/context=1M", "decode/C=1/1x8", "decode/C=8/1x8"]
 
 _MTP = dataclasses.replace(FLASH, num_nextn_predict_layers=1)
 CONFIGS = {
@@ -24,10 +34,22 @@ CONFIGS = {
 }
 
 
-def parse(case: str, tensor: int = 1) -> tuple[int, int, int]:
-    """Requests on this rank, their context, and the tokens of each in a step."""
-    if match := re.fullmatch(r"decode/C=(\d+)(/context=1M)?", case):
-        return -(-int(match[1]) // (RANKS // tensor)), LONG_CONTEXT if match[2] else CONTEXT, 1
-    if match := re.fullmatch(r"prefill/T=(\d+)", case):
-        return 1, max(CONTEXT - int(match[1]), 0), int(match[1])
+class StepShape(NamedTuple):
+    """What one rank runs in a step."""
+
+    requests: int
+    context: int  # tokens that each request already has
+    tokens: int  # new tokens of each request
+
+
+def parse(case: str, tensor: int = 1) -> StepShape:
+    """Returns the step that a case's name stands for, on a mesh whose tensor axis has the length `tensor`."""
+    decode = re.fullmatch(r"decode/C=(\d+)(/context=1M)?", case)
+    if decode:
+        requests = cdiv(int(decode[1]), RANKS // tensor)
+        return StepShape(requests, context=LONG_CONTEXT if decode[2] else CONTEXT, tokens=1)
+    prefill = re.fullmatch(r"prefill/T=(\d+)", case)
+    if prefill:
+        tokens = int(prefill[1])
+        return StepShape(requests=1, context=max(CONTEXT - tokens, 0), tokens=tokens)
     raise app.UsageError(f"{case} is not a case; they look like {', '.join(ALL)}")
