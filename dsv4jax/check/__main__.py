@@ -4,51 +4,77 @@ python -m dsv4jax.check --mesh 8 --model deepseek-ai/DeepSeek-V4-Flash
 """
 
 import contextlib
+import os
+from collections.abc import Iterator
 
-from absl import app, flags
+from absl import flags
 
-from dsv4jax.check import answers, exchange, kernels
+from dsv4jax.check import answers, kernels
+from dsv4jax.check.exchange import ExchangeCheck
 from dsv4jax.check.outcome import Outcome
-from dsv4jax.checkpoint.load import PRESETS, read_config
 from dsv4jax.cli import flags as engine_flags
-from dsv4jax.cli.command import command
+from dsv4jax.cli.command import command, run
 from dsv4jax.parallel.mesh import make_mesh
 
-flags.adopt_module_key_flags(engine_flags)
 _CHECKS = ("kernels", "exchange", "answers")
+_RECALL_WORDS_BY_DEFAULT = 16_000
+_RECALL_WORDS_FOR_NANO = 560
+_FAILED = 2
+
+flags.adopt_module_key_flags(engine_flags)
 _ONLY = flags.DEFINE_multi_enum("only", list(_CHECKS), _CHECKS, "Which checks to run; repeatable.")
 _RECALL_WORDS = flags.DEFINE_integer(
-    "recall_words", None, "Between a fact and its question. By default 16,000, or for nano 560.", lower_bound=1
+    "recall_words",
+    None,
+    f"The words between a fact and its question: by default {_RECALL_WORDS_BY_DEFAULT:,}, "
+    f"or for nano {_RECALL_WORDS_FOR_NANO}.",
+    lower_bound=1,
 )
+
+
+def _outcomes() -> Iterator[Outcome]:
+    backend = engine_flags.start_from_flags()
+    # A wrong --model or --mesh is refused now, and not after the kernels have compiled.
+    mesh = make_mesh(engine_flags.MESH.value, engine_flags.config_from_flags())
+    if "kernels" in _ONLY.value:
+        yield from kernels.check(backend)
+    if "exchange" in _ONLY.value:
+        exchange = ExchangeCheck(
+            mesh=mesh,
+            graph_collectives=engine_flags.GRAPH_COLLECTIVES.value,
+            timeout_s=engine_flags.STEP_TIMEOUT_S.value,
+            on_fatal=_abort,
+        )
+        yield from exchange.outcomes()
+    if "answers" in _ONLY.value:
+        yield from _answers()
+
+
+def _answers() -> Iterator[Outcome]:
+    engine = engine_flags.engine_from_flags()
+    if engine_flags.HOST_INDEX.value:
+        engine.follow()
+        return
+    is_nano = engine_flags.MODEL.value == "nano"
+    recall_words = _RECALL_WORDS.value or (_RECALL_WORDS_FOR_NANO if is_nano else _RECALL_WORDS_BY_DEFAULT)
+    with contextlib.closing(engine):
+        yield from answers.check(engine, recall_words, knows_facts=not is_nano)
+
+
+def _abort(outcome: Outcome) -> None:
+    print(outcome, flush=True)
+    os._exit(_FAILED)  # an orderly exit would wait for the devices
 
 
 @command
 def main() -> int:
-    backend, failed = engine_flags.start_from_flags(), 0
-
-    def report(outcome: Outcome) -> None:
-        nonlocal failed
-        failed += outcome.passed is False
-        word = {True: "ok", False: "FAILED", None: "skipped"}[outcome.passed]
-        print(f"{word:8}{outcome.name}: {outcome.detail}", flush=True)
-
-    source = engine_flags.MODEL.value
-    if "kernels" in _ONLY.value:
-        for outcome in kernels.check(backend):
-            report(outcome)
-    if "exchange" in _ONLY.value:
-        for outcome in exchange.check(make_mesh(engine_flags.MESH.value, PRESETS.get(source) or read_config(source))):
-            report(outcome)
-    if "answers" in _ONLY.value:
-        engine, words = engine_flags.engine_from_flags(), _RECALL_WORDS.value or (560 if source == "nano" else 16_000)
-        if engine_flags.HOST_INDEX.value:
-            engine.follow()
-        else:
-            with contextlib.closing(engine):
-                for outcome in answers.check(engine, words, knows_facts=source != "nano"):
-                    report(outcome)
-    return 2 if failed else 0
+    status = 0
+    for outcome in _outcomes():
+        print(outcome, flush=True)
+        if outcome.passed is False:
+            status = _FAILED
+    return status
 
 
 if __name__ == "__main__":
-    app.run(main)
+    run(main)
