@@ -1,129 +1,103 @@
-"""Measures a deployment's decode step at several batch sizes."""
+"""A deployment's measured decode step, and the JSON that keeps it. An alias is a field's key in that JSON."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, Self
+import itertools
+from typing import Annotated, Any, Self
 
-import numpy as np
+import pydantic
+from pydantic import Field, PositiveInt
 
 from dsv4jax import cost
-from dsv4jax.config import SPARSE_RATIO, Config
-from dsv4jax.config.units import PAGE_TOKENS
-from dsv4jax.diagnose import trace
-from dsv4jax.diagnose.workload import HEADROOM, Workload, fill_cache
-from dsv4jax.engine.runner.runner import DeviceRunner
-from dsv4jax.parallel.placement import Placement
-from pallas_kernels import attention
-from pallas_kernels.backend import Backend
+from dsv4jax.config import Config
 from pallas_kernels.gemm import Format
 
 VERSION = 1
-_TRACED_STEPS = 4
+PARTS = (*cost.PARTS, "idle")
+
+type _Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionFit:
+    """How the attention kernel's config fills the GPU, in a layer with an indexer. It is modelled, and not timed."""
+
+    splits: int
+    blocks_per_sm: int
+    warps_per_sm: int
+    wave_fill: float
+    # The modelled time of this config over that of the config which the call would get without `--tuning_table`.
+    # It is at least 1, and exactly 1 without that flag.
+    over_default: Annotated[float, Field(alias="over_best", ge=1)]
 
 
 @dataclasses.dataclass(frozen=True)
 class Point:
-    batch: int  # requests on all devices
-    step_ms: float
-    parts_ms: dict[str, float]  # they add up to the step
-    experts_touched: float
-    attention: dict[str, float] | None  # from `attention_fit`
+    """The decode step at one batch size."""
+
+    batch: PositiveInt  # requests on all devices
+    step_ms: _Amount
+    parts_ms: dict[str, _Amount]  # by the names in `PARTS`; they add up to the step
+    experts_touched: _Amount  # of one device, in the average layer
+    attention: AttentionFit | None  # None on the XLA backend
 
 
 @dataclasses.dataclass(frozen=True)
 class Profile:
+    """All that a verdict needs, so that it can be judged again without the devices."""
+
     model: str
     config: dict[str, Any]  # as in config.json
     weight_format: Format
     device_kind: str
     backend: str
-    devices: int
+    devices: PositiveInt
     one_rank: bool  # only one of the devices ran, with no exchange
-    context: int
-    cache_tokens: int  # over all devices
-    points: list[Point]
-    placement: list[Any]  # as `Placement.experts`
-    counts: list[list[int]]  # by layer and expert
+    context: PositiveInt  # the tokens of each request
+    cache_tokens: PositiveInt  # in the KV cache, over all DP ranks
+    points: list[Point]  # from the smallest batch to the largest
+    placement: list[list[list[int]]]  # as `Placement.experts`
+    counts: list[list[int]]  # tokens, by layer and expert
     counts_from_traffic: bool  # or else from the synthetic requests
-    tensor: int = 1
+    tp_size: Annotated[PositiveInt, Field(alias="tensor")] = 1
     version: int = VERSION
+
+    def __post_init__(self) -> None:
+        batches = [point.batch for point in self.points]
+        if len(batches) < 2 or any(smaller >= larger for smaller, larger in itertools.pairwise(batches)):
+            raise ValueError(f"the points must have two or more rising batch sizes, not {batches}")
+        for point in self.points:
+            if point.parts_ms.keys() != set(PARTS) or not any(point.parts_ms.values()):
+                raise ValueError(f"each point must have the times of {', '.join(PARTS)}, not {point.parts_ms}")
 
     @classmethod
     def from_json(cls, raw: Any) -> Self:
+        """Reads what `to_json` returned, in this release or an earlier one. Raises `ValueError` for anything else."""
+        if not isinstance(raw, dict) or "version" not in raw:
+            raise ValueError("not a profile: it must be a JSON object with a version")
+        if raw["version"] != VERSION:
+            raise ValueError(f"the profile has version {raw['version']!r}, and this dsv4jax reads {VERSION}")
         try:
-            if raw["version"] != VERSION:
-                raise ValueError(f"the profile has version {raw['version']!r}, and this dsv4jax reads {VERSION}")
-            return cls(**raw | {"points": [Point(**point) for point in raw["points"]]})
-        except (KeyError, TypeError) as error:
-            raise ValueError(f"not a profile: {error!r}") from None
+            return pydantic.TypeAdapter(cls).validate_python(raw)
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            raise ValueError(
+                f"not a profile: {'.'.join(map(str, ('profile', *first['loc'])))}: {first['msg']}"
+            ) from None
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns the profile in version 1 of its format."""
+        return pydantic.TypeAdapter(type(self)).dump_python(self, mode="json", by_alias=True)
 
     def cost_model(self) -> cost.CostModel | None:
-        """None on a device whose limits are not known."""
-        if (hardware := cost.find_hardware(self.device_kind)) is None:
+        """Returns the deployment's cost model, or None on a device whose rates are not known."""
+        hardware = cost.find_hardware(self.device_kind)
+        if hardware is None:
             return None
         return cost.CostModel(
-            Config.from_json(self.config), hardware, self.devices, self.weight_format, not self.one_rank, self.tensor
+            config=Config.from_json(self.config),
+            hardware=hardware,
+            devices=self.devices,
+            weight_format=self.weight_format,
+            exchanges=not self.one_rank,
+            tp_size=self.tp_size,
         )
-
-
-def attention_fit(
-    config: Config, backend: Backend, tokens: int, context: int, tensor: int = 1
-) -> dict[str, float] | None:
-    """How attention's config fills the GPU in a layer with an indexer, and its modelled time over the best one's."""
-    if backend.name == "xla":
-        return None
-    keys = min(context // SPARSE_RATIO, config.index_topk)
-    shape = attention.Shape(tokens, config.num_attention_heads // tensor, config.head_dim, config.sliding_window, keys)
-    chosen, fit, over_best = attention.describe(shape, backend, config.qk_rope_head_dim)
-    occupancy = {name: getattr(fit, name) for name in ("blocks_per_sm", "warps_per_sm", "wave_fill")}
-    return {"splits": chosen.splits, **occupancy, "over_best": over_best}
-
-
-def measure_point(runner: DeviceRunner, requests: int, context: int) -> Point:
-    setup, work = runner.executor.model.setup, Workload(runner, requests, context)
-    step_ms, touched = 1e3 * work.seconds(), work.experts_touched()
-    scopes = trace.scopes_of(runner.executor.text(("step", runner.bucket(requests))))
-    busy = trace.by_part(trace.trace(lambda: work.run(_TRACED_STEPS)), scopes)
-    # Tracing widens the gaps between kernels, so idle time is what the untraced step leaves over.
-    parts = {part: busy[part] / 1e3 / _TRACED_STEPS for part in cost.PARTS}
-    scale = min(step_ms / sum(parts.values()), 1)
-    parts = {part: scale * ms for part, ms in parts.items()}
-    parts["idle"] = max(step_ms - sum(parts.values()), 0)
-    fit = attention_fit(setup.config, setup.backend, runner.bucket(requests), context, setup.topology.tp_size)
-    return Point(requests * setup.topology.dp_size, step_ms, parts, touched, fit)
-
-
-def measure(
-    runner: DeviceRunner, name: str, batches: Sequence[int], context: int, traffic: Placement | None
-) -> Profile:
-    """Overwrites the runner's cache. The counts of `traffic`, if it has any, stand in for the synthetic requests'."""
-    model, limits = runner.executor.model, runner.limits
-    setup, devices = model.setup, model.setup.topology.dp_size
-    requests = sorted({-(-batch // devices) for batch in batches})
-    if len(requests) < 2 or not 1 <= requests[0] <= requests[-1] <= min(limits.slots, limits.chunk_size):
-        most = devices * min(limits.slots, limits.chunk_size)
-        raise ValueError(f"batches must be two or more sizes from {devices} to {most}, not {list(batches)}")
-    if not 0 < context <= limits.max_context - HEADROOM:
-        raise ValueError(f"the context must be from 1 to {limits.max_context - HEADROOM}, not {context}")
-    runner.executor.compile_all({("step", runner.bucket(count)) for count in requests}, progress=True)
-    fill_cache(runner)
-    points = [measure_point(runner, count, context) for count in requests]
-    counts: np.ndarray = runner.expert_counters.read()[:, : setup.config.n_routed_experts]
-    if from_traffic := traffic is not None and traffic.counts is not None:
-        counts = traffic.counts  # type: ignore[union-attr, assignment]
-    return Profile(
-        name,
-        setup.config.to_json(),
-        model.ffn.w13.stack.format,
-        setup.mesh.devices.flat[0].device_kind,
-        setup.backend.name,
-        setup.topology.devices,
-        setup.topology.devices > setup.mesh.size,
-        context,
-        devices * limits.pages * PAGE_TOKENS,
-        points,
-        model.ffn.placement.experts.tolist(),
-        counts.tolist(),
-        from_traffic,
-        setup.topology.tp_size,
-    )

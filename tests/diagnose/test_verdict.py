@@ -1,9 +1,10 @@
-"""The verdict on profiles with a planted cause, and the command on a real step."""
+"""The verdict on a recorded H100 profile with planted faults, its files, and the command on a real step."""
 
 import dataclasses
+import errno
+import functools
 import json
-import subprocess
-import sys
+import os
 from pathlib import Path
 
 import numpy as np
@@ -12,77 +13,145 @@ import pytest
 from dsv4jax import Placement, cost
 from dsv4jax.config import FLASH
 from dsv4jax.diagnose import report, trace
-from dsv4jax.diagnose.profile import Point, Profile, attention_fit
+from dsv4jax.diagnose.measure import attention_fit, split_step
+from dsv4jax.diagnose.profile import PARTS, Point, Profile
 from dsv4jax.diagnose.verdict import judge
 from pallas_kernels import tuning
 from pallas_kernels.attention import AttentionConfig, Shape
 from pallas_kernels.backend import H100, Backend
+from tests.support import in_process
 
-COSTS = cost.CostModel(FLASH, cost.GPUS["H100"])
-WHOLE_TOKENS_US = 25  # a layer's attention with splits=1, as timed on an H100 from 1 to 32 tokens
-
-
-def profile(skewed=False, table=None, cache_requests=2000, at_floor=False):
-    """Flash on 8 H100s, with the cost model's times."""
-    points = []
-    for requests in (1, 4, 32, 128):
-        work = COSTS.step(requests, 8192)
-        seconds = {part: COSTS.floor(w) for part, w in work.items()} if at_floor else COSTS.seconds(work)
-        parts = {part: 1e3 * s for part, s in seconds.items()} | {"idle": 0.0}
-        fit = attention_fit(FLASH, Backend("pallas", H100, tuning_table=table), requests, 8192)
-        if table and fit["splits"] == 1:
-            parts["attention"] = max(parts["attention"], 43 * WHOLE_TOKENS_US / 1e3)
-        points.append(Point(8 * requests, sum(parts.values()), parts, COSTS.touched(requests), fit))
-    rng, weights = np.random.default_rng(0), 1 / np.arange(1, 257) if skewed else np.ones(256)
-    counts = rng.multinomial(10**6, weights / weights.sum(), size=2).tolist()
-    placement = Placement.in_order(2, 256, 8).experts.tolist()
-    deployment = "<flash>", FLASH.to_json(), "mxfp4", H100.name, "pallas", 8, False, 8192, cache_requests * 8192
-    return Profile(*deployment, points, placement, counts, True)
+ROOT = Path(__file__).parents[2]
+RELEASED = ROOT / "tests/released/diagnosis.json"
 
 
-@pytest.fixture
-def bad_table(tmp_path):
-    shapes, whole = (dataclasses.asdict(Shape(tokens)) for tokens in (1, 4, 32)), dataclasses.asdict(AttentionConfig(1))
-    entries = [tuning.Entry(tuning.gpu_name(H100), "attention", "pallas", shape, whole, 1.0) for shape in shapes]
-    tuning.save(tmp_path / "table.json", entries)
-    return str(tmp_path / "table.json")
+@functools.cache
+def recorded():
+    """Flash as measured on one H100 of eight. Only two layers of its routing are kept, so that planning is quick."""
+    profile = Profile.from_json(json.loads(RELEASED.read_text())["profile"])
+    return dataclasses.replace(profile, counts=profile.counts[:2], placement=profile.placement[:2])
+
+
+def with_times(times_by_batch, **changes):
+    """The recorded deployment with other times. A part that is not given takes none."""
+    points = [
+        Point(batch, sum(times.values()), dict.fromkeys(PARTS, 0.0) | times, experts_touched=32, attention=None)
+        for batch, times in times_by_batch.items()
+    ]
+    even = {"counts": [[1000] * 256], "placement": Placement.in_order(1, 256, 8).experts.tolist()}
+    return dataclasses.replace(recorded(), points=points, **even | changes)
+
+
+def with_attention_from(table):
+    backend = Backend("pallas", H100, tuning_table=table)
+    points = [
+        dataclasses.replace(point, attention=attention_fit(FLASH, backend, tokens=point.batch // 8, context=8192))
+        for point in recorded().points
+    ]
+    return dataclasses.replace(recorded(), points=points)
+
+
+def flattened(value, path=""):
+    if not isinstance(value, dict | list):
+        return {path: value}
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return {name: leaf for key, child in items for name, leaf in flattened(child, f"{path}/{key}").items()}
+
+
+def test_the_first_releases_file_opens_whole_and_is_judged_as_it_was():
+    released = json.loads(RELEASED.read_text())
+    profile = Profile.from_json(released["profile"])
+    assert profile.to_json() == released["profile"]
+    assert profile.points[0].attention.over_default == 1
+
+    verdict = flattened(judge(profile, 80, 2.0).to_json())
+    expected = flattened(released["verdict"])
+    assert verdict.keys() == expected.keys()
+    figures = [key for key in expected if not key.endswith("/action")]  # the wording may change
+    assert [verdict[key] for key in figures] == pytest.approx([expected[key] for key in figures])
+
+
+def test_the_docs_report_is_current():
+    saved = json.loads((ROOT / "docs/diagnosis.json").read_text())
+    profile = Profile.from_json(saved["profile"])
+    verdict = judge(profile, 80, 2.0)
+    assert flattened(verdict.to_json()) == pytest.approx(flattened(saved["verdict"]))
+    page = (ROOT / "docs/diagnosis.html").read_text("utf-8")
+    assert all(found.action in page for found in verdict.recommendations)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        ({"version": 2}, "has version 2"),
+        ({"devices": "eight"}, "profile.devices: Input should be a valid integer"),
+        ({"weight_format": "int4"}, "profile.weight_format"),
+        ({"points": []}, "two or more rising batch sizes"),
+        ({"points": [{"batch": 8}]}, "profile.points.0.step_ms: Field required"),
+    ],
+)
+def test_a_damaged_profile_is_refused_by_file_and_field(damage, message, tmp_path, capsys):
+    (tmp_path / "old.json").write_text(json.dumps({"profile": recorded().to_json() | damage}))
+    assert in_process.run("dsv4jax.diagnose", f"--from_json={tmp_path}/old.json") == 1
+    error = capsys.readouterr().err
+    assert "old.json" in error and message in error
 
 
 @pytest.mark.parametrize("cause", [None, "skewed routing", "a bad split count", "a starved cache"])
-def test_planted_causes_are_told_apart(cause, bad_table):
-    plant = {
-        "skewed routing": {"skewed": True},
-        "a bad split count": {"table": bad_table},
-        "a starved cache": {"cache_requests": 12},
-    }
-    verdict = judge(profile(**plant.get(cause, {})), 32, 2.0)
-    assert verdict.limit == (cause or "experts")
-    assert [lever.cause for lever in verdict.levers if lever.is_fault] == [cause] * bool(cause)
-    assert [lever.gain for lever in verdict.levers] == sorted((lever.gain for lever in verdict.levers), reverse=True)
+def test_planted_faults_are_told_apart(cause, tmp_path):
+    profile = with_attention_from(None)
+    if cause == "skewed routing":
+        profile = dataclasses.replace(profile, counts=[[10**6 // rank for rank in range(1, 257)]] * 2)
+    elif cause == "a starved cache":
+        profile = dataclasses.replace(profile, cache_tokens=4 * 8192)
+    elif cause == "a bad split count":
+        shape, whole_tokens = dataclasses.asdict(Shape(1)), dataclasses.asdict(AttentionConfig(splits=1))
+        entry = tuning.Entry(tuning.gpu_name(H100), "attention", "pallas", shape, whole_tokens, 1.0)
+        tuning.save(tmp_path / "table.json", [entry])
+        profile = with_attention_from(str(tmp_path / "table.json"))
+    verdict = judge(profile, 8, 2.0)
+    assert verdict.limit == (cause or "dense")
+    faults = [found.cause for found in verdict.recommendations if found.is_fault and found.gain > 0.01]
+    assert faults == ([cause] if cause else [])
 
 
-def test_the_figures_and_the_ceiling():
-    verdict, step = judge(measured := profile(), 256, 3.6), measured.points[2].step_ms
-    assert verdict.step_ms == pytest.approx(step) and verdict.tokens_per_s_per_gpu == pytest.approx(32e3 / step)
-    assert verdict.price_per_million_tokens == pytest.approx(step / 32)
-    assert all(p.ms == pytest.approx(p.fixed_ms + 256 * p.per_request_ms) for p in verdict.parts.values())
-    assert verdict.kernels_at_ceiling is False and judge(profile(at_floor=True), 256, 3.6).kernels_at_ceiling is True
+def test_the_figures_are_those_worked_by_hand():
+    times = {8: {"experts": 2, "dense": 3}, 40: {"experts": 6, "dense": 3}, 120: {"experts": 7, "dense": 5}}
+    verdict = judge(with_times(times, device_kind="unknown"), 80, 3.6)
+    assert dataclasses.astuple(verdict.parts["experts"]) == pytest.approx((6.5, 5.5, 0.0125, None))
+    assert dataclasses.astuple(verdict.parts["dense"]) == pytest.approx((4, 2, 0.025, None))
+    assert (verdict.step_ms, verdict.limit, verdict.kernels_at_ceiling) == (pytest.approx(10.5), "experts", None)
+    assert verdict.tokens_per_s_per_gpu == pytest.approx(10 / 0.0105)
+    assert verdict.price_per_million_tokens == pytest.approx(1.05)
+    (doubling,) = verdict.recommendations  # 160 requests would take 7.5 + 6 ms
+    assert (doubling.action, doubling.gain) == ("Run 160 requests at once", pytest.approx(2 * 10.5 / 13.5 - 1))
 
 
-def test_the_recorded_h100_profile_has_no_fault_until_one_is_planted():
-    recorded = Profile.from_json(json.loads((Path(__file__).parents[2] / "docs/diagnosis.json").read_text())["profile"])
-    few = dataclasses.replace(recorded, counts=recorded.counts[:2], placement=recorded.placement[:2])  # to plan quickly
-    plants = {
-        "experts": {},
-        "skewed routing": {"counts": profile(skewed=True).counts},
-        "a starved cache": {"cache_tokens": 12 * 8192},
-    }
-    assert [judge(dataclasses.replace(few, **plant), 32, 2.0).limit for plant in plants.values()] == list(plants)
+def test_a_falling_time_is_not_extrapolated_to_nothing():
+    verdict = judge(with_times({8: {"dense": 3, "idle": 2}, 16: {"dense": 3, "idle": 1}}), 80, 2.0)
+    assert verdict.parts["idle"].ms == 0.5
 
 
-def test_the_page_keeps_names_as_text_and_needs_no_other_file():
-    page = report.to_html(profile(), judge(profile(), 32, 2.0), 2.0)
-    assert "&lt;flash&gt;" in page and "<flash>" not in page and page.count("src=") == page.count('src="data:') == 1
+@pytest.mark.parametrize(("experts_ms", "at_ceiling"), [(7.4, True), (7.6, False)])
+def test_the_ceiling_of_kernel_tuning(experts_ms, at_ceiling):
+    """32 experts of 43 layers are 18.4 GB, or 6.13 ms. At 90% of that speed they take 6.81 ms, and 10% more is 7.50."""
+    verdict = judge(with_times({8: {"experts": experts_ms}, 80: {"experts": experts_ms}}), 80, 2.0)
+    assert verdict.parts["experts"].roofline_ms == pytest.approx(6.13, abs=0.005)
+    assert verdict.kernels_at_ceiling is at_ceiling
+
+
+def test_larger_experts_are_worth_converting():
+    verdict = judge(with_times({8: {"experts": 14}, 80: {"experts": 14}}, weight_format="fp8"), 80, 2.0)
+    (gain,) = (found.gain for found in verdict.recommendations if found.cause == "precision")
+    assert gain == pytest.approx(14 / (14 - 11.59 + 6.13) - 1, abs=0.005)
+
+
+def test_a_step_is_split_by_its_traced_kernels():
+    traced = dict.fromkeys(PARTS, 0) | {"experts": 6, "dense": 2, "idle": 5}
+    assert split_step(10, traced) == dict.fromkeys(PARTS, 0) | {"experts": 6, "dense": 2, "idle": 2}
+    assert split_step(4, traced) == dict.fromkeys(PARTS, 0) | {"experts": 3, "dense": 1}
+    with pytest.raises(ValueError, match="recorded no kernel"):
+        split_step(4, trace.by_part([], {}))
 
 
 def test_overlapping_kernels_share_their_time():
@@ -93,18 +162,47 @@ def test_overlapping_kernels_share_their_time():
     assert times == {"dense": 3, "experts": 3, "idle": 4, "indexer": 4, "exchange": 4}
 
 
-def test_the_command_profiles_a_real_step_and_finds_its_starved_cache(tmp_path):
+def test_the_page_keeps_names_as_text_and_needs_no_other_file(monkeypatch):
+    monkeypatch.setattr(report, "plot", lambda profile: b"")
+    profile = dataclasses.replace(recorded(), model="<flash>")
+    page = report.to_html(profile, judge(profile, 32, 2.0), 2.0)
+    assert "&lt;flash&gt;" in page and "<flash>" not in page and page.count("src=") == page.count('src="data:') == 1
+
+
+def test_a_full_disk_names_the_file_and_leaves_the_earlier_report(tmp_path, monkeypatch):
+    (tmp_path / "out.json").write_text("earlier")
+    (tmp_path / "out.html.partial").symlink_to("/dev/full")
+    monkeypatch.setattr(report, "plot", lambda profile: b"")
+    with pytest.raises(OSError, match=r"out\.html'") as caught:
+        report.save(f"{tmp_path}/out", recorded(), judge(recorded(), 32, 2.0), gpu_price=2.0)
+    assert caught.value.errno == errno.ENOSPC
+    assert os.listdir(tmp_path) == ["out.json"] and (tmp_path / "out.json").read_text() == "earlier"
+
+
+def test_the_command_profiles_a_real_step_and_finds_its_starved_cache(tmp_path, capsys):
     small = '{"num_hidden_layers": 1, "compress_ratios": [4], "hidden_size": 128, "o_groups": 1}'
-    command = [sys.executable, "-m", "dsv4jax.diagnose", "--mesh=2", "--random_weights", f"--config_overrides={small}"]
-    command += ["--max_batch_size=16", "--batches=2,16", "--context=200", "--cache_tokens=512"]
-    done = subprocess.run(
-        [*command, "--compilation_cache_dir=", f"--output={tmp_path}/out"], capture_output=True, text=True
+    flags = ["--mesh=2", "--random_weights", f"--config_overrides={small}", "--max_batch_size=16", "--cache_tokens=512"]
+    assert (
+        in_process.run("dsv4jax.diagnose", *flags, "--batches=2,16", "--context=200", f"--output={tmp_path}/out") == 0
     )
-    assert done.returncode == 0 and "it holds 4 of 200 tokens" in done.stdout, done.stderr
-    saved = Profile.from_json(json.loads((tmp_path / "out.json").read_text())["profile"])
-    for point in saved.points:
-        assert all(point.parts_ms[part] > 0 for part in cost.PARTS)
-        assert sum(point.parts_ms.values()) == pytest.approx(point.step_ms)
-    assert "Levers" in (tmp_path / "out.html").read_text()
-    with pytest.raises(ValueError, match="version 2"):
-        Profile.from_json({"version": 2})
+    assert "KV cache headroom  0 more requests" in capsys.readouterr().out
+    saved = json.loads((tmp_path / "out.json").read_text())
+    assert (saved["verdict"]["batch"], saved["verdict"]["cache_requests"]) == (4, 4)
+    profile = Profile.from_json(saved["profile"])
+    assert [point.batch for point in profile.points] == [2, 16] and np.sum(profile.counts) > 0
+    assert all(point.parts_ms[part] > 0 for point in profile.points for part in cost.PARTS)
+    assert "data:image/png;base64,iVBOR" in (tmp_path / "out.html").read_text()
+
+
+def test_one_rank_is_built_from_the_config_alone(monkeypatch):
+    built = []
+    with in_process.imported("dsv4jax.diagnose") as diagnose:
+
+        def one_rank(config, ranks, backend):
+            built.append((config.num_hidden_layers, config.drafter, ranks))
+            raise ValueError("far enough")
+
+        monkeypatch.setattr(diagnose, "one_rank", one_rank)
+        overrides = '--config_overrides={"num_hidden_layers": 3, "num_nextn_predict_layers": 1}'
+        assert in_process.call(diagnose, "--model=flash", "--one_rank_of=8", overrides) == 1
+    assert built == [(3, None, 8)]
