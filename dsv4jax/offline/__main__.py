@@ -8,16 +8,21 @@ import contextlib
 import gc
 import sys
 from pathlib import Path
-from typing import BinaryIO
 
-from absl import app, flags
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from absl import flags
 
+from dsv4jax.checkpoint import hub
 from dsv4jax.cli import flags as engine_flags
-from dsv4jax.cli.command import command
-from dsv4jax.offline import jsonl
+from dsv4jax.cli.command import command, run
+from dsv4jax.config import PRESETS
+from dsv4jax.offline import batch, fingerprint
+from dsv4jax.offline.requests import read_lines
+from dsv4jax.offline.results import Record, ResultFile, Settings
+from dsv4jax.progress import progress_bar
 from dsv4jax.server.service import Service
+
+_SOME_FAILED = 2
+_INTERRUPTED = 130
 
 flags.adopt_module_key_flags(engine_flags)
 _INPUT = flags.DEFINE_string("input", None, "One request a line: a bare body, or OpenAI's batch form.", required=True)
@@ -25,50 +30,81 @@ _OUTPUT = flags.DEFINE_string("output", None, "One result a line, in the order t
 _NAME = flags.DEFINE_string("served_model_name", None, "The name that requests use. The default is --model.")
 
 
-def _run(lines: list[jsonl.Line], total: int, output: BinaryIO, console: Console) -> int:
-    """Returns how many lines failed."""
-    model = engine_flags.model_from_flags()
-    engine = engine_flags.engine_from_flags(model)
-    engine_flags.warm_up_from_flags(engine)
-    service = Service(
-        engine, _NAME.value or engine_flags.MODEL.value, is_0731=model.config.dspark_block_size is not None
-    )
-    progress = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console)
-    task = progress.add_task("Requests", total=total, completed=total - len(lines))
+def _settings() -> Settings:
+    """Returns what changes the answers by more than rounding. The mesh, the kernels and drafting do not."""
+    tokenizer = engine_flags.TOKENIZER.value
+    return {
+        "model": _NAME.value or engine_flags.MODEL.value,
+        "revision": engine_flags.revision_from_flags(),
+        "checkpoint": _checkpoint(),
+        "random_weights": engine_flags.RANDOM_WEIGHTS.value,
+        "config_overrides": engine_flags.overrides_from_flags() or None,
+        "tokenizer": fingerprint.of_file(Path(tokenizer)) if tokenizer else None,
+        "chat_encoder": "0731" if engine_flags.is_0731_from_flags() else "first",
+        "dtype": engine_flags.DTYPE.value,
+        "quantize_cache": engine_flags.QUANTIZE_CACHE.value,
+    }
+
+
+def _checkpoint() -> str:
+    source = engine_flags.MODEL.value
+    if hub.is_hub_id(source) or (source in PRESETS and engine_flags.RANDOM_WEIGHTS.value):
+        return source  # a repository's content is named by its revision
+    return fingerprint.of_checkpoint(hub.fetch(source, None))
+
+
+def _run(results: ResultFile, settings: Settings) -> int:
+    """Loads the model and runs the lines that are left. Returns how many of them failed."""
     failed = 0
+    with contextlib.ExitStack() as stack:
+        engine = stack.enter_context(contextlib.closing(engine_flags.engine_from_flags()))
+        results.start(engine.limits.max_context)
+        engine_flags.warm_up_from_flags(engine)
+        service = Service(engine, settings["model"], is_0731=settings["chat_encoder"] == "0731")
+        stack.callback(service.close)
+        # Tracing leaves a great many objects, which every full collection would walk while the devices wait.
+        gc.collect()
+        gc.freeze()
+        stack.callback(gc.unfreeze)
+        engine.start()
+        advance = stack.enter_context(progress_bar("Running requests", len(results.todo), show=True))
 
-    def report(record: jsonl.Record) -> None:
-        nonlocal failed
-        progress.advance(task)
-        if record["error"]:
-            failed += 1
-            console.print(f"{_INPUT.value}, line {record['line']}: {record['error']['message']}")
+        def on_record(record: Record) -> None:
+            nonlocal failed
+            results.append(record)
+            advance(1)
+            if record["error"]:
+                failed += 1
+                _say(f"{_INPUT.value}, line {record['line']}: {record['error']['message']}")
 
-    # Tracing leaves a great many objects, which every full collection would walk while the devices wait.
-    gc.collect()
-    gc.freeze()
-    engine.start()
-    with contextlib.closing(engine), contextlib.closing(service), progress:
-        asyncio.run(jsonl.run(service, lines, output, report))
+        asyncio.run(batch.run(service, results.todo, on_record))
     return failed
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)
 
 
 @command
 def main() -> int:
     engine_flags.refuse_several_hosts()
     flags.FLAGS.set_default("max_queue", sys.maxsize)  # the run keeps only a few lines open, but each may have any `n`
-    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    failed = 0
     try:
-        lines = jsonl.read_lines(Path(_INPUT.value))
-        with jsonl.resume(Path(_OUTPUT.value), lines) as (output, todo):
-            failed = _run(todo, len(lines), output, console) if todo else 0
+        lines = read_lines(Path(_INPUT.value))
+        settings = _settings()
+        with ResultFile(Path(_OUTPUT.value), lines, settings) as results:
+            if results.todo:
+                failed = _run(results, settings)
+            else:
+                results.start(max_context=None)
     except KeyboardInterrupt:
-        console.print("Interrupted; run the same command to resume")
-        return 130
+        _say("Interrupted; run the same command to resume")
+        return _INTERRUPTED
     done = f"{len(lines) - failed} of {len(lines)} results are in {_OUTPUT.value}"
-    console.print(f"{done} ({len(lines) - len(todo)} from earlier runs); {failed} failed")
-    return 2 if failed else 0
+    _say(f"{done} ({len(lines) - len(results.todo)} from earlier runs); {failed} failed")
+    return _SOME_FAILED if failed else 0
 
 
 if __name__ == "__main__":
-    app.run(main)
+    run(main)

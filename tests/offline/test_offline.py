@@ -1,22 +1,32 @@
 """Files of requests, run on the fake runner."""
 
 import asyncio
+import contextlib
+import errno
 import json
+import os
 import re
-import subprocess
-import sys
+import resource
+import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from checkpoints.byte_tokenizer import byte_tokenizer
+from dsv4jax.config import FLASH
 from dsv4jax.engine.core import EngineCore
 from dsv4jax.engine.request import EngineFailed
-from dsv4jax.offline import jsonl
+from dsv4jax.offline import batch, fingerprint
+from dsv4jax.offline.requests import read_lines
+from dsv4jax.offline.results import ResultFile
 from dsv4jax.server.service import Service
+from tests.support import in_process
 from tests.support.fake_runner import EOS, FakeRunner, make_limits
 
 TOKENIZER = byte_tokenizer()
+SETTINGS = {"model": "fake"}
+RELEASED = Path(__file__).parents[1] / "released"
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "chat_template_kwargs": {"thinking": False}}
 
 
@@ -33,19 +43,32 @@ class Files:
     def write(self, lines):
         self.input.write_text("\n".join(lines) + "\n", encoding="utf-8")
 
-    def run(self, on_record=lambda record: None):
+    def engine(self, **limits):
+        self.runner = FakeRunner(make_limits(slots=2, **limits), script=lambda prompt: prompt)
+        return EngineCore(self.runner, tokenizer=TOKENIZER, eos_token_id=EOS)
+
+    def command(self, *flags):
+        """Runs the command itself, and returns its exit status."""
+        with in_process.imported("dsv4jax.offline") as offline:
+            offline.engine_flags.engine_from_flags = self.engine
+            offline.engine_flags.warm_up_from_flags = lambda engine: None
+            # A full collection takes a second in a process that has run other tests.
+            with mock.patch("gc.collect"):
+                return in_process.call(offline, "--input", self.input, "--output", self.output, *flags)
+
+    def run(self, on_record=lambda record: None, **limits):
         """Returns the numbers of the lines that ran."""
-        self.runner = FakeRunner(make_limits(slots=2), script=lambda prompt: prompt)
-        engine = EngineCore(self.runner, tokenizer=TOKENIZER, eos_token_id=EOS)
+        engine = self.engine(**limits)
         service = Service(engine, "fake")
         engine.start()
         try:
-            with jsonl.resume(self.output, jsonl.read_lines(self.input)) as (output, todo):
-                asyncio.run(jsonl.run(service, todo, output, on_record))
+            with ResultFile(self.output, read_lines(self.input), SETTINGS) as results:
+                results.start(engine.limits.max_context)
+                asyncio.run(batch.run(service, results.todo, lambda done: (results.append(done), on_record(done))))
         finally:
             service.close()
             engine.close()
-        return [line.number for line in todo]
+        return [line.number for line in results.todo]
 
     def records(self):
         return sorted(map(json.loads, self.output.read_bytes().splitlines()), key=lambda record: record["line"])
@@ -86,6 +109,7 @@ def test_bad_lines_are_reported_by_number_and_the_rest_run(files):
         b'{"prompt": "a", "temperature": NaN}': "temperature",
         b'{"prompt": [9999], "custom_id": "\\ud800"}': "9999",
         b'{"prompt": "a", "custom_id": []}': "custom_id",
+        b'{"prompt": "a", "custom_id": true}': "custom_id",
         b'{"prompt": "a", "stream": true}': "stream",
         b'{"prompt": "a", "model": "other"}': "other",
         b'{"body": {"prompt": "a"}, "url": "/v1/embeddings"}': "embeddings",
@@ -146,33 +170,154 @@ def test_an_output_that_holds_anything_else_is_left_alone(files, content):
 
 def test_two_runs_cannot_share_an_output(files):
     files.write(prompts("a"))
-    with jsonl.resume(files.output, jsonl.read_lines(files.input)), pytest.raises(ValueError, match="another run"):
+    with ResultFile(files.output, read_lines(files.input), SETTINGS), pytest.raises(ValueError, match="another run"):
         files.run()
 
 
-def test_an_empty_input_is_refused(files):
-    files.write([" "])
-    with pytest.raises(ValueError, match="no requests"):
-        files.run()
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b" \n", "holds no requests"),
+        ('{"prompt": "a"}\n'.encode("utf-16"), "no request that can be read; line 1: The line is not UTF-8"),
+        (b'[\n {"prompt": "a"},\n]', "no request that can be read; line 1: .* one whole request on each line"),
+        (b'{"custom_id": "q", "prompt": "a"}\n?\n{"custom_id": "q", "body": {}}', "lines 1 and 3 .* custom_id, 'q'"),
+        (b'{"custom_id": 0, "prompt": "a"}\n' * 2, "lines 1 and 2 have the same custom_id, 0"),
+    ],
+)
+def test_an_input_that_is_wrong_as_a_whole_is_refused(files, content, message):
+    files.input.write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        read_lines(files.input)
 
 
-COMMAND_ON_THE_FAKE_RUNNER = """
-from unittest import mock
-from absl import app
-from dsv4jax.offline import __main__ as offline
-from tests.offline.test_offline import EOS, TOKENIZER, EngineCore, FakeRunner
+def test_the_command_names_failed_lines_and_exits_with_2(files, capsys):
+    files.write([*prompts("a"), "oops", *prompts("b")])
+    assert files.command() == 2
+    log = capsys.readouterr().err
+    assert "line 2: The line is not valid JSON" in log and "2 of 3 results" in log
+    assert [record["error"] is None for record in files.records()] == [True, False, True]
 
-engine = EngineCore(FakeRunner(), tokenizer=TOKENIZER, eos_token_id=EOS)
-engine.warm_up = offline.engine_flags.model_from_flags = mock.Mock()
-offline.engine_flags.engine_from_flags = lambda model: engine
-app.run(offline.main)
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    folder = tmp_path / "checkpoint"
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(FLASH.to_json()))
+    (folder / "model.safetensors").write_bytes(bytes(2**21))
+    return folder
+
+
+# The flags that change answers, each with another value and the difference that the refusal must name.
+CHANGES = {
+    "model": ("nano", r'model was ".*checkpoint" and is now "nano"'),
+    "served_model_name": ("other", 'and is now "other"'),
+    "random_weights": ("true", "random_weights was false and is now true"),
+    "config_overrides": ('{"index_topk": 8}', 'config_overrides was null and is now {"index_topk": 8}'),
+    "tokenizer": (__file__, "tokenizer was null"),
+    "chat_encoder": ("0731", 'chat_encoder was "first" and is now "0731"'),
+    "dtype": ("float32", 'dtype was "bfloat16" and is now "float32"'),
+    "quantize_cache": ("false", "quantize_cache was true and is now false"),
+}
+TESTED_APART = "revision max_context cache_tokens"  # the KV cache's size can only lower the engine's max_context
+HARMLESS = """
+    input output mesh hosts host_index coordinator host_timeout_s gpu_memory_utilization backend tuning_table
+    graph_collectives compilation_cache_dir max_batch_size chunk_size max_queue step_timeout_s prefix_cache draft_tokens
+    admission spare_experts placement
 """
 
 
-def test_the_command_names_failed_lines_and_exits_with_2(files):
-    files.write([*prompts("a"), "oops", *prompts("b")])
-    command = [sys.executable, "-c", COMMAND_ON_THE_FAKE_RUNNER, "--input", files.input, "--output", files.output]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, encoding="utf-8", timeout=120)
-    assert done.returncode == 2, done.stderr
-    assert "line 2: The line is not valid JSON" in done.stderr and "2 of 3 results" in done.stderr
-    assert [record["error"] is None for record in files.records()] == [True, False, True]
+def test_every_flag_is_known_to_change_answers_or_not():
+    with in_process.imported("dsv4jax.offline"):
+        names = {flag.name for flags in in_process.project_flags().values() for flag in flags}
+    assert names == {*CHANGES, *TESTED_APART.split(), *HARMLESS.split()}
+
+
+def test_resuming_with_other_settings_is_refused_by_name(files, checkpoint, capsys):
+    files.write(prompts("a"))
+    assert files.command(f"--model={checkpoint}") == 0
+    before = files.output.read_bytes()
+    files.write(prompts("a", "b"))
+    for flag, (value, difference) in CHANGES.items():
+        assert files.command(f"--model={checkpoint}", f"--{flag}={value}") == 1
+        assert re.search(difference, capsys.readouterr().err)
+    assert files.output.read_bytes() == before
+
+    moved = shutil.copytree(checkpoint, checkpoint.with_name("moved"), copy_function=shutil.copy)
+    assert files.command(f"--model={moved}", f"--served_model_name={checkpoint}", "--mesh=2", "--chunk_size=8") == 0
+    assert files.texts() == [(1, "a"), (2, "b")]
+
+    (checkpoint / "model.safetensors").write_bytes(bytes(2**20) + b"\1" * 2**14 + bytes(2**20 - 2**14))
+    assert files.command(f"--model={checkpoint}") == 1
+    assert "other settings: checkpoint was" in capsys.readouterr().err
+
+
+def test_resuming_after_the_branch_has_moved_is_refused(files, monkeypatch, capsys):
+    files.write(prompts("a"))
+    for commit, status in (("1111", 0), ("1111", 0), ("2222", 1)):
+        monkeypatch.setattr("dsv4jax.checkpoint.hub.resolve_revision", lambda *_, commit=commit: commit)
+        assert files.command("--model=owner/name", "--chat_encoder=first") == status
+    assert 'revision was "1111" and is now "2222"' in capsys.readouterr().err
+
+
+def test_a_fingerprint_covers_the_config_and_orbax_files_and_nothing_else(checkpoint):
+    seen = [fingerprint.of_checkpoint(checkpoint)]
+    for name in ("results.jsonl", "config.json", "orbax/top/d/0"):
+        (checkpoint / name).parent.mkdir(parents=True, exist_ok=True)
+        (checkpoint / name).write_text("changed")
+        seen.append(fingerprint.of_checkpoint(checkpoint))
+    assert seen[0] == seen[1] and len(set(seen)) == 3
+
+
+def test_max_context_may_only_rise_and_only_if_it_cut_no_reply(files):
+    files.write(prompts("a", "b" * 300))
+    files.run(max_context=256)
+    assert [record["error"] is None for record in files.records()] == [True, False]
+    with pytest.raises(ValueError, match="max_context was 256 and is now 128"):
+        files.run(max_context=128)
+    assert files.run(max_context=512) == [2]
+
+    files.output.unlink()
+    files.write([json.dumps({"prompt": "c" * 200, "max_tokens": 56})])
+    files.run(max_context=256)
+    before = files.output.read_bytes()
+    with pytest.raises(ValueError, match="line 1 reached the old limit"):
+        files.run(max_context=512)
+    assert files.output.read_bytes() == before and sorted(os.listdir(files.input.parent)) == ["in.jsonl", "out.jsonl"]
+
+
+def test_the_first_releases_results_still_resume(files, capsys):
+    """They answer the first two lines, under the name `fake`; the third failed."""
+    earlier = (RELEASED / "offline.jsonl").read_bytes()
+    files.output.write_bytes(earlier)
+    files.write(prompts("a", "é", "c"))
+    assert files.command("--served_model_name=other") == 1
+    assert 'model was "fake" and is now "other"' in capsys.readouterr().err
+    assert files.command("--served_model_name=fake") == 0
+    assert files.texts() == [(1, "a"), (2, "é"), (3, "c")]
+    kept = [record for record in map(json.loads, earlier.splitlines()) if not record["error"]]
+    assert files.records()[:2] == sorted(kept, key=lambda record: record["line"])
+
+
+@contextlib.contextmanager
+def room_for(size):
+    """No file can grow past `size` bytes. As on a full disk, a write stops part-way and the next one fails."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_failed_write_names_the_file_and_leaves_only_whole_records(files):
+    files.write(prompts("a"))
+    files.run()
+    before = files.output.read_bytes()
+    files.write(prompts("a", "b"))
+    for size in (len(before) - 1, len(before) + 50):  # while the file is rewritten, and while a result is added
+        with pytest.raises(OSError, match=r"/out\.jsonl'") as caught, room_for(size):
+            files.run()
+        assert caught.value.errno == errno.EFBIG
+        assert files.output.read_bytes() == before
+        assert sorted(os.listdir(files.input.parent)) == ["in.jsonl", "out.jsonl"]
+    assert files.run() == [2]
