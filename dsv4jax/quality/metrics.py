@@ -1,164 +1,135 @@
-"""Measures how far one way of loading a model moves its predictions from another's, on the same tokens."""
+"""Compares a candidate's predictions with a baseline's, on the same tokens."""
 
 import dataclasses
-import inspect
 import itertools
-import json
-import logging
 import math
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float32, Int32
-from tokenizers import Tokenizer
 
-from dsv4jax.checkpoint.load import load
 from dsv4jax.model.model import Model
-
-logger = logging.getLogger(__name__)
-
-type Document = str | list[int]
-# Of one sequence: the log probabilities after each token but the last, and those tokens' experts in learned layers.
-type _Prediction = tuple[Float32[np.ndarray, "tokens vocabulary"], Int32[np.ndarray, "tokens layers k"]]
+from dsv4jax.quality.inputs import Document, cut
 
 
 @dataclasses.dataclass(frozen=True)
 class Figures:
+    """How far a candidate is from the baseline."""
+
     perplexity: float
-    perplexity_ratio: float  # to the baseline's
+    perplexity_ratio: float  # the candidate's over the baseline's
     kl: float  # KL(baseline || candidate), in nats a token
-    top1_agreement: float
-    expert_agreement: float | None  # the share of the baseline's experts chosen again; None if all are by hash
+    top1_agreement: float  # the share of positions with the same likeliest token
+    expert_agreement: float | None  # the share of the baseline's experts chosen again; None if all layers route by hash
 
 
 @dataclasses.dataclass(frozen=True)
 class Thresholds:
+    """The limits within which a candidate passes. Each is named `max_` or `min_`, and then a field of `Figures`."""
+
     max_perplexity_ratio: float = 1.03
     max_kl: float = 0.05
     min_top1_agreement: float = 0.9
     min_expert_agreement: float = 0.85
 
     def breaches(self, figures: Figures) -> list[str]:
-        """A figure that is NaN breaches its threshold."""
+        """Describes each figure that is past its threshold. One that is NaN always is."""
         found = []
-        for name, limit in vars(self).items():
-            value = getattr(figures, name[4:])
-            if value is not None and not (value <= limit if name.startswith("max") else value >= limit):
-                found.append(f"{name[4:]} is {value:.4g}, and {name} is {limit:g}")
+        for threshold, limit in dataclasses.asdict(self).items():
+            direction, figure = threshold.split("_", 1)
+            value = getattr(figures, figure)
+            if value is None:
+                continue
+            within = value <= limit if direction == "max" else value >= limit
+            if not within:
+                found.append(f"{figure} is {value:.4g}, and {threshold} is {limit:g}")
         return found
 
 
-class Baseline:
-    """Holds its predictions on the host, so that the devices never need room for two models."""
+class _Prediction(NamedTuple):
+    """What a model says after each token of one sequence but the last."""
 
-    def __init__(self, model: Model, documents: Sequence[Document], length: int, max_tokens: int):
-        self._vocab_size, self._first_learned = model.config.vocab_size, model.config.num_hash_layers
-        self._layers = model.config.num_hidden_layers
+    logprobs: Float32[np.ndarray, "tokens vocabulary"]
+    experts: Int32[np.ndarray, "tokens layers k"]  # of the layers that route by score
+    loss: float  # the sum of the next tokens' negative logprobs
+
+
+class Baseline:
+    """A model's predictions. They are kept on the host, so that the devices never need room for two models.
+
+    Args:
+        model: The model against which others are compared.
+        documents: The input.
+        length: The most tokens of one sequence; longer documents are cut.
+        max_tokens: How many tokens of the input to use.
+
+    Attributes:
+        tokens: How many tokens are predicted.
+        perplexity: The model's, on those tokens.
+    """
+
+    def __init__(self, model: Model, documents: Sequence[Document], *, length: int, max_tokens: int):
+        self._config = model.config
         length = min(length, model.config.max_position_embeddings)
-        self._sequences = _cut(documents, model.tokenizer, length, max_tokens)
+        self._sequences = cut(documents, model.tokenizer, length=length, max_tokens=max_tokens)
         self._predictions = list(self._predict(model))
         self.tokens = sum(len(sequence) - 1 for sequence in self._sequences)
-        self._loss = sum(map(_loss, self._sequences, self._predictions)) / self.tokens
-        if not math.isfinite(self._loss):
+        self._mean_loss = sum(prediction.loss for prediction in self._predictions) / self.tokens
+        if not math.isfinite(self._mean_loss):
             raise ValueError("the baseline's predictions are not finite")
-        self.perplexity = float(np.exp(self._loss))
+        self.perplexity = float(np.exp(self._mean_loss))
 
     def compare(self, model: Model) -> Figures:
-        ours, theirs = (self._vocab_size, self._layers), (model.config.vocab_size, model.config.num_hidden_layers)
-        if ours != theirs:
-            raise ValueError(f"the baseline's vocabulary and layers are {ours}, but the candidate's {theirs}")
-        loss = kl = same_token = same_expert = choices = 0.0
-        differs = False
-        for tokens, (p, old), (q, new) in zip(self._sequences, self._predictions, self._predict(model), strict=True):
-            differs |= not np.array_equal(p, q)
-            loss += _loss(tokens, (q, new))
-            kl += float((np.exp(p) * (p - q)).sum(dtype=np.float64))
-            same_token += int((p.argmax(-1) == q.argmax(-1)).sum())
-            same_expert += int((old[..., None] == new[..., None, :]).any(-1).sum())
-            choices += old.size
-        if not differs:
+        """Runs a candidate on the baseline's tokens. Raises `ValueError` if the two are alike bit for bit."""
+        own_sizes = (self._config.vocab_size, self._config.num_hidden_layers)
+        sizes = (model.config.vocab_size, model.config.num_hidden_layers)
+        if sizes != own_sizes:
+            raise ValueError(f"the baseline's vocabulary and layers are {own_sizes}, but the candidate's {sizes}")
+        loss = 0.0
+        kl = 0.0
+        same_tokens = 0
+        same_experts = 0
+        identical = True
+        for baseline, candidate in zip(self._predictions, self._predict(model), strict=True):
+            identical &= np.array_equal(baseline.logprobs, candidate.logprobs)
+            loss += candidate.loss
+            kl += float((np.exp(baseline.logprobs) * (baseline.logprobs - candidate.logprobs)).sum(dtype=np.float64))
+            same_tokens += int((baseline.logprobs.argmax(axis=-1) == candidate.logprobs.argmax(axis=-1)).sum())
+            same_experts += int((baseline.experts[..., None] == candidate.experts[..., None, :]).any(axis=-1).sum())
+        if identical:
             raise ValueError("the candidate's logits equal the baseline's bit for bit, so the settings do not differ")
-        loss /= self.tokens
+        mean_loss = loss / self.tokens
+        expert_choices = sum(prediction.experts.size for prediction in self._predictions)
         return Figures(
-            float(np.exp(loss)),
-            float(np.exp(loss - self._loss)),
-            kl / self.tokens,
-            same_token / self.tokens,
-            same_expert / choices if choices else None,
+            perplexity=float(np.exp(mean_loss)),
+            perplexity_ratio=float(np.exp(mean_loss - self._mean_loss)),
+            kl=kl / self.tokens,
+            top1_agreement=same_tokens / self.tokens,
+            expert_agreement=same_experts / expert_choices if expert_choices else None,
         )
 
     def _predict(self, model: Model) -> Iterator[_Prediction]:
-        """A sequence for each device at a time, always padded alike, so that the model compiles once."""
-        shape = model.setup.mesh.size, max(map(len, self._sequences))
-        for sequences in itertools.batched(self._sequences, shape[0]):
-            tokens, lengths = np.zeros(shape, np.int64), np.zeros(shape[0], np.int64)
+        """Runs a sequence for each device at a time, always padded to one shape, so that the model compiles once."""
+        batch_size = model.setup.mesh.size
+        longest = max(map(len, self._sequences))
+        for sequences in itertools.batched(self._sequences, batch_size):
+            tokens = np.zeros((batch_size, longest), np.int64)
+            lengths = np.zeros(batch_size, np.int64)
             for row, sequence in enumerate(sequences):
-                tokens[row, : len(sequence)], lengths[row] = sequence, len(sequence)
-            out = model(tokens, lengths, return_experts=True)
-            logits, experts = np.asarray(out.logits), np.asarray(out.experts)
-            for row, count in enumerate(lengths[: len(sequences)] - 1):
-                shifted = logits[row, :count] - logits[row, :count].max(-1, keepdims=True)
-                shifted -= np.log(np.exp(shifted).sum(-1, keepdims=True))
-                yield shifted, experts[row, :count, self._first_learned :]
+                tokens[row, : len(sequence)] = sequence
+                lengths[row] = len(sequence)
+            output = model(tokens, lengths, return_experts=True)
+            logits = np.asarray(output.logits)
+            experts = np.asarray(output.experts)[:, :, self._config.num_hash_layers :]
+            for row, sequence in enumerate(sequences):
+                count = len(sequence) - 1
+                logprobs = _log_softmax(logits[row, :count])
+                loss = -float(logprobs[np.arange(count), sequence[1:]].sum(dtype=np.float64))
+                yield _Prediction(logprobs, experts[row, :count], loss)
 
 
-def parse_setting(text: str) -> dict[str, Any]:
-    """A JSON object of `load`'s arguments."""
-    try:
-        setting = json.loads(text)
-    except ValueError as error:
-        raise ValueError(f"the setting {text} is not valid JSON: {error}") from None
-    known = inspect.signature(load).parameters
-    if not isinstance(setting, dict) or setting.keys() - known.keys():
-        raise ValueError(f"a setting is a JSON object with keys from {', '.join(known)}, not {text}")
-    for key in ("quantize_cache", "random_weights"):  # the string "false" would count as true
-        if not isinstance(setting.get(key, False), bool):
-            raise ValueError(f"{key} must be true or false, not {setting[key]!r}")
-    return setting
-
-
-def read_text(file: Path) -> str:
-    try:
-        return file.read_text("utf-8")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{file} is not UTF-8: {error}") from None
-
-
-def read_prompts(file: Path) -> list[Document]:
-    """JSON Lines: each a string, or a list of token ids."""
-    prompts = []
-    for number, line in enumerate(read_text(file).split("\n"), 1):
-        if not line.strip():
-            continue
-        try:
-            prompt = json.loads(line)
-        except ValueError as error:
-            raise ValueError(f"{file}, line {number} is not valid JSON: {error}") from None
-        ids = isinstance(prompt, list) and all(type(token) is int and 0 <= token < 2**31 for token in prompt)
-        if not ids and not isinstance(prompt, str):
-            raise ValueError(f"{file}, line {number} must be a string or a list of token ids")
-        prompts.append(prompt)
-    return prompts
-
-
-def _cut(documents: Sequence[Document], tokenizer: Tokenizer | None, length: int, max_tokens: int) -> list[list[int]]:
-    sequences, room, total = [], max_tokens, 0
-    for document in documents:
-        if isinstance(document, str):
-            if tokenizer is None:
-                raise ValueError("the baseline has no tokenizer, so the input must be lists of token ids")
-            document = tokenizer.encode(document).ids
-        kept, total = document[:room], total + len(document)
-        sequences += [list(piece) for piece in itertools.batched(kept, length) if len(piece) > 1]
-        room -= len(kept)
-    if not sequences:
-        raise ValueError("the input has no sequence of two tokens or more")
-    if total > max_tokens:
-        logger.warning("Using the first %d of the input's %d tokens; max_tokens sets that", max_tokens, total)
-    return sequences
-
-
-def _loss(tokens: Sequence[int], prediction: _Prediction) -> float:
-    return -float(prediction[0][np.arange(len(tokens) - 1), tokens[1:]].sum(dtype=np.float64))
+def _log_softmax(logits: Float32[np.ndarray, "tokens vocabulary"]) -> Float32[np.ndarray, "tokens vocabulary"]:
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return shifted
