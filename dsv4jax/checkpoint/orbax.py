@@ -111,7 +111,7 @@ class OrbaxWeights(FileWeights):
     def streams(self, spec: WeightSpec) -> bool:
         """Older checkpoints keep all of a device's experts, or a whole table, in one storage chunk."""
         store = self._stores(spec, spec.layers[0])[0]
-        chunk = store.chunk_layout.read_chunk.shape
+        chunk: Any = store.chunk_layout.read_chunk.shape  # an open array has every length set
         if spec.experts:
             return chunk[0] == 1
         return not spec.over_vocabulary or math.prod(chunk) * store.dtype.numpy_dtype.itemsize <= _STORAGE_CHUNK_BYTES
