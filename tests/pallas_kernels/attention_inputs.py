@@ -1,7 +1,6 @@
 """Inputs for the attention tests, and a float64 oracle that shares no code with the op."""
 
 import jax
-import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
@@ -24,7 +23,7 @@ def packed_pool(rng, width, exponents):
     data[1, 1::2] = np.concatenate([codes.view(np.uint8), rotary.view(np.uint8)], 1)[1::2]
     all_scales[1, 1::2] = scales[1::2]
     values = codes.astype(np.float64) * np.repeat(2.0 ** (scales[:, : plain // 64] - 127.0), 64, 1)
-    pool = LatentPool(jnp.asarray(data), jnp.asarray(all_scales), True)
+    pool = LatentPool(data, all_scales, True)
     return pool, np.concatenate([values, rotary.astype(np.float64)], 1)
 
 
@@ -38,7 +37,7 @@ def make_problem(
         pool, rows = packed_pool(rng, width, exponents)
         indices = 2 * rng.integers(ROWS // 2, size=(tokens, size), dtype=np.int32) + 1
         indices[(np.arange(size) >= np.array(sizes)[:, None]) | (rng.random(indices.shape) < 0.03)] = -1
-        key_sets.append(Keys(pool, np.int32(1), jnp.asarray(indices), jnp.asarray(np.array(sizes, np.int32))))
+        key_sets.append(Keys(pool, np.int32(1), indices, np.array(sizes, np.int32)))
         for token, chosen in enumerate(indices):
             values[token].append(rows[chosen[chosen >= 0]])
     size = 3 if fused else sharpness * 2.0 ** (122 - exponents[1])

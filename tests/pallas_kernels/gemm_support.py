@@ -1,6 +1,7 @@
-"""What the tests of the matrix products share: random weights, their values in float64, and the backends."""
+"""What the GEMM tests share: random weights, their values in float64, and the backends."""
 
 import contextlib
+import functools
 from unittest import mock
 
 import jax
@@ -56,10 +57,17 @@ def expand(format, values, scales=None, global_scale=None):
 
 
 def random_weight(format, *shape, seed=0):
+    """A stack and its exact values. Its matrices are packed one by one, so that stacks share that compilation."""
     tensors = release_tensors(format, *shape, seed=seed)
-    return gemm.pack(format, *tensors), expand(format, *tensors)
+    if format == "dense":
+        return gemm.Weight(jax.device_put(tensors[0]), None, format), expand(format, *tensors)
+    leading = shape[:-2]
+    matrices = [gemm.pack(format, *(jax.device_put(t[index]) for t in tensors)) for index in np.ndindex(leading)]
+    stack = jax.tree.map(lambda *leaves: np.reshape(leaves, (*leading, *leaves[0].shape)), *jax.device_get(matrices))
+    return jax.device_put(stack), expand(format, *tensors)
 
 
+@functools.cache
 def abstract_weight(format, *shape):
     *leading, n, k = shape
     tensors = release_tensors(format, 128, 128)

@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.test_util import check_grads
 
 from pallas_kernels.attention import AttentionConfig, Keys, Shape, make_schedule, planner, sparse_attention
 from pallas_kernels.backend import H100, RTX_PRO_6000, Backend, Gpu, resolve
 from pallas_kernels.pools import LatentPool
 from tests.pallas_kernels.attention_inputs import ROWS, assert_close, make_problem
+from tests.pallas_kernels.mosaic import lower_kernels
 
 gpu = pytest.mark.gpu
 ON_GPU = [pytest.param("pallas", marks=gpu), pytest.param("triton", marks=gpu)]
@@ -38,7 +40,12 @@ def run(name, arguments, *, sm_count=None, **options):
         return jax.jit(functools.partial(sparse_attention, backend=backend, **options))(**arguments)
 
 
-@pytest.mark.parametrize("name", BACKENDS)
+def test_ragged_tokens_in_the_reference():
+    arguments, expected = make_problem(**RAGGED)
+    assert_close(run("xla", arguments), expected)
+
+
+@pytest.mark.parametrize("name", BACKENDS[1:])
 @pytest.mark.parametrize(("splits", "sm_count"), [(1, 2), (64, 4), (64, 12)])
 def test_ragged_tokens(name, splits, sm_count):
     arguments, expected = make_problem(**RAGGED, heads=32 if name == "triton" else 64)
@@ -105,24 +112,24 @@ def test_pool_past_four_gigabytes(name):
 
 def test_float32_is_exact():
     arguments, expected = make_problem(**RAGGED, heads=4)
-    assert_close(run("xla", arguments | {"q": arguments["q"].astype(jnp.float32)}), expected, 2e-6)
+    assert_close(run("xla", arguments | {"q": np.asarray(arguments["q"], np.float32)}), expected, 2e-6)
 
 
 def test_gradients_match_finite_differences():
     rng = np.random.default_rng(0)
-    indices = jnp.asarray(np.where(np.arange(300) < [[290], [0]], rng.integers(9, size=(2, 300)), -1), jnp.int32)
-    rotation = jnp.asarray(rng.standard_normal((2, 2, 2)), jnp.float32)
+    indices = np.where(np.arange(300) < [[290], [0]], rng.integers(9, size=(2, 300)), -1).astype(np.int32)
+    rotation = rng.standard_normal((2, 2, 2), np.float32)
+    point = [rng.standard_normal(shape, np.float32) for shape in [(2, 3, 8), (1, 9, 8), (1, 3)]]
 
     @jax.jit
-    def loss(q, data, sinks):
-        keys = Keys(LatentPool(data, rotary=4), 0, indices, jnp.array([290, 0]))
+    def loss(varies, *arguments):
+        q, data, sinks = (jnp.where(varies[i], arguments[i], point[i]) for i in range(3))
+        keys = Keys(LatentPool(data, rotary=4), 0, jnp.asarray(indices), jnp.array([290, 0]))
         return jnp.sin(sparse_attention(q, keys, None, sinks + 5, rotation=rotation, backend="xla")).sum()
 
-    point = [jnp.asarray(rng.standard_normal(shape), jnp.float32) for shape in [(2, 3, 8), (1, 9, 8), (1, 3)]]
-    for i, gradient in enumerate(jax.grad(loss, (0, 1, 2))(*point)):
-        step = 1e-2 * gradient / jnp.linalg.norm(gradient)
-        ahead, behind = (loss(*point[:i], point[i] + sign * step, *point[i + 1 :]) for sign in (1, -1))
-        assert float(ahead - behind) / 2e-2 == pytest.approx(float(jnp.linalg.norm(gradient)), rel=2e-2)
+    # One argument varies at a time, so that a large gradient cannot hide a wrong small one.
+    for varies in np.eye(3, dtype=bool):
+        check_grads(functools.partial(loss, varies), point, order=1, modes=["rev"], eps=1e-2, atol=0, rtol=2e-2)
 
 
 def shapes(tokens, keys, heads=64, width=512):
@@ -141,36 +148,45 @@ def attend(q, window, compressed, sinks, rotation, **options):
 
 
 @pytest.mark.parametrize(("tokens", "keys", "heads"), [(70, 512, 128), (4096, 0, 64)])
-def test_pallas_lowers_for_cuda(tokens, keys, heads):
-    pytest.importorskip("jax_triton")
+def test_pallas_lowers_to_the_designed_kernel(tokens, keys, heads):
     from pallas_kernels.attention import hopper
 
     q, window, compressed, sinks, rotation = shapes(tokens, keys, heads)
     window = window if keys else jax.eval_shape(Keys.expanded, window)
     sizes = {"heads": heads, "width": 512, "window": 128, "compressed": keys, "backend": Backend("pallas", H100)}
-    schedule = make_schedule(jnp.zeros(tokens, jnp.int32), **sizes)
-    traced = hopper.attend.trace(q, window, compressed if keys else None, sinks, rotation, schedule, workers=66, eps=1)
-    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+    schedule = jax.eval_shape(functools.partial(make_schedule, **sizes), window.counts)
+    assert (schedule is not None) == bool(keys)
+    launch = functools.partial(hopper.attend, workers=66, eps=1)
+    (kernel,) = lower_kernels(launch, q, window, compressed if keys else None, sinks, rotation, schedule)
+    assert (kernel.name, kernel.blocks, kernel.threads) == ("sparse_attention", 66 * heads // 64, 4 * 128)
+    assert kernel.shared_memory <= H100.shared_memory
+    # The logits take 512 channels, 16 at a time. A half of the output is two panels, each taking 64 keys 16 at a time.
+    assert kernel.wgmmas == {64: 512 // 16, 128: 2 * 64 // 16}
+    assert ("mul.rn.bf16x2" in kernel.text) == bool(keys)  # only packed rows are converted
 
 
 @pytest.mark.parametrize(
     "device",
-    [Gpu("A100", 80, 108), Gpu("L40S", 89, 142), H100, Gpu("B200", 100, 148), RTX_PRO_6000],
+    [Gpu("A100", 80, 108), Gpu("L40S", 89, 142), H100, RTX_PRO_6000],
     ids=lambda device: f"sm{device.compute_capability}",
 )
 def test_triton_compiles_within_shared_memory(device):
-    kernels = triton_cpu().compile_launches(
-        functools.partial(attend, backend=Backend("triton", device)), *shapes(2, 512)
-    )
-    assert [kernel.name for kernel in kernels] == ["sparse_attention", "merge_attention"]
+    names = ["sparse_attention"] + ["merge_attention"] * (device.compute_capability == 80)  # which needs nothing newer
+    call = functools.partial(attend, backend=Backend("triton", device))
+    assert [kernel.name for kernel in triton_cpu().compile_launches(call, *shapes(2, 512), only=names)] == names
+
+
+def test_a_b200_gets_the_kernel_that_is_compiled_for_sm120():
+    """Its blocks have too few heads for sm100's own tensor core instructions. If that changes, compile it above."""
+    config = planner.choose("triton", Shape(2), Gpu("B200", 100, 148))
+    assert config == planner.choose("triton", Shape(2), RTX_PRO_6000) and config.head_block < 64
 
 
 def test_refusals_quote_the_values():
     q, window, compressed, sinks, rotation = shapes(4, 8192)
     pallas = functools.partial(attend, backend=Backend("pallas", H100))
-    other_batch = make_schedule(
-        jnp.zeros(5, jnp.int32), heads=64, width=512, window=128, compressed=8192, backend=Backend("pallas", H100)
-    )
+    sizes = {"heads": 64, "width": 512, "window": 128, "compressed": 8192, "backend": Backend("pallas", H100)}
+    other_batch = jax.eval_shape(functools.partial(make_schedule, **sizes), np.zeros(5, np.int32))
     refusals = {
         r"rows have 128 channels": (pallas, shapes(4, 512, width=128)),
         r"q is float32": (pallas, (q.update(dtype=jnp.float32), window, compressed, sinks, rotation)),

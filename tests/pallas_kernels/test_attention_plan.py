@@ -1,11 +1,16 @@
 """The planner and the schedule, which need no GPU."""
 
 import collections
+import functools
+from unittest import mock
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.attention import AttentionConfig, planner
+from pallas_kernels.attention import AttentionConfig, hopper_traversal, planner
+from pallas_kernels.attention.hopper_traversal import Share
 from pallas_kernels.attention.planner import MAX_SPLITS, Shape
 from pallas_kernels.attention.schedule import TOKEN_COST, partition
 from pallas_kernels.backend import H100, RTX_PRO_6000
@@ -13,40 +18,76 @@ from pallas_kernels.backend import H100, RTX_PRO_6000
 DEVICES = pytest.mark.parametrize(("kernel", "gpu"), [("pallas", H100), ("triton", H100), ("triton", RTX_PRO_6000)])
 
 
-def walk(schedule, tiles):
-    """What the kernels do with the shares: (worker, token, first tile, stop, slot or None if whole)."""
-    for worker, (first, first_tile, last, stop_tile, owner) in enumerate(np.asarray(schedule.shares).tolist()):
-        for token in [*range(worker, schedule.whole, len(schedule.shares)), *range(first, last + 1)]:
-            start = first_tile if token == first else 0
-            stop = min(tiles[token], stop_tile) if token == last else tiles[token]
-            slot = None if stop - start == tiles[token] else worker + (owner if start else worker)
-            yield worker, token, start, stop, slot
+MAX_TILES = 2**17
 
 
-@pytest.mark.parametrize("workers", [132, 188])
-@pytest.mark.parametrize(("tokens", "waves"), [(1, 0), (32, 0), (128, 0), (700, 0), (380, 2)])
-def test_schedule_covers_every_tile_once_and_evenly(tokens, waves, workers):
+@functools.partial(jax.jit, static_argnames=("workers", "whole"))
+def walk(counts, *, workers, whole):
+    """Runs the Hopper kernel's own traversal for each worker in turn. A `whole` of None is a call without a schedule.
+
+    Returns the merges; the consumers' segments; and the producer's tiles. Both logs are padded with -1.
+    """
+    sizes = {"window": 128, "key_block": 64, "workers": workers, "whole": whole or 0}
+    schedule = None if whole is None else partition(counts, splits=MAX_SPLITS, **sizes)
+    segments, tiles = jax.new_ref(jnp.full((len(counts) + workers, 7), -1)), jax.new_ref(jnp.full((MAX_TILES, 3), -1))
+    lengths = jax.new_ref(jnp.zeros(2, jnp.int32))
+
+    def append(log, which, *fields):
+        log[lengths[which]] = jnp.stack(fields)
+        lengths[which] += 1
+
+    def run_worker(worker, _):
+        with mock.patch.object(hopper_traversal, "worker_index", lambda: worker):
+            share = Share.load(schedule and schedule.shares, counts, tokens=len(counts), **sizes)
+            share.for_each_segment(lambda segment: append(segments, 0, worker, *segment))
+
+            def visit(position):
+                append(tiles, 1, worker, *position)
+                return share.next_tile(*position, counts[position[0]])
+
+            def gather():
+                jax.lax.while_loop(lambda position: share.holds(*position), visit, share.start())
+
+            jax.lax.cond(share.has_work(), gather, lambda: None)
+
+    jax.lax.fori_loop(0, workers, run_worker, None)
+    return schedule and schedule.merges, segments[...], tiles[...]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "workers", "whole"),
+    [(1, 132, 0), (32, 188, 0), (128, 132, 0), (700, 188, 0), (380, 132, 264), (9, 4, None)],
+)
+def test_the_kernel_s_walk_covers_every_tile_once_and_evenly(tokens, workers, whole):
     rng = np.random.default_rng(tokens)
     one_long = np.r_[8192, np.zeros(tokens - 1)]
-    for counts in (np.zeros(tokens), np.full(tokens, 512), one_long, 2 ** rng.uniform(0, 13, tokens)):
+    for counts in (np.zeros(tokens), np.full(tokens, 512), one_long, *2 ** rng.uniform(0, 13, (4, tokens))):
         counts = counts.astype(np.int32)
-        tiles = 2 + -(-counts // 64)
-        schedule = partition(counts, window=128, key_block=64, workers=workers, splits=MAX_SPLITS, whole=waves * workers)
-        visits, slots, load = collections.defaultdict(list), collections.defaultdict(list), np.zeros(workers)
-        for worker, token, start, stop, slot in walk(schedule, tiles):
-            assert start < stop
-            visits[token] += range(start, stop)
-            load[worker] += (stop - start) * (token >= schedule.whole)
-            if slot is not None:
+        tiles = 2 + np.ceil(counts / 64).astype(int)
+        merges, segments, gathered = jax.device_get(walk(counts, workers=workers, whole=whole))
+        segments, gathered = segments[segments[:, 0] >= 0], gathered[gathered[:, 0] >= 0].tolist()
+        assert sorted(visit[1:] for visit in gathered) == [[t, i] for t in range(tokens) for i in range(tiles[t])]
+
+        # The consumers must take the tiles in the order in which the producer supplies them.
+        supplied, slots, steps, load = iter(gathered), collections.defaultdict(list), [0] * workers, [0] * workers
+        for worker, token, first_step, size, has_sink, is_whole, slot in segments.tolist():
+            taken = [next(supplied) for _ in range(size)]
+            assert size > 0 and all(visit[:2] == [worker, token] for visit in taken)
+            assert (first_step, has_sink, is_whole) == (steps[worker], taken[0][2] == 0, size == tiles[token])
+            steps[worker] += size
+            load[worker] += size * (token >= (whole or 0))
+            if not is_whole:
                 slots[token].append(slot)
-        assert visits == {token: list(range(tiles[token])) for token in range(tokens)}
-        merges = [(t, list(range(slot, slot + parts))) for t, slot, parts in np.asarray(schedule.merges) if parts]
-        assert merges == list(slots.items())
+        assert next(supplied, None) is None
+        if whole is None:
+            assert not slots
+            continue
+
+        assert [(t, list(range(slot, slot + parts))) for t, slot, parts in merges if parts] == list(slots.items())
         used = [slot for token_slots in slots.values() for slot in token_slots]
         assert len(set(used)) == len(used) and all(0 <= slot < 2 * workers for slot in used)
-        tiles = tiles[schedule.whole :]
-        even = max(np.ceil((tiles + TOKEN_COST).sum() / workers), np.ceil(tiles.max() / MAX_SPLITS))
-        assert load.max() <= even + 2
+        even = max(np.ceil((tiles[whole:] + TOKEN_COST).sum() / workers), np.ceil(tiles[whole:].max() / MAX_SPLITS))
+        assert max(load) <= even + 2
 
 
 @DEVICES

@@ -1,3 +1,5 @@
+import math
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -47,16 +49,19 @@ def test_routed_experts(backend, format, tokens, groups, width, fill):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_no_valid_choice_gives_zeros(backend):
     (w13, _), (w2, _) = random_weight("mxfp4", 1, 2, 256, 128), random_weight("mxfp4", 1, 2, 128, 128)
-    x, choices = jnp.full((1, 128), np.nan, jnp.bfloat16), np.float32([[[-1] * 6, [1] * 6]])
+    x, choices = np.full((1, 128), np.nan, jnp.bfloat16), np.float32([[[-1] * 6, [1] * 6]])
     assert not run(routed_experts, x, choices, w13, w2, 0, swiglu_limit=10.0, backend=backend).any()
 
 
-@pytest.mark.parametrize("tokens", [9, 1100])
-def test_the_kernel_lays_rows_out_as_the_reference(tokens):
+@pytest.mark.parametrize("tokens", [9, 21, pytest.param(1100, marks=gpu)])
+def test_the_kernel_lays_rows_out_as_the_reference(monkeypatch, tokens):
     triton = pytest.importorskip("pallas_kernels.experts.triton")
+    if tokens == 21:  # in chunks, of which the last is partial, at a size that the interpreter is quick for
+        monkeypatch.setattr(triton, "_MAX_UNCHUNKED_TOKENS", 16)
+        monkeypatch.setattr(triton, "_CHUNK", 8)
     x, (experts, weights) = normal(0, tokens, 24), routing(tokens, 5, 3, 0.5)
     experts[3] = 2  # one expert chosen three times
-    experts[20:-20][np.arange(max(tokens - 40, 0)) % 16 > 0] = -1  # keeps the interpreter quick
+    experts[5] = -1
     choices = np.stack([experts, weights], 1, dtype=np.float32)
 
     def layout(x, choices, backend):
@@ -69,9 +74,19 @@ def test_the_kernel_lays_rows_out_as_the_reference(tokens):
     np.testing.assert_array_equal(run(layout, x, choices, backend="triton"), run(layout, x, choices, backend="xla"))
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_swiglu_without_a_limit(backend):
+    (w13, exact13), (w2, exact2) = random_weight("dense", 1, 1, 256, 128), random_weight("dense", 1, 1, 128, 128)
+    x, choices = 8 * normal(0, 4, 128), np.float32([[[0], [1]]] * 4)
+    got = run(routed_experts, x, choices, w13, w2, 0, swiglu_limit=math.inf, backend=backend)
+    assert error(got, swiglu(x.astype(np.float64) @ exact13[0, 0].T, np.inf) @ exact2[0, 0].T) < 6.7e-3
+    with pytest.raises(ValueError, match=r"swiglu_limit must be a number, not None.*math\.inf"):
+        routed_experts(x, choices, w13, w2, 0, swiglu_limit=None)
+
+
 def test_mismatched_inputs_are_refused_with_their_shapes():
     w, _ = random_weight("dense", 1, 2, 16, 8)
     with pytest.raises(ValueError, match=r"D = 8, not \(1, 2, 16, 8\), \(1, 2, 16, 8\)"):
-        routed_experts(jnp.zeros((3, 8)), jnp.zeros((3, 2, 2)), w, w, 0, swiglu_limit=10.0)
+        routed_experts(np.zeros((3, 8)), np.zeros((3, 2, 2), np.float32), w, w, 0, swiglu_limit=10.0)
     with pytest.raises(ValueError, match=r"not \(3, 8\), bfloat16\[3, 2, 2\]"):  # it would round ids past 256
-        routed_experts(jnp.zeros((3, 8)), jnp.zeros((3, 2, 2), jnp.bfloat16), w, w, 0, swiglu_limit=10.0)
+        routed_experts(np.zeros((3, 8)), np.zeros((3, 2, 2), jnp.bfloat16), w, w, 0, swiglu_limit=10.0)

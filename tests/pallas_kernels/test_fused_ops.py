@@ -45,13 +45,22 @@ def both(op, args):
 
 
 def empty_pool(kind, rows, width):
-    return kind.zeros(2, rows, width, BF16, quantized=True, packed=True)
+    shapes = jax.eval_shape(lambda: kind.zeros(2, rows, width, BF16, quantized=True, packed=True))
+    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+
+
+write_rows = jax.jit(IndexPool.write)
+
+
+@jax.jit
+def read_rows(pool, rows):
+    return pool.read(1, rows, jnp.float32)
 
 
 def assert_same_pool(got, expected, rows):
     """The written rows agree but for a rare rounding that falls the other way, and no other byte is touched."""
     rows = np.asarray(rows)[np.asarray(rows) >= 0]
-    a, b = (np.asarray(pool.read(1, rows, jnp.float32)) for pool in (got, expected))
+    a, b = (np.asarray(read_rows(pool, rows)) for pool in (got, expected))
     assert (a != b).mean() < 0.01 and error(a, b) < 0.02
     for array in (np.array(got.data), np.array(got.scales)):
         array[1, rows] = 0
@@ -167,11 +176,17 @@ def indexer_case(counts, heads, top_k, distinct=None):
     tokens, pages = len(counts), -(-max(counts) // 64)
     keys = normal(0, distinct or 128 * pages, 128, dtype=BF16)
     pool, rows = empty_pool(IndexPool, 128 * pages, 128), np.arange(128 * pages)
-    pool = jax.jit(IndexPool.write)(pool, 1, rows, keys[rows % len(keys)])
+    pool = write_rows(pool, 1, rows, keys[rows % len(keys)])
     table = np.random.default_rng(1).permutation(2 * pages).reshape(2, pages).astype(np.int32)
     candidates = Candidates(table, np.arange(tokens, dtype=np.int32) % 2, np.int32(counts), 64)
     args = normal(2, tokens, heads, 128, dtype=BF16), normal(3, tokens, heads), rotation(tokens), pool, np.int32(1)
     return functools.partial(select_entries, top_k=top_k), (*args, candidates)
+
+
+@functools.partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
+def all_scores(q, head_weights, angles, pool, layer, candidates):
+    rows = candidates.rows(jnp.arange(candidates.capacity))
+    return rows, reference.score(reference.prepare_queries(q, angles, pool), head_weights, pool, layer, rows)
 
 
 @pytest.mark.parametrize(
@@ -187,9 +202,8 @@ def indexer_case(counts, heads, top_k, distinct=None):
 def test_indexer_keeps_the_best(counts, heads, top_k, distinct):
     op, args = indexer_case(counts, heads, top_k, distinct)
     got, expected = map(np.asarray, both(op, args))
-    q, head_weights, angles, pool, layer, candidates = jax.tree.map(jnp.asarray, args)
-    rows = candidates.rows(jnp.arange(candidates.capacity))
-    scores = np.asarray(reference.score(reference.prepare_queries(q, angles, pool), head_weights, pool, layer, rows))
+    if not distinct:
+        rows, scores = jax.device_get(all_scores(*args))
     for t, count in enumerate(counts):
         kept = min(count, top_k)
         assert len(set(got[t, :kept])) == kept and (got[t, kept:] == -1).all()
@@ -200,16 +214,29 @@ def test_indexer_keeps_the_best(counts, heads, top_k, distinct):
             assert picked.sum() == kept and scores[t, picked].min() > scores[t, ~picked].max() - 1e-3
 
 
-@pytest.mark.parametrize(("limit", "value"), [("SCORE_BYTES", 4096), ("SHARE_ABOVE", 1)])
-def test_indexer_in_parts_or_shared_equals_token_by_token(monkeypatch, limit, value):
+def test_indexer_in_parts_or_shared_equals_token_by_token(monkeypatch):
     op, args = indexer_case((20, 100, 300, 3, 270), 64, 8)
     whole = run(op, args, KERNELS)
-    monkeypatch.setattr(f"pallas_kernels.indexer.triton.{limit}", value)
-    np.testing.assert_array_equal(run(op, args, KERNELS), whole)
+    for limit, value in [("SCORE_BYTES", 4096), ("SHARE_ABOVE", 1)]:
+        with monkeypatch.context() as patch:
+            patch.setattr(f"pallas_kernels.indexer.triton.{limit}", value)
+            np.testing.assert_array_equal(run(op, args, KERNELS), whole, err_msg=limit)
 
 
-@pytest.mark.parametrize("target", [H100, Gpu("B200", 100, 148), RTX_PRO_6000], ids=lambda gpu: gpu.compute_capability)
-def test_kernels_compile_at_flash_widths(target):
+ALL_KERNELS = ["mhc_write", "mhc_read", "window_write", "route_token", "compress_group", "compress_group"]
+ALL_KERNELS += ["indexer_queries", "indexer_scores", "indexer_top_k"]
+
+
+@pytest.mark.parametrize(
+    ("target", "names"),
+    [(RTX_PRO_6000, ALL_KERNELS), (Gpu("B200", 100, 148), ["mhc_write", "indexer_queries", "indexer_scores"])],
+    ids=["sm120", "sm100"],
+)
+def test_kernels_compile_at_flash_widths(target, names):
+    """sm120 has the least shared memory. Only the kernels that use tensor cores are compiled differently for sm100.
+
+    `bench.compile_node` compiles them all for the H100, in whole steps.
+    """
     cases = [mhc_case(576, 4096, 24), latent_case(8, 1024, 512), router_case(256, 6, 0)]
     cases += [compressor_case(LatentPool, 128, 512, 4), compressor_case(IndexPool, 4, 128, 4)]
     op, (*args, candidates) = indexer_case((64,) * 256, 64, 512)
@@ -218,5 +245,6 @@ def test_kernels_compile_at_flash_widths(target):
     kernels = compile_launches(
         lambda inputs: [op(*a, backend=backend) for (op, _), a in zip(cases, inputs, strict=True)],
         [a for _, a in cases],
+        only=names,
     )
-    assert len(kernels) == 9
+    assert [kernel.name for kernel in kernels] == names

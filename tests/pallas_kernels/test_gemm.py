@@ -13,6 +13,7 @@ from tests.pallas_kernels.gemm_support import (
     BF16,
     FORMATS,
     PALLAS,
+    abstract_weight,
     error,
     expand,
     normal,
@@ -20,7 +21,7 @@ from tests.pallas_kernels.gemm_support import (
     release_tensors,
     run,
     swiglu,
-)  # fmt: skip
+)
 
 # Rounding the result to bf16 costs 1.7e-3, and so does each weight matrix whose values do not fit in bf16.
 TOLERANCE = 4e-3
@@ -41,7 +42,8 @@ def check_grouped(backend, format, rows, sizes, n, k, limit=None, **options):
     """Spare rows hold NaN, and so do the results of any matrix without rows."""
     w, exact = random_weight(format, 2, len(sizes), n, k)
     unused = np.array(sizes) == 0
-    w = jax.tree.map(lambda a: a.at[:, unused].set(np.nan) if jnp.issubdtype(a.dtype, jnp.floating) else a, w)
+    w = jax.tree.map(np.array, w)
+    (w.values if format == "dense" else w.factor)[:, unused] = np.nan
     x, ends = normal(1, rows, k), np.cumsum(sizes)
     x[ends[-1] :] = np.nan
     got = run(gemm.grouped_matmul, x, w, 1, np.array(sizes), swiglu_limit=limit, backend=backend, **options)
@@ -166,15 +168,15 @@ def test_a_stack_past_4_gib_inside_a_scan(backend):
 
 def test_the_reference_is_differentiable():
     w, exact = random_weight("mxfp4", 1, 3, 128, 128)
-    x, sizes = normal(1, 6, 128, dtype=np.float32), jnp.array([1, 0, 3])
+    x, sizes = normal(1, 6, 128, dtype=np.float32), np.array([1, 0, 3])
     x[4:] = np.nan
     gradient = jax.jit(jax.grad(lambda x: gemm.grouped_matmul(x, w, 0, sizes, backend="xla")[:4].sum()))(x)
     assert error(gradient, np.concatenate([exact[0, [0, 2, 2, 2]].sum(1), np.zeros((2, 128))])) < 1e-6
 
 
 def test_bad_arguments_are_refused_with_their_values():
-    w, _ = random_weight("fp8", 2, 128, 128)
-    x = jnp.zeros((4, 128), BF16)
+    w = abstract_weight("fp8", 2, 128, 128)
+    x = np.zeros((4, 128), BF16)
     with pytest.raises(ValueError, match=r"128 values, but has shape \(4, 64\)"):
         gemm.matmul(x[:, :64], w, 0)
     with pytest.raises(ValueError, match="layer 2 is outside a stack of 2"):
@@ -182,6 +184,6 @@ def test_bad_arguments_are_refused_with_their_values():
     with pytest.raises(ValueError, match="not float16"):
         gemm.matmul(x, w, 0, out_dtype=jnp.float16)
     with pytest.raises(ValueError, match=r"not \(4, 128\), \(2, 128, 128\), \(3,\)"):
-        gemm.grouped_matmul(x, w, 0, jnp.zeros(3, int))
+        gemm.grouped_matmul(x, w, 0, np.zeros(3, int))
     with pytest.raises(ValueError, match="need bfloat16 activations, not float32"):
         gemm.matmul(x.astype(jnp.float32), w, 0, backend=Backend("pallas", H100))

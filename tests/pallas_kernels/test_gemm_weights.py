@@ -13,8 +13,8 @@ def test_packing_keeps_every_bit_and_value(format):
     assert w.shape == (2, 3, 256, 384)
     for got, expected in zip(gemm.unpack(w), tensors, strict=False):
         np.testing.assert_array_equal(got, expected, strict=True)
-    one = jax.tree.map(lambda leaf: leaf[1, 2], w)
-    np.testing.assert_array_equal(gemm.dequantize(one), expand(format, *tensors)[1, 2].astype(np.float32))
+    one = jax.tree.map(lambda leaf: np.asarray(leaf)[1, 2], w)
+    np.testing.assert_array_equal(jax.jit(gemm.dequantize)(one), expand(format, *tensors)[1, 2].astype(np.float32))
 
 
 @pytest.mark.parametrize("format", FORMATS[1:])

@@ -1,6 +1,7 @@
 """Triton kernels without a GPU: `interpreted()` runs their launches on the CPU, `compile_launches` compiles them."""
 
 import contextlib
+import dataclasses
 import functools
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -17,12 +18,19 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.runtime import interpreter  # noqa: E402
 
 from pallas_kernels import triton_launch  # noqa: E402
+from pallas_kernels.toolchain import triton_options  # noqa: E402
 from pallas_kernels.triton_launch import InPlace  # noqa: E402
 
 TYPE_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float8_e4m3fn": "fp8e4nv", "bool": "i1"}
 # One thread, because the interpreter patches triton.language; started here, because XLA's threads flush subnormals.
 WORKER = ThreadPoolExecutor(1)
 WORKER.submit(int).result()
+# Part of the key of JAX's caches. Without it, a jitted wrapper that was traced before would hide its launch.
+LAUNCHER = jax.make_user_context()
+# The interpreter would compute a test for overflow at every integer operation, and then assert it only in debug mode.
+interpreter.interpreter_builder.options = dataclasses.replace(
+    interpreter.interpreter_builder.options, sanitize_overflow=False
+)
 
 
 def type_name(dtype):
@@ -111,22 +119,33 @@ def interpret_call(kernel, args, out, gpu, options, constants):
     return jax.pure_callback(callback, shapes, *(args[i] for i in places))
 
 
+@contextlib.contextmanager
+def intercepted(call):
+    """Launches traced in this context go to `call`, in place of `triton_launch._call`. Other traces stay cached."""
+    with LAUNCHER(call), mock.patch.object(triton_launch, "_call", call):
+        yield
+
+
 def interpreted():
     """Launches traced in this context run in Triton's interpreter. It has no inline assembly."""
     if jax.default_backend() == "gpu":
         return contextlib.nullcontext()
-    return mock.patch.object(triton_launch, "_call", interpret_call)
+    return intercepted(interpret_call)
 
 
-def compile_launches(fn, *args):
+def compile_launches(fn, *args, only=None):
     """Compiles each kernel that `fn(*args)` launches, for the GPU that it names, and checks its shared memory.
 
-    `args` may be shapes. Returns Triton's compiled kernels: see `.metadata.shared` and `.asm`.
+    `args` may be shapes. `only` lists the kernels to compile, if not all: each takes seconds.
+    Returns Triton's compiled kernels: see `.metadata.shared` and `.asm`.
     """
     compiled = []
 
     def record(kernel, args, out, gpu, options, constants):
         written = [a.array for a in args if isinstance(a, InPlace)]
+        results = tuple(jax.numpy.zeros(a.shape, a.dtype) for a in (*out, *written))
+        if only is not None and kernel.__name__ not in only:
+            return results
         operands = [a.array if isinstance(a, InPlace) else a for a in (*args, *out)]
         names = [p.name for p in kernel.params if not p.is_constexpr]
         signature = {p.name: "constexpr" for p in kernel.params}
@@ -139,16 +158,12 @@ def compile_launches(fn, *args):
         result = triton.compile(
             triton.compiler.ASTSource(kernel, signature, defaults | constants, aligned),
             target=GPUTarget("cuda", gpu.compute_capability, 32),
-            options={"num_warps": options["num_warps"], "num_stages": options["num_stages"]},
+            options={"num_warps": options["num_warps"], "num_stages": options["num_stages"]} | triton_options(gpu),
         )
         assert result.metadata.shared <= gpu.shared_memory, f"{kernel.__name__} takes {result.metadata.shared} bytes"
         compiled.append(result)
-        return tuple(jax.numpy.zeros(a.shape, a.dtype) for a in (*out, *written))
+        return results
 
-    jax.clear_caches()  # a jitted wrapper that was traced before would hide its launch
-    try:
-        with mock.patch.object(triton_launch, "_call", record):
-            jax.eval_shape(fn, *args)
-    finally:
-        jax.clear_caches()
+    with intercepted(record):
+        jax.eval_shape(fn, *args)
     return compiled
