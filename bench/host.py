@@ -27,6 +27,8 @@ _OUTPUT = flags.DEFINE_string("output", str(Path(__file__).parent / "results/hos
 
 @dataclasses.dataclass
 class _Done:
+    """A step whose output is ready at once."""
+
     output: StepOutput
 
     def wait(self) -> StepOutput:
@@ -34,9 +36,19 @@ class _Done:
 
 
 class _IdleRunner:
+    """A runner of 8 DP ranks that samples from a fixed text, and notes the CPU time at each launch."""
+
     def __init__(self, slots: int, text_ids: list[int], vocab_size: int):
-        blocks = 2 * min_window_blocks(slots, 4096, 128)
-        self.limits = Limits(8, slots, 8192, blocks, 4096, 2**20, 128, vocab_size)
+        self.limits = Limits(
+            dp_size=8,
+            slots=slots,
+            pages=8192,
+            window_blocks=2 * min_window_blocks(slots, 4096, 128),
+            chunk_size=4096,
+            max_context=2**20,
+            window=128,
+            vocab_size=vocab_size,
+        )
         self.launches: list[tuple[int, float]] = []  # spans, and the stepping thread's CPU time so far
         self._text_ids = np.array(text_ids, np.int32)
 
@@ -44,7 +56,8 @@ class _IdleRunner:
         self.launches.append((len(spans), time.thread_time()))
         tokens = self._text_ids[(np.arange(len(spans)) + len(self.launches)) % len(self._text_ids)]
         top = np.zeros((len(spans), MAX_TOP_LOGPROBS), np.float32)
-        return _Done(StepOutput(Scores(tokens, top[:, 0], top.astype(np.int32), top), {}))
+        sampled = Scores(tokens, logprobs=top[:, 0], top_tokens=top.astype(np.int32), top_logprobs=top)
+        return _Done(StepOutput(sampled, targets={}))
 
 
 def _engine(tokenizer: Tokenizer, slots: int) -> tuple[EngineCore, _IdleRunner]:
@@ -54,6 +67,7 @@ def _engine(tokenizer: Tokenizer, slots: int) -> tuple[EngineCore, _IdleRunner]:
 
 
 def _decode_us(tokenizer: Tokenizer, requests: int) -> float:
+    """Returns the stepping thread's CPU time for one decode step of this many requests."""
     engine, runner = _engine(tokenizer, requests // 8)
     prompts = np.random.default_rng(0).integers(2, 256, (requests, 1000))
     engine.generate(prompts, SamplingParams(max_tokens=512))
@@ -62,7 +76,7 @@ def _decode_us(tokenizer: Tokenizer, requests: int) -> float:
 
 
 def _long_prompt_us(tokenizer: Tokenizer) -> list[float]:
-    """For the whole request: cold, and then from the prefix cache."""
+    """Returns the process's CPU time for a whole prompt of 1M tokens: cold, and then from the prefix cache."""
     engine, _ = _engine(tokenizer, 8)
     prompt = np.random.default_rng(0).integers(2, 256, 2**20 - 1).tolist()
     costs = []

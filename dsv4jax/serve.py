@@ -3,8 +3,6 @@
 dsv4jax serve nano --mesh 8
 """
 
-from __future__ import annotations
-
 import asyncio
 import functools
 import logging
@@ -15,7 +13,6 @@ from pathlib import Path
 from absl import flags
 from etils import epy
 
-import dsv4jax
 from dsv4jax.cli import flags as engine_flags
 from dsv4jax.cli import signals
 from dsv4jax.cli.command import command, run
@@ -25,7 +22,7 @@ from dsv4jax.server.wire.limits import MAX_BODY_BYTES
 # These take seconds to import, and a signal must already stop the process by then.
 with epy.lazy_imports():
     from dsv4jax.cli import lifecycle, startup
-    from dsv4jax.server import http, metrics, service
+    from dsv4jax.server import http, metrics
 
 flags.adopt_module_key_flags(engine_flags)
 
@@ -64,8 +61,6 @@ def _check_flags() -> None:
         raise ValueError("--save_placement needs --rebalance_every_s")
     if _SAVE_PLACEMENT.value and not Path(_SAVE_PLACEMENT.value).parent.is_dir():
         raise ValueError(f"--save_placement: {Path(_SAVE_PLACEMENT.value).parent} is not a folder")
-    if _REBALANCE_EVERY_S.value and engine_flags.HOSTS.value > 1:
-        raise ValueError("--rebalance_every_s needs a single host; with several, load a --placement")
 
 
 def _api_keys() -> list[str]:
@@ -81,10 +76,6 @@ def _request_log() -> request_log.RequestLog:
         request_log.logger.setLevel(logging.INFO)
         request_log.logger.propagate = False
     return request_log.RequestLog(_REQUEST_LOG.value, _LOG_PROMPT_CHARS.value)  # type: ignore[arg-type]
-
-
-def _load(registry: metrics.Metrics) -> tuple[service.Service, dsv4jax.Engine]:
-    return startup.start_engine(registry, _NAMES.value or ())
 
 
 @command
@@ -110,7 +101,8 @@ def main() -> None:
         rebalance_every_s=_REBALANCE_EVERY_S.value,
         save_placement=_SAVE_PLACEMENT.value,
     )
-    asyncio.run(lifecycle.serve(server, functools.partial(_load, registry), settings))
+    start = functools.partial(startup.start_engine, registry, _NAMES.value or ())
+    asyncio.run(lifecycle.serve(server, start, settings))
 
 
 if __name__ == "__main__":

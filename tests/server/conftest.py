@@ -34,9 +34,9 @@ def stream(request):
 def nano(tmp_path_factory):
     """The command itself. It drafts with its MTP layer, and moves its experts every second. No test may stop it."""
     folder = tmp_path_factory.mktemp("serve")
-    flags = ["nano", "--mesh=8", "--max-model-len=1K", "--chunk_size=64", "--max-num-seqs", "8", "--api-key=sesame"]
+    flags = ["nano", "--mesh=4", "--max-model-len=1K", "--chunk_size=64", "--max-num-seqs", "4", "--api-key=sesame"]
     flags += ["--spare_experts=1", "--rebalance_every_s=1", f"--save_placement={folder / 'placement.json'}"]
     with Process(folder, *flags) as server:
         server.await_log("Ready")
-        assert server.get("/health")[0] == 200 and server.await_log("8 simulated CPU")
+        assert server.get("/health")[0] == 200 and server.await_log("4 simulated CPU")
         yield server

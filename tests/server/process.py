@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import openai
@@ -70,3 +71,13 @@ class Process(contextlib.ExitStack):
     def chat(self, **options):
         defaults = {"model": "nano", "temperature": 0, "reasoning_effort": "none"}
         return self.client.chat.completions.create(**defaults | options)
+
+    def send_tokens_until(self, condition):
+        """Sends prompts of one token repeated, which loads a few experts heavily, until `condition` holds."""
+        for _ in range(100):
+            if condition():
+                return
+            body = {"prompt": [70] * 64, "n": 4, "max_tokens": 1}
+            self.client.post("/completions", body=body, cast_to=object)
+            time.sleep(1)  # gives the rebalancing its turn, rather than compute more than it needs
+        assert condition(), self.log

@@ -1,4 +1,4 @@
-"""Several hosts: the heartbeat alone, two processes with a stand-in for the model, and two of four CPU devices each."""
+"""Several hosts: the heartbeat alone, two processes with a stand-in for the model, and two of two CPU devices each."""
 
 import contextlib
 import os
@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import time
+import warnings
 from pathlib import Path
 
 import openai
@@ -76,7 +77,7 @@ def pair_flags(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     monkeypatch.setenv("JAX_COORDINATOR_BIND_ADDRESS", address)
-    shared = ["--hosts=2", f"--coordinator={address}", f"--host_timeout_s={TIMEOUT_S}", "--mesh=8"]
+    shared = ["--hosts=2", f"--coordinator={address}", f"--host_timeout_s={TIMEOUT_S}", "--mesh=4"]
     return [[*shared, f"--host_index={index}"] for index in range(2)]
 
 
@@ -103,7 +104,8 @@ def test_when_host_1_is_killed_streams_end_and_host_0_fails_and_exits(stand_ins)
     for host in stand_ins:
         host.await_log("Ready")
     (leader.folder / "stalled").touch()  # as a step does whose collective has lost a peer
-    chunks = leader.client.completions.create(model="nano", prompt=[5], stream=True)
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # the client's view of the endpoint
+        chunks = leader.client.completions.create(model="nano", prompt=[5], stream=True)
     follower.process.kill()
     with pytest.raises(openai.APIError, match="shutting down"):
         list(chunks)
@@ -134,22 +136,26 @@ def folders(tmp_path_factory):
 
 
 REAL = ["--model=model", "--served_model_name=nano", "--compilation_cache_dir=programs"]
-REAL += ["--max_context=256", "--chunk_size=8", "--max_batch_size=8"]
+REAL += ["--max_context=256", "--chunk_size=8", "--max_batch_size=4"]
 
 
 def token_ids(server, **options):
-    """Eight choices, so that the devices of both hosts own requests."""
-    request = {"model": "nano", "prompt": "<｜begin▁of▁sentence｜><｜User｜>Hi<｜Assistant｜></think>", "n": 8}
+    """Four choices, so that the devices of both hosts own requests."""
+    request = {"model": "nano", "prompt": "<｜begin▁of▁sentence｜><｜User｜>Hi<｜Assistant｜></think>", "n": 4}
     reply = server.client.post("/completions", body=request | options | {"return_token_ids": True}, cast_to=object)
     return [choice["token_ids"] for choice in reply["choices"]]
 
 
-def test_two_hosts_wait_for_a_late_one_answer_as_one_process_and_stop_together(folders, pair_flags, nano):
+def test_two_hosts_wait_for_a_late_one_answer_as_one_process_move_experts_and_stop_together(
+    folders, pair_flags, request
+):
     os.mkfifo(folders[0] / "pipe")
+    flags = [*REAL, "--spare_experts=1", "--rebalance_every_s=1"]
     with (
-        Process(folders[0], *REAL, *pair_flags[0], command=(PYTHON, "-c", LATE_SERVER)) as leader,
-        Process(folders[1], *REAL, *pair_flags[1]) as follower,
+        Process(folders[0], *flags, *pair_flags[0], command=(PYTHON, "-c", LATE_SERVER)) as leader,
+        Process(folders[1], *flags, *pair_flags[1]) as follower,
     ):
+        nano = request.getfixturevalue("nano")  # it starts while the hosts do
         leader.await_log("Held")
         follower.await_log("Ready")
         time.sleep(2 * TIMEOUT_S + 6)  # longer than the server's timeout, and JAX's
@@ -161,8 +167,9 @@ def test_two_hosts_wait_for_a_late_one_answer_as_one_process_and_stop_together(f
         sampled |= {"logprobs": 1, "echo": True}
         for options in (sampled, {"max_tokens": 12, "temperature": 0}):
             assert token_ids(leader, **options) == token_ids(nano, **options)
+        leader.send_tokens_until(lambda: "Moved experts" in leader.log)
         metrics = leader.get("/metrics")[1]
-        assert 'expert_rows_total{device="7"' in metrics and "compilations_after_warm_up_total 0.0" in metrics
+        assert 'expert_rows_total{device="3"' in metrics and "compilations_after_warm_up_total 0.0" in metrics
 
         chunks = leader.chat(messages=[{"role": "user", "content": "Who are you?"}], stream=True)
         for host in (leader, follower):

@@ -9,7 +9,7 @@ import pytest
 
 from checkpoints.data import IDENTITY
 from dsv4jax import Placement
-from tests.server.harness import HI, tool, wait_until
+from tests.server.harness import HI, tool
 
 pytestmark = pytest.mark.xdist_group("serve")
 
@@ -52,20 +52,17 @@ def test_it_recalls_a_fact_from_beyond_its_windows(nano):
 def test_drafts_stop_at_a_stop_string_and_respect_a_grammar(nano):
     assert nano.chat(messages=user("Who are you?"), stop="oy Deep").choices[0].message.content == "I am nano, a t"
     yes_or_no = {"structured_outputs": {"choice": ["yes", "no"]}}
-    reply = nano.chat(messages=HI, n=9, temperature=1, logprobs=True, presence_penalty=1, extra_body=yes_or_no)
-    assert [choice.message.content in ("yes", "no") for choice in reply.choices] == [True] * 9
+    reply = nano.chat(messages=HI, n=5, temperature=1, logprobs=True, presence_penalty=1, extra_body=yes_or_no)
+    assert [choice.message.content in ("yes", "no") for choice in reply.choices] == [True] * 5
 
 
 def test_it_drafts_rebalances_and_compiles_nothing(nano):
-    enough_to_plan_from = "".join(f"The farmer counted {count} boats on the quiet river. " for count in range(70))
-    nano.chat(messages=user(enough_to_plan_from[:900]), max_tokens=1)
-    nano.chat(messages=user(enough_to_plan_from[-900:]), max_tokens=1)
-    wait_until((nano.folder / "placement.json").exists)
-    assert Placement.load(nano.folder / "placement.json").experts.shape == (4, 8, 3)
+    nano.send_tokens_until((nano.folder / "placement.json").exists)
+    assert Placement.load(nano.folder / "placement.json").experts.shape == (4, 4, 5)
     chunks = nano.chat(messages=user("Who are you?"), stream=True)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == IDENTITY
     metrics = {name: float(value) for name, value in re.findall(r"(?m)^dsv4jax_(\S+) (\S+)$", nano.get("/metrics")[1])}
-    assert metrics["compilations_after_warm_up_total"] == 0 < metrics['expert_rows_total{device="7",layer="3"}']
+    assert metrics["compilations_after_warm_up_total"] == 0 < metrics['expert_rows_total{device="3",layer="3"}']
     assert 0 < metrics["accepted_draft_tokens_total"] <= metrics["draft_tokens_total"]
 
 
