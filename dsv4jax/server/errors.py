@@ -55,7 +55,7 @@ class ContextLengthExceeded(ApiError):
         prompt_tokens: The length of the prompt.
         output_tokens: The room that the output needs.
         max_context: The most tokens that the prompt and the output may have together.
-        exact: False if `prompt_tokens` is a lower bound, for a prompt that was refused before it was all tokenised.
+        exact: False if `prompt_tokens` is an estimate, for a prompt that was refused before it was all tokenised.
     """
 
     code = "context_length_exceeded"
@@ -64,7 +64,7 @@ class ContextLengthExceeded(ApiError):
         self, param: str | None, *, prompt_tokens: int, output_tokens: int, max_context: int, exact: bool = True
     ) -> None:
         subject = f"'{param}'" if param else "the prompt"
-        count = str(prompt_tokens) if exact else f"at least {prompt_tokens}"
+        count = str(prompt_tokens) if exact else f"about {prompt_tokens}"
         message = (
             f"This model's maximum context length is {max_context} tokens, but {subject} has {count} "
             f"and the output needs room for {output_tokens}"

@@ -5,9 +5,12 @@ from typing import Any
 
 DONE = "data: [DONE]\n\n"
 
-# ASCII only: some clients split a stream at Unicode line separators too.
+# The output is ASCII only, because some clients split a stream at Unicode line separators too.
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def event(data: Any, name: str | None = None) -> str:
-    return f"event: {name}\ndata: {to_json(data)}\n\n" if name else f"data: {to_json(data)}\n\n"
+    """Returns one event that holds `data` as JSON."""
+    if name:
+        return f"event: {name}\ndata: {to_json(data)}\n\n"
+    return f"data: {to_json(data)}\n\n"

@@ -214,3 +214,18 @@ def test_effort_follows_the_release(serve, is_0731, expected):
         for effort, opening in expected.items():
             preamble = prompts[effort].removesuffix(prompts["low"])
             assert preamble.startswith(opening) and bool(preamble) == bool(opening)
+
+
+def test_a_custom_tool_takes_free_text(served):
+    served.say("</think>" + calls(invoke("sql", input='SELECT "a"')))
+    options = {"tools": [{"type": "custom", "custom": {"name": "sql"}}]}
+    (call,) = served.chat(**options).choices[0].message.tool_calls
+    assert (call.type, call.custom.name, call.custom.input) == ("custom", "sql", 'SELECT "a"')
+    deltas = [call for chunk in served.chat(stream=True, **options) for call in chunk.choices[0].delta.tool_calls or ()]
+    assert "".join(delta.to_dict(warnings=False)["custom"]["input"] for delta in deltas) == 'SELECT "a"'
+
+
+def test_the_reasoning_can_be_left_out(served, stream):
+    served.say("Hmm.</think>ok")
+    turn = served.turn(stream, extra_body={"include_reasoning": False})
+    assert (turn["reasoning"], turn["content"]) == ("", "ok")

@@ -93,8 +93,8 @@ def test_what_clients_always_send_passes(served):
 
 
 def test_regex(served):
-    text = served.complete(extra_body={"structured_outputs": {"regex": r"\d{3}-[a-c]"}}).choices[0].text
-    assert re.fullmatch(r"\d{3}-[a-c]", text)
+    text = served.complete(extra_body={"structured_outputs": {"regex": r"[0-9]{3}-[a-c]"}}).choices[0].text
+    assert re.fullmatch(r"[0-9]{3}-[a-c]", text)
 
 
 def test_cached_tokens(served):

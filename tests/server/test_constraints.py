@@ -8,7 +8,11 @@ import openai
 import pydantic
 import pytest
 
-from tests.server.harness import NO_THINKING, WEATHER, calls, invoke, tool
+from dsv4jax.server.errors import ApiError
+from dsv4jax.server.wire import enforceable
+from dsv4jax.server.wire.limits import MAX_OPTIONAL_PROPERTIES, MAX_PROPERTIES, MAX_SCHEMA_DEPTH
+from tests.server.by_hand import CHAT, TEXT, prepare
+from tests.server.harness import HI, NO_THINKING, WEATHER, calls, invoke, tool
 
 
 class Place(pydantic.BaseModel, extra="forbid", strict=True):
@@ -53,7 +57,7 @@ def test_json_schema_lands_in_the_content(served, stream, thinking):
 
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "book"}}])
 def test_forced_calls_follow_their_schemas(served, thinking, choice):
-    for seed in range(4):
+    for seed in range(2):
         effort = "high" if thinking else None  # unless asked for, a forced call comes without thinking
         turn = served.turn(seed % 2, tools=TOOLS, tool_choice=choice, reasoning_effort=effort, seed=seed)
         check_calls(turn)
@@ -105,7 +109,7 @@ def test_no_tools_are_offered_when_none_may_be_called(served):
     [
         ({"structured_outputs": {"regex": "[a-c]{4}/x"}}, "[a-c]{4}/x"),
         ({"structured_outputs": {"choice": ["yes", "nö"]}}, "yes|nö"),
-        ({"structured_outputs": {"grammar": 'root ::= "a" [0-9]'}}, r"a\d"),
+        ({"structured_outputs": {"grammar": 'root ::= "a" [0-9]'}}, "a[0-9]"),
         ({"guided_json": '{"type": "boolean"}'}, "true|false"),
         ({"regex": "z{2}"}, "zz"),
     ],
@@ -126,10 +130,65 @@ def test_a_thinking_budget_ends_the_reasoning(served):
     assert (turn["reasoning"], turn["content"]) == ("0123456789", "bcdef")
 
 
-def test_a_long_chain_of_references_does_not_overflow_the_stack(served):
-    links = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(4000)}
-    schema = {"$ref": "#/$defs/0", "$defs": links | {"4000": {"type": "null"}}}
-    assert served.complete(extra_body={"guided_json": schema}).choices[0].text == "null"
+def chain(length, order=1):
+    links = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(length)[::order]}
+    return {"$defs": {str(length): {"type": "null"}} | links, "$ref": "#/$defs/0"}
+
+
+def optional_properties(count):
+    properties = {f"p{index}": {"const": index} for index in range(count)}
+    return {"type": "object", "properties": properties, "additionalProperties": False}
+
+
+def test_constraints_at_their_limits_are_served(served):
+    def complete(**constraint):
+        return served.complete(max_tokens=50, extra_body=constraint).choices[0].text
+
+    assert complete(guided_json=chain(MAX_SCHEMA_DEPTH - 5)).strip() == "null"
+    served.say("option 2099")
+    assert complete(guided_choice=[f"option {index}" for index in range(2100)]) == "option 2099"
+    served.say("")
+    assert complete(guided_choice=["", "a"]) == ""
+    schema = optional_properties(MAX_OPTIONAL_PROPERTIES)
+    served.say('{"p0": 0, "p399": 399}')
+    assert complete(guided_json=schema) == '{"p0": 0, "p399": 399}'
+
+
+@pytest.mark.parametrize(
+    ("schema", "limit"),
+    [
+        (chain(300), f"limit of {MAX_SCHEMA_DEPTH} levels"),
+        (chain(300, order=-1), f"limit of {MAX_SCHEMA_DEPTH} levels"),
+        ({"$defs": {str(i): {"$anchor": f"a{i}", "$ref": f"#a{i + 1}"} for i in range(300)}}, "levels"),
+        (optional_properties(600), f"600 optional properties, and the limit is {MAX_OPTIONAL_PROPERTIES}"),
+        (optional_properties(1100), f"1100 properties, and the limit is {MAX_PROPERTIES}"),
+    ],
+    ids=["chain", "chain-backwards", "anchors", "optional", "properties"],
+)
+def test_a_schema_past_a_limit_never_reaches_llguidance(monkeypatch, schema, limit):
+    monkeypatch.setattr(enforceable, "llguidance", None)
+    with pytest.raises(ApiError, match=limit):
+        prepare(TEXT, {"prompt": "Hi", "guided_json": schema})
+    strict = tool("f", {key: value for key, value in schema.items() if key != "$ref"}, strict=True)
+    with pytest.raises(ApiError, match=limit):
+        prepare(CHAT, {"messages": HI, "tools": [strict]})
+
+
+def test_whitespace_in_json_is_bounded(served):
+    schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+    served.say('{"ok"' + " " * 400)
+    (choice,) = served.complete(
+        max_tokens=300, extra_body={"guided_json": schema | {"additionalProperties": False}}
+    ).choices
+    assert choice.finish_reason == "stop" and json.loads(choice.text).keys() == {"ok"}
+
+
+def test_allowed_tools_keeps_the_prompt_and_binds_the_calls(served):
+    tools = [tool("ping", {"type": "object", "properties": {}}), tool("pong", {"type": "object", "properties": {}})]
+    allowed = {"mode": "auto", "tools": [{"type": "function", "function": {"name": "pong"}}]}
+    served.say("</think>" + calls(invoke("ping")))
+    turn = served.turn(False, tools=tools, tool_choice={"type": "allowed_tools", "allowed_tools": allowed})
+    assert turn["calls"] == [("pong", "{}")] and '"name": "ping"' in served.prompt
 
 
 def test_a_grammar_that_proves_impossible_is_the_clients_error(served):

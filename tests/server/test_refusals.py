@@ -5,10 +5,11 @@ import anthropic
 import openai
 import pytest
 
-from dsv4jax.server.wire.limits import MAX_PATTERN_BYTES, MAX_SCHEMA_BYTES
-from tests.server.harness import HI, MODEL, tool
+from dsv4jax.server.errors import ApiError
+from dsv4jax.server.wire.limits import MAX_MESSAGES, MAX_PATTERN_BYTES, MAX_SCHEMA_BYTES
+from tests.server.by_hand import CHAT, MESSAGES, RESPONSES, TEXT, prepare
+from tests.server.harness import HI, MODEL, NO_THINKING, tool
 
-TEXT, CHAT, RESPONSES, MESSAGES = "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"
 GOOD = {
     TEXT: {"prompt": "Hi", "max_tokens": 2},
     CHAT: {"messages": HI, "max_tokens": 2},
@@ -36,17 +37,17 @@ BAD = [
     (TEXT, {"prompt": None}, "'prompt' is required"),
     (TEXT, {"prompt": ""}, "'prompt' is empty"),
     (TEXT, {"prompt": []}, "'prompt' is empty"),
-    (TEXT, {"prompt": [[5], []]}, "'prompt' is empty"),
+    (TEXT, {"prompt": [[5], []]}, "'prompt[1]' is empty"),
     (TEXT, {"prompt": 5}, "'prompt' must be"),
     (TEXT, {"prompt": ["a", 5]}, "'prompt' must be"),
     (TEXT, {"prompt": [5, 384]}, "holds 384"),
     (TEXT, {"prompt": [-1]}, "holds -1"),
     (TEXT, {"prompt": [5, True]}, "holds True"),
     (TEXT, {"prompt": [5] * 4095}, "maximum context length is 4096"),
-    (TEXT, {"prompt": "x" * 200_000}, "200000 characters"),
+    (TEXT, {"prompt": "x" * 200_000}, "has 200000 and"),
     (TEXT, {"prompt": "\ud83d"}, "surrogate"),
     (TEXT, {"prompt": ["a"] * 9, "n": 128}, "1024 choices"),
-    (TEXT, {"n": 129}, "'n' must be between 1 and 128"),
+    (TEXT, {"n": 129}, "'n' must be less than or equal to 128"),
     (TEXT, {"n": 0}, "'n'"),
     (TEXT, {"temperature": float("nan")}, "'temperature' holds NaN"),
     (TEXT, {"temperature": -1}, "temperature"),
@@ -57,20 +58,34 @@ BAD = [
     (TEXT, {"logit_bias": {"384": 1}}, "logit_bias"),
     (TEXT, {"logit_bias": {"a": 1}}, "'logit_bias'"),
     (TEXT, {"stop_token_ids": [384]}, "stop_token_ids"),
-    (TEXT, {"stop": [""]}, "'stop'"),
+    (TEXT, {"stop": [""]}, "'stop[0]'"),
     (TEXT, {"best_of": 2}, "'best_of'"),
     (TEXT, {"suffix": "end"}, "'suffix'"),
-    (TEXT, {"min_tokens": 5}, "'min_tokens'"),
+    (TEXT, {"min_tokens": 5}, "min_tokens must be at most max_tokens"),
     (TEXT, {"temprature": 0}, "'temprature' is not supported"),
     (TEXT, {"stream_options": {"other": True}}, "'stream_options.other'"),
     (TEXT, {"regex": "("}, "'regex' cannot be enforced"),
     (TEXT, {"regex": "a", "guided_choice": ["a"]}, "cannot be combined"),
     (CHAT, {"messages": []}, "'messages'"),
-    (CHAT, {"messages": ["Hi"]}, "'messages'"),
+    (CHAT, {"messages": ["Hi"]}, "'messages[0]' must be an object"),
     (CHAT, {"messages": [{"role": "wizard", "content": "Hi"}]}, "wizard"),
     (CHAT, {"messages": user({"type": "image_url", "image_url": {"url": PIXEL}})}, "text only"),
     (CHAT, {"messages": user({"type": "text", "text": "x" * 5000})}, "maximum context length"),
-    (CHAT, {"store": True}, "'store'"),
+    (CHAT, {"messages": [*HI, {"role": "user"}]}, "'messages[1].content' is required"),
+    (CHAT, {"messages": [*HI, {"role": "user", "content": "\ud83d"}]}, "'messages[1].content' holds half"),
+    (CHAT, {"messages": [*HI, {"role": "assistant", "tool_calls": [{}]}]}, "'messages[1].tool_calls[0].function'"),
+    (CHAT, {"messages": HI * (MAX_MESSAGES + 1)}, f"limit of {MAX_MESSAGES}"),
+    (CHAT, {"metadata": json.loads("[" * 200 + "]" * 200)}, "nested more than 128"),
+    (CHAT, {"tools": [tool("f"), tool('a"b')]}, "'tools[1]' has the name"),
+    (CHAT, {"tools": [tool("f"), tool("f", {})]}, "'tools[1]' defines 'f' a second time"),
+    (CHAT, {"max_completion_tokens": 3}, "'max_tokens' conflicts with 'max_completion_tokens'"),
+    (CHAT, {"thinking": {"type": "enabled"}, "reasoning_effort": "none"}, "'reasoning_effort' is 'none'"),
+    (CHAT, {"thinking": {"type": "enabled"}} | NO_THINKING, "conflicts with 'thinking.type'"),
+    (CHAT, {"reasoning_effort": "low", "chat_template_kwargs": {"reasoning_effort": "max"}}, "effort' conflicts"),
+    (CHAT, {"thinking": {"budget_tokens": 1}, "thinking_token_budget": 2}, "budget' conflicts"),
+    (CHAT, {"include_stop_str_in_output": True, "no_stop_trim": False}, "'no_stop_trim' conflicts"),
+    (CHAT, {"continue_final_message": True, "add_generation_prompt": True}, "'add_generation_prompt' conflicts"),
+    (CHAT, {"response_format": {"schema": {}}}, "'response_format.schema' needs the type"),
     (CHAT, {"audio": {"voice": "alloy"}}, "'audio'"),
     (CHAT, {"top_logprobs": 2}, "'top_logprobs'"),
     (CHAT, {"reasoning_effort": "huge"}, "'reasoning_effort'"),
@@ -87,7 +102,7 @@ BAD = [
     (RESPONSES, {"input": ""}, "'input'"),
     (RESPONSES, {"previous_response_id": "resp_1"}, "'previous_response_id'"),
     (RESPONSES, {"background": True}, "'background'"),
-    (RESPONSES, {"tools": [{"type": "web_search"}]}, "web_search"),
+    (RESPONSES, {"tools": [{"type": "web_search"}], "tool_choice": "required"}, "no tools"),
     (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
     (RESPONSES, {"input": user({"type": "input_image", "image_url": PIXEL})}, "text only"),
     (MESSAGES, {"max_tokens": None}, "'max_tokens' is required"),
@@ -104,6 +119,10 @@ def test_a_bad_request_is_refused_by_name(served, path, change, cause):
     assert (status, reply["error"]["type"]) == (400, "invalid_request_error")
     assert cause in reply["error"]["message"]
     assert reply.get("type") == ("error" if path == MESSAGES else None)
+
+
+@pytest.mark.parametrize("path", GOOD)
+def test_the_requests_that_those_spoil_are_served(served, path):
     assert served.fetch(path, GOOD[path])[0] == 200
 
 
@@ -152,7 +171,10 @@ def test_no_wrong_type_anywhere_is_an_internal_error(served):
         assert served.fetch(path, GOOD[path] | body)[0] == 200
         for changed in mutations(body):
             if isinstance(changed, dict):
-                assert served.fetch(path, GOOD[path] | changed)[0] in (200, 400), changed
+                try:
+                    prepare(path, GOOD[path] | changed)
+                except ApiError as error:
+                    assert error.status == 400, changed
 
 
 def test_unknown_models_paths_and_methods(served):

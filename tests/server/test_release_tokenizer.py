@@ -12,7 +12,9 @@ from tests.server.harness import HI, Served, calls, invoke, tool
 @pytest.fixture(scope="module")
 def real(release_data):
     path = str(release_data / "tokenizer" / "tokenizer.json")
-    with contextlib.closing(Served(tokenizer=lambda: tokenizers.Tokenizer.from_file(path), vocab_size=129_280)) as real:
+    with contextlib.closing(
+        Served(tokenizer=lambda: tokenizers.Tokenizer.from_file(path), vocab_size=129_280, max_context=16_384)
+    ) as real:
         yield real
 
 
@@ -29,6 +31,8 @@ def test_deepseeks_vectors(real, release_data, case):
     expected = real.encode((release_data / "encoding" / f"test_output_{case}.txt").read_text())
     _, prompt = real.fetch("/tokenize", body | {"messages": history})
     assert prompt["tokens"] == expected[: prompt["count"]]
+
+    assert real.fetch("/tokenize", body | {"add_generation_prompt": False})[1]["tokens"] == expected
 
     real.say(expected[prompt["count"] :])
     turn = real.turn(True, history, tools=body.get("tools"))
@@ -53,3 +57,30 @@ def test_a_false_wrapper(real, arguments):
     real.say("</think>" + calls(invoke("weather", arguments=arguments)))
     turn = real.turn(True, tools=[tool("weather")])
     assert [json.loads(text) for _, text in turn["calls"]] == [arguments] and turn["finish_reason"] == "tool_calls"
+
+
+@pytest.mark.parametrize("bounds", [{"maxLength": 80}, {"maxLength": 255}, {"minLength": 3, "maxLength": 100_000}])
+@pytest.mark.parametrize("kind", ["string", ["string", "null"]], ids=["plain", "nullable"])
+def test_a_strict_tool_with_a_bounded_string(real, kind, bounds):
+    schema = {"type": "object", "properties": {"title": {"type": kind} | bounds}, "required": ["title"]}
+    title = "Fix the <b>北京</b> page, which has been slow since the last release"
+    real.say("</think>" + calls(invoke("file_issue", title=title)))
+    turn = real.turn(False, tools=[tool("file_issue", schema, strict=True)])
+    assert [json.loads(text) for _, text in turn["calls"]] == [{"title": title}]
+
+
+def test_the_widest_tools_that_the_limits_allow(real):
+    wide = {"type": "object", "properties": {f"p{index}": {"type": "integer"} for index in range(400)}}
+    narrow = [tool(f"t{index}", {"type": "object", "properties": {}}) for index in range(400)]
+    real.say(calls(invoke("wide", p0=1, p399=2), invoke("t399")))
+    turn = real.turn(False, tools=[tool("wide", wide), *narrow], tool_choice="required")
+    assert turn["calls"] == [("wide", '{"p0": 1, "p399": 2}'), ("t399", "{}")]
+
+
+def test_characters_that_span_tokens_keep_their_bytes(real):
+    text = "𓀀 🫠 ok"
+    real.say("</think>" + text)
+    (choice,) = real.chat(logprobs=True).choices
+    assert any("\ufffd" in entry.token for entry in choice.logprobs.content)
+    assert bytes(byte for entry in choice.logprobs.content for byte in entry.bytes).decode() == text
+    assert choice.message.content == text

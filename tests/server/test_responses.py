@@ -1,9 +1,11 @@
 import json
 
+import openai
 import pydantic
 import pytest
 
-from tests.server.harness import MODEL, WEATHER, calls, invoke
+from dsv4jax.server.routes.responses.memory import RecentItems
+from tests.server.harness import HI, MODEL, WEATHER, calls, events, invoke
 
 TOOLS = [{"type": "function", "name": "weather", "parameters": WEATHER}]
 
@@ -79,3 +81,62 @@ def test_logprobs(served):
     served.say("</think>ab")
     reply = respond(served, False, include=["message.output_text.logprobs"])
     assert [entry.token for entry in reply.output[-1].content[0].logprobs] == ["a", "b"]
+
+
+def test_a_custom_tool_takes_free_text(served, stream):
+    tools = [{"type": "custom", "name": "sql", "format": {"type": "grammar", "syntax": "regex", "definition": "SEL.*"}}]
+    served.say("</think>" + calls(invoke("sql", input='SELECT "a"\n')))
+    (call,) = respond(served, stream, tools=tools).output
+    assert (call.type, call.name, call.input) == (
+        "custom_tool_call",
+        "sql",
+        'SELECT "a"\n',
+    ) and "SEL.*" in served.prompt
+
+
+def test_a_tool_search_that_the_client_runs(served, stream):
+    search = {"type": "tool_search", "execution": "client", "parameters": {"properties": {"query": {}}}}
+    served.say("</think>" + calls(invoke("tool_search", query="sky")))
+    (call,) = respond(served, stream, tools=[search]).output
+    assert (call.type, call.execution, call.arguments) == ("tool_search_call", "client", {"query": "sky"})
+
+    first_prompt = served.prompt
+    found = {
+        "type": "tool_search_output",
+        "call_id": call.call_id,
+        "tools": [{"type": "namespace", "name": "sky", "tools": TOOLS}],
+    }
+    served.say("</think>" + calls(invoke("sky__weather", city="Oslo")))
+    (call,) = respond(served, stream, [*HI, call.to_dict(), found], tools=[search]).output
+    assert (call.namespace, call.name) == ("sky", "weather")
+    assert served.prompt.startswith(first_prompt) and '<tool_result>{"name": "sky__weather"' in served.prompt
+
+
+def test_reasoning_comes_back_in_its_encrypted_content(served):
+    served.say("Look 想.</think>" + calls(invoke("weather", city="Oslo")))
+    thought, call = respond(served, False, tools=TOOLS, include=["reasoning.encrypted_content"], store=False).output
+    sealed = {"type": "reasoning", "summary": [], "encrypted_content": thought.encrypted_content}
+    respond(served, False, [*HI, sealed, call.to_dict()], tools=TOOLS)
+    assert "<think>Look 想.</think>" in served.prompt
+
+    respond(served, False, [*HI, {"type": "item_reference", "id": thought.id}], tools=TOOLS)
+    assert "Look" not in served.prompt
+    with pytest.raises(openai.BadRequestError, match=r"input\[1\].*does not hold"):
+        respond(served, False, [*HI, {"id": call.id}])
+
+
+def test_the_least_recently_used_items_are_forgotten():
+    items = RecentItems(max_bytes=25_000)
+    for name in "abc":
+        items.add({"id": name}, 10_000)
+        assert items.get("a") == {"id": "a"}
+    assert (items.get("b"), items.get("c")) == (None, {"id": "c"})
+
+
+def test_events_are_numbered_and_each_item_is_closed(served):
+    served.say("Hmm.</think>Sure." + calls(invoke("weather", city="Oslo"), invoke("weather", city="Lima"))[:-40])
+    sent = events(served.fetch("/v1/responses", {"input": "Hi", "tools": TOOLS, "stream": True})[1])
+    assert [event["sequence_number"] for event in sent] == list(range(len(sent)))
+    done = [event["item"] for event in sent if event["type"] == "response.output_item.done"]
+    assert [item["status"] for item in done] == ["completed"] * 3 + ["incomplete"]
+    assert (sent[-1]["type"], sent[-1]["response"]["output"]) == ("response.incomplete", done)

@@ -1,206 +1,234 @@
-"""From a chat request in any protocol to a prompt, a grammar and a reply parser.
-
-deepseek-recipe reads the messages and tools and writes the prompt. It mirrors DeepSeek's hosted API, which overrides
-or refuses much that other servers honour, so thinking, effort, tool choice and the answer's form are decided here.
-"""
+"""From a conversation to a prompt, which deepseek-recipe encodes, and to the grammar of the reply."""
 
 import dataclasses
 import json
 import reprlib
-from collections.abc import Collection, Sequence
-from typing import Any, Literal
+import threading
+from collections.abc import Mapping, Sequence
 
 import deepseek_recipe as recipe
 
+from dsv4jax.server import large_json
+from dsv4jax.server.chat_format import variant as variants
+from dsv4jax.server.chat_format.conversation import Conversation, Message, Tool
 from dsv4jax.server.chat_format.tool_grammar import Markers, ToolRule, reply_grammar
+from dsv4jax.server.chat_format.turn import Turn
 from dsv4jax.server.errors import ApiError, invalid
-from dsv4jax.server.wire.constraints import Constraint
-from dsv4jax.server.wire.fields import Fields
 from dsv4jax.server.wire.vocabulary import Vocabulary
 
-type Request = recipe.ChatCompletionRequest | recipe.ResponsesRequest | recipe.MessagesRequest
-
-# For each name: the package's level for the first release, and for 0731. The package's "low" adds nothing to the
-# prompt, its "high" is what the first release called "max", and its "max" exists only in 0731.
-_EFFORTS: dict[str, tuple[Any, Any]] = {
-    "minimal": ("low", "low"),
-    "low": ("low", "low"),
-    "medium": ("low", "high"),
-    "high": ("low", "high"),
-    "xhigh": ("high", "high"),
-    "max": ("high", "max"),
-}
-EFFORT_NAMES = ("none", *_EFFORTS)
-
-
-@dataclasses.dataclass
-class Turn:
-    """What a request asks of the next assistant turn."""
-
-    thinking: bool | None = None  # None if the client did not say
-    effort: str | None = None
-    thinking_budget: int | None = None
-    tool_choice: Literal["auto", "none", "required"] = "auto"
-    tool_name: str | None = None  # the one tool that "required" allows
-    parallel_calls: bool = True
-    strict_tools: set[str] = dataclasses.field(default_factory=set)
-    constraint: Constraint | None = None
-    continues: bool = False  # the last message is the start of the reply
-    stop: Sequence[str] = ()
-
-    def read_thinking(self, fields: Fields) -> None:
-        """Takes the switches that the protocols share: DeepSeek's and Anthropic's `thinking`, and vLLM's."""
-        thinking, template = fields.child("thinking"), fields.child("chat_template_kwargs")
-        kind = thinking.choice("type", ("enabled", "adaptive", "disabled"))
-        switches = {template.take("thinking", bool), template.take("enable_thinking", bool)}
-        switches = (switches | {None if kind is None else kind != "disabled"}) - {None}
-        if len(switches) > 1:
-            raise invalid("chat_template_kwargs", "turns thinking both on and off")
-        self.thinking = switches.pop() if switches else None
-        self.effort = template.choice("reasoning_effort", EFFORT_NAMES, self.effort)
-        budget = fields.integer("thinking_token_budget", 1)
-        self.thinking_budget = thinking.integer("budget_tokens", 1, default=budget)
-        thinking.only(display=["summarized"])
-        thinking.finish()
-        template.finish()
-
-    def read_openai_tool_choice(self, fields: Fields) -> None:
-        self.parallel_calls = fields.take("parallel_tool_calls", bool, default=True)
-        if not isinstance(fields.given.get("tool_choice"), dict):
-            self.tool_choice = fields.choice("tool_choice", ("auto", "none", "required"), "auto")
-            return
-        named = fields.child("tool_choice")
-        named.choice("type", ("function", "custom"))
-        holder = named.child("function") if "function" in named.given else named
-        self.tool_choice, self.tool_name = "required", holder.require("name", str)
-        holder.finish()
-        named.finish()
-
-    def take_strict(self, tools: Sequence[Any], namespace: str = "") -> list[Any]:
-        """Returns the tools without `strict`, under which the package allows only what the hosted API can enforce."""
-        plain = []
-        for tool in tools:
-            match tool:
-                case {"function": dict(function)}:
-                    tool = tool | {"function": self.take_strict([function])[0]}
-                case {"type": "namespace", "name": str(name), "tools": list(members)}:
-                    tool = tool | {"tools": self.take_strict(members, f"{name}__")}
-                case {"strict": bool(strict), "name": str(name)}:
-                    self.strict_tools |= {namespace + name} if strict else set()
-                    tool = {key: value for key, value in tool.items() if key != "strict"}
-            plain.append(tool)
-        return plain
-
-    @property
-    def thinks(self) -> bool:
-        if self.thinking is not None:
-            return self.thinking
-        return self.tool_choice != "required" if self.effort is None else self.effort != "none"
+_DEFAULT_EFFORT = "high"
+_GENERATION_PROMPT_TOKENS = 2  # the assistant's marker, then the start or the end of the reasoning
+_MIN_TOKENS_PER_TAG_PAIR = 8
 
 
 @dataclasses.dataclass(frozen=True)
 class Prompt:
+    """An encoded prompt, and what the reply to it may hold.
+
+    Attributes:
+        ids: The token ids.
+        turn: What the request asks of the reply.
+        tools: The tools that the model was offered, by name.
+        in_reasoning: Whether the reply starts inside the reasoning.
+    """
+
     ids: list[int]
-    request: recipe.ConversationRequest
-    parsing: recipe.ParsingOptions
-    tools: Sequence[recipe.ToolDefinition]
+    turn: Turn
+    tools: Mapping[str, Tool]
+    in_reasoning: bool
 
 
 class ChatFormat:
-    def __init__(self, model: str, vocabulary: Vocabulary, markers: Markers, is_0731: bool) -> None:
-        self.model, self.vocabulary, self.markers = model, vocabulary, markers
-        self.options = recipe.ConversionOptions().with_model_alias(model, recipe.ModelVersion.DeepseekV4Pro)
-        self._is_0731 = is_0731
+    """One model's chat format.
+
+    Args:
+        model: The name that replies give.
+        vocabulary: The model's vocabulary.
+        markers: The ids of the format's markers in it.
+        variant: The release whose format the model was trained on.
+    """
+
+    def __init__(self, model: str, vocabulary: Vocabulary, markers: Markers, variant: variants.Variant) -> None:
+        self.model = model
+        self.vocabulary = vocabulary
+        self.markers = markers
+        self.variant = variant
         tokenizer = vocabulary.tokenizer
-        self.tokenizer = recipe.Tokenizer.from_str(tokenizer.to_str())
         self.special_ids = {token for token, added in tokenizer.get_added_tokens_decoder().items() if added.special}
-        self.partial_ids = {token for token, piece in enumerate(vocabulary.pieces) if not piece or "\ufffd" in piece}
-        self._encoding = recipe.DeepseekV4Encoding().with_tokenizer(self.tokenizer)
+        self.think_start_id = tokenizer.token_to_id(variants.THINK_START)
+        self.apply_patch = _apply_patch_tool(variant)
+        self._reminder_id = tokenizer.token_to_id(variants.REMINDER)
+        self._encoding = variant.encoding().with_tokenizer(recipe.Tokenizer.from_str(tokenizer.to_str()))
 
     @classmethod
     def of(cls, model: str, vocabulary: Vocabulary, is_0731: bool) -> "ChatFormat | None":
-        """None unless the model has a tokenizer with the format's markers."""
+        """Returns the format of the first release or of 0731, or None if there is no tokenizer with its markers."""
         if not vocabulary.pieces:
             return None
-        think_end, dsml = map(vocabulary.tokenizer.token_to_id, ("</think>", "｜DSML｜"))
-        return None if think_end is None or dsml is None else cls(model, vocabulary, Markers(think_end, dsml), is_0731)
+        think_end = vocabulary.tokenizer.token_to_id(variants.THINK_END)
+        dsml = vocabulary.tokenizer.token_to_id(variants.DSML)
+        end_of_turn = vocabulary.tokenizer.token_to_id(variants.END_OF_TURN)
+        if think_end is None or dsml is None or end_of_turn is None:
+            return None
+        markers = Markers(think_end=think_end, dsml=dsml, end_of_turn=end_of_turn)
+        return cls(model, vocabulary, markers, variants.V4_0731 if is_0731 else variants.V4)
 
-    def prompt(self, protocol: type[Request], body: dict[str, Any], turn: Turn, param: str = "messages") -> Prompt:
-        """`body` holds only the fields that the package is to read. `param` names its messages."""
-        try:
-            options = self.options.with_default_thinking_mode(turn.thinks)
-            request = protocol(body | {"model": self.model}).convert(options)
-        except (recipe.ConversionError, ValueError) as error:
-            raise refusal(error) from None
-        source = request.conversation
-        messages, tools = source.messages, [] if turn.tool_choice == "none" else source.tools
-        if turn.tool_choice == "required" and not tools:
-            raise invalid("tool_choice", "forces a call, but there are no tools")
-        if turn.tool_name is not None and all(tool.name != turn.tool_name for tool in tools):
-            raise invalid("tool_choice", f"names {reprlib.repr(turn.tool_name)}, which is not among the tools")
+    def prompt(self, conversation: Conversation, turn: Turn) -> Prompt:
+        """Encodes a conversation. A marker that a message spells out stays text."""
+        if not conversation.messages:
+            raise invalid(conversation.param, "must hold at least one message")
+        tools = _offered_tools(conversation, turn)
+        last = conversation.messages[-1]
+        ends_with_answer = last.role == "assistant" and not last.calls
+        if turn.start == "continue" and not ends_with_answer:
+            raise invalid(conversation.param, "must end with an assistant message without tool calls, to be continued")
+        listed = [tool for tool in tools.values() if not tool.deferred]
+        self._check_size(conversation, listed)
 
-        parsing = request.parsing_options
-        parsing.parse_tool_calls, parsing.stop_sequences = bool(tools), turn.stop
-        turn.continues |= messages[-1].prefix
-        if turn.continues:
-            last = messages[-1]
-            if last.role != "assistant" or last.tool_calls:
-                raise invalid(param, "must end with an assistant message without tool calls, to be continued")
-            messages[-1] = recipe.AssistantMessage(last.content, last.reasoning_content, prefix=True)
-            if turn.thinks:
-                stages = recipe.ThinkingInitialStage
-                stage = stages.ContentContinuation if last.content else stages.ReasoningContinuation
-                parsing.thinking_initial_stage = stage
+        # The encoder would drop the reasoning of a final answer, as it does that of earlier turns.
+        closes_answer = turn.start == "none" and ends_with_answer and bool(last.content)
+        ids = self._encode(conversation.messages, listed, turn, open_ended=turn.start == "continue" or closes_answer)
+        if closes_answer:
+            ids.append(self.markers.end_of_turn)
+        elif turn.start == "none":
+            del ids[-_GENERATION_PROMPT_TOKENS:]
 
-        self.vocabulary.check_characters(param, sum(len(message.content) for message in messages))
-        effort = _EFFORTS.get(turn.effort or "high", _EFFORTS["high"])[self._is_0731]
-        conversation = recipe.Conversation(
-            messages,
-            thinking_mode=turn.thinks,
-            tools=tools,
-            reasoning_effort=effort if turn.thinks else None,
-            response_schema=turn.constraint.schema if turn.constraint else None,
-        )
-        return Prompt(self._encoding.encode(conversation), request, parsing, tools)
+        starts_thought = turn.start == "new" or (turn.start == "continue" and not last.content)
+        return Prompt(ids=ids, turn=turn, tools=tools, in_reasoning=turn.thinks and starts_thought)
 
-    def grammar(self, prompt: Prompt, turn: Turn, max_tokens: int | None) -> str | None:
-        """None if the reply is free, which spares the engine a mask for every token."""
-        stage = prompt.parsing.thinking_initial_stage
-        thinking = stage is not None and stage.starts_in_reasoning()
-        budget = turn.thinking_budget if thinking else None
+    def grammar(self, prompt: Prompt, max_tokens: int | None) -> str | None:
+        """Returns the reply's grammar, or None if the reply is free, which spares the engine a mask for each token."""
+        turn = prompt.turn
+        choice = turn.tool_choice
+        budget = turn.thinking.budget if prompt.in_reasoning else None
         if budget is not None and budget >= (max_tokens or self.vocabulary.max_context) - 1:
             budget = None
-        forced = turn.tool_choice == "required"
-        tools = [
-            ToolRule(tool.name, tool.parameters if forced or tool.name in turn.strict_tools else None)
-            for tool in prompt.tools
-            if turn.tool_name in (None, tool.name)
+        forced = choice.mode == "required"
+        allowed = prompt.tools.keys() if choice.names is None else set(choice.names)
+        rules = [
+            ToolRule(name, tool.parameters if forced or tool.strict else None)
+            for name, tool in prompt.tools.items()
+            if name in allowed
         ]
-        binds_calls = forced or (tools and not turn.parallel_calls) or any(tool.schema is not None for tool in tools)
+        restricted = forced or not choice.parallel or len(rules) < len(prompt.tools)
+        binds_calls = bool(prompt.tools) and (restricted or any(rule.schema is not None for rule in rules))
         if not (turn.constraint or binds_calls or budget):
             return None
-        if turn.constraint and turn.continues and not thinking:
+        if turn.constraint and turn.start == "continue" and not prompt.in_reasoning:
             raise invalid(turn.constraint.param, "cannot be enforced on an answer that the request has begun")
         return reply_grammar(
             self.markers,
-            thinking=thinking,
+            self.variant.tags,
+            thinking=prompt.in_reasoning,
             budget=budget,
             answer=turn.constraint.grammar if turn.constraint else None,
-            tools=tools,
+            tools=rules,
             forced=forced,
-            parallel=turn.parallel_calls,
+            parallel=choice.parallel,
         )
 
+    def _check_size(self, conversation: Conversation, tools: Sequence[Tool]) -> None:
+        texts = [tool.definition() for tool in tools]
+        calls = [call for message in conversation.messages for call in message.calls]
+        for message in conversation.messages:
+            texts += message.texts
+        # Without tools, the encoder drops the reasoning of earlier turns.
+        for message in conversation.messages if tools else conversation.messages[-1:]:
+            texts += message.thoughts
+        for call in calls:
+            texts += [call.name, call.arguments]
+        self.vocabulary.check_bytes(conversation.param, texts)
+        tag_pairs = sum(1 + _count_arguments(call.arguments) for call in calls)
+        self.vocabulary.check_texts(conversation.param, texts, tag_pairs * _MIN_TOKENS_PER_TAG_PAIR)
 
-def refusal(error: recipe.ConversionError | ValueError) -> ApiError:
-    message = json.loads(error.body)["error"]["message"] if isinstance(error, recipe.ConversionError) else str(error)
-    return ApiError(400, message[:1000])
+    def _encode(self, messages: Sequence[Message], tools: Sequence[Tool], turn: Turn, *, open_ended: bool) -> list[int]:
+        keeps_marker: list[bool] = []
+        if self.variant.hoists_system_messages:
+            messages, keeps_marker = _pin_system_messages(messages)
+        converted = [_to_recipe(message) for message in messages]
+        if open_ended:
+            converted[-1] = recipe.AssistantMessage(messages[-1].content, messages[-1].reasoning, prefix=True)
+        effort = self.variant.efforts[turn.thinking.effort or _DEFAULT_EFFORT] if turn.thinks else None
+        conversation = recipe.Conversation(
+            converted,
+            thinking_mode=turn.thinks,
+            tools=[recipe.ToolDefinition(tool.name, tool.description, tool.parameters) for tool in tools],
+            reasoning_effort=effort,
+            response_schema=turn.constraint.schema if turn.constraint else None,
+        )
+        ids = self._encoding.encode(conversation)
+        if all(keeps_marker):
+            return ids
+        keeps = iter(keeps_marker)
+        return [token for token in ids if token != self._reminder_id or next(keeps)]
 
 
-def check_parts(param: str, content: Any, allowed: Collection[str]) -> None:
-    """The package would put a placeholder in the prompt for an image or a file, or drop the part."""
-    for index, part in enumerate(content if isinstance(content, list) else ()):
-        kind = part.get("type") if isinstance(part, dict) else None
-        if not isinstance(kind, str) or kind not in allowed:
-            raise invalid(f"{param}[{index}]", f"has the type {reprlib.repr(kind)}; this model reads text only")
-        check_parts(f"{param}[{index}].content", part.get("content"), allowed)
+def _offered_tools(conversation: Conversation, turn: Turn) -> dict[str, Tool]:
+    choice = turn.tool_choice
+    tools = {} if choice.mode == "none" else conversation.tools
+    if choice.mode == "required" and (not tools or choice.names == []):
+        raise invalid("tool_choice", "forces a call, but there are no tools")
+    for name in choice.names or ():
+        if name not in tools:
+            raise invalid("tool_choice", f"names {reprlib.repr(name)}, which is not among the tools")
+    return tools
+
+
+def _pin_system_messages(messages: Sequence[Message]) -> tuple[list[Message], list[bool]]:
+    """Keeps later system messages where they are, so that adding one leaves the prompt before it cached.
+
+    DeepSeek's reference encoder writes such a message in place, with no marker. deepseek-recipe does that only for a
+    reminder, with the reminder's marker. So each goes in as a reminder, and its marker is removed afterwards.
+
+    Returns:
+        The messages, and for each reminder among them whether it keeps its marker.
+    """
+    pinned: list[Message] = []
+    keeps_marker = []
+    for message in messages:
+        previous = pinned[-1].role if pinned else "system"
+        is_system = message.role == "system"
+        if message.role not in ("system", "latest_reminder") or (is_system and previous == "system"):
+            pinned.append(message)
+        elif previous == "latest_reminder":  # the encoder would keep only the first of two
+            pinned[-1].texts += message.texts
+        elif message.content:
+            separator = "\n\n" if is_system and previous != "assistant" else ""
+            pinned.append(Message("latest_reminder", [separator + message.content]))
+            keeps_marker.append(not is_system)
+    return pinned, keeps_marker
+
+
+def _to_recipe(message: Message) -> recipe.Message:
+    match message.role:
+        case "system":
+            return recipe.SystemMessage(message.content)
+        case "user":
+            return recipe.UserMessage(message.content)
+        case "tool":
+            return recipe.ToolMessage(message.content, message.call_id)
+        case "latest_reminder":
+            return recipe.LatestReminderMessage(message.content)
+        case "assistant":
+            calls = [recipe.ToolCall(call.id, call.name, call.arguments.strip() or "{}") for call in message.calls]
+            return recipe.AssistantMessage(message.content, message.reasoning, calls or None)
+
+
+def _count_arguments(arguments: str) -> int:
+    """Returns how many tags the encoder writes for a past call. Each is many times longer than a short argument."""
+    text = arguments.encode()
+    try:
+        parsed = large_json.loads(text, threading.Event()) if large_json.needs_slicing(text) else json.loads(text)
+    except (ValueError, RecursionError):
+        return 1
+    except ApiError:  # too many values to parse, or not JSON
+        return arguments.count('":') + 1
+    return len(parsed) if isinstance(parsed, dict) else 1
+
+
+def _apply_patch_tool(variant: variants.Variant) -> Tool:
+    """Returns Codex's custom tool `apply_patch` as DeepSeek describes it to its models."""
+    options = recipe.ConversionOptions().with_model_alias("model", variant.model_version)
+    body = {"model": "model", "input": "Hi", "tools": [{"type": "custom", "name": "apply_patch"}]}
+    (tool,) = recipe.ResponsesRequest(body).convert(options).conversation.tools
+    return Tool(tool.name, tool.description or "", tool.parameters, kind="custom")

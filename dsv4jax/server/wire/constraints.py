@@ -1,86 +1,161 @@
-"""The form that an answer must take, in OpenAI's, vLLM's and SGLang's spellings."""
+"""The form that an answer must take, in OpenAI's, Anthropic's, vLLM's and SGLang's spellings."""
 
 import dataclasses
 import json
-from typing import Any
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 import llguidance
+import pydantic
 
-from dsv4jax.server.errors import ApiError, invalid
-from dsv4jax.server.wire.fields import Fields
+from dsv4jax.server.errors import invalid
+from dsv4jax.server.wire.enforceable import check_grammar, check_schema, check_size, unenforceable
 from dsv4jax.server.wire.limits import MAX_PATTERN_BYTES, MAX_SCHEMA_BYTES
+from dsv4jax.server.wire.validation import Array, FieldError, Hint, JsonObject, Options
+
+type _Kind = Literal["json", "regex", "choice", "grammar"]
+type _Source = tuple[_Kind, Any]  # the value is None if the field is absent
 
 _ANY_OBJECT = {"type": "object"}
-_KINDS: dict[str, tuple[type, ...]] = {"json": (dict, str), "regex": (str,), "choice": (list,), "grammar": (str,)}
-_TOP_LEVEL = {f"guided_{kind}": kind for kind in _KINDS} | {"json_schema": "json", "regex": "regex", "ebnf": "grammar"}
+# llguidance allows any amount of whitespace by default, and a model that is unsure what comes next fills the reply
+# with it. This leaves room for a line break and deep indentation.
+_BOUNDED_WHITESPACE = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Constraint:
+    """A compiled constraint on the answer.
+
+    Attributes:
+        param: The field that asked for it.
+        grammar: The grammar, in llguidance's JSON form.
+        schema: The JSON schema, if it is one. A chat prompt also shows that to the model.
+    """
+
     param: str
-    grammar: str  # in llguidance's JSON form
-    schema: Any = None  # a JSON schema, which a chat prompt also shows to the model
+    grammar: str
+    schema: Any = None
 
 
-def read_constraint(fields: Fields, response_format: Fields) -> Constraint | None:
-    """Takes the extensions from `fields`, and all of `response_format`, which each protocol keeps in its own place."""
-    found = _read_response_format(response_format)
-    structured = fields.child("structured_outputs")
-    found += [(f"structured_outputs.{kind}", kind, structured.take(kind, *types)) for kind, types in _KINDS.items()]
-    if structured.take("json_object", bool):
-        found.append(("structured_outputs.json_object", "json", _ANY_OBJECT))
-    structured.finish()
-    found += [(name, kind, fields.take(name, *_KINDS[kind])) for name, kind in _TOP_LEVEL.items()]
-    found = [entry for entry in found if entry[2] is not None]
-    if len(found) > 1:
-        raise invalid(found[1][0], f"cannot be combined with '{found[0][0]}'")
-    return _compile(*found[0]) if found else None
+def _check_schema_type(value: Any) -> Any:
+    if not isinstance(value, dict | str):
+        raise ValueError("must be an object or a string")
+    return value
 
 
-def check_size(param: str, value: Any, limit: int = MAX_SCHEMA_BYTES) -> None:
-    size = len(json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode())
-    if size > limit:
-        raise invalid(param, f"takes {size} bytes; the limit for what is enforced is {limit}")
+_SchemaOrText = Annotated[Any, pydantic.PlainValidator(_check_schema_type, json_schema_input_type=JsonObject | str)]
 
 
-def check_grammar(param: str, grammar: str) -> None:
-    limits = llguidance.LLParserLimits(verbose_errors=False)
-    failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(grammar, limits=limits)
-    if failed:
-        raise _unenforceable(param, messages[0])
+class NamedSchema(Options):
+    """A JSON schema with OpenAI's labels."""
+
+    definition: JsonObject | None = pydantic.Field(None, alias="schema")
+    name: Hint = None
+    description: Hint = None
+    strict: Hint = None  # a schema is always enforced
 
 
-def _unenforceable(param: str, reason: object) -> ApiError:
-    return invalid(param, f"cannot be enforced: {str(reason)[:500]}")
+class ResponseFormat(NamedSchema):
+    """The answer's format. Chat Completions nests the schema under `json_schema`; the other protocols do not."""
+
+    type: Literal["text", "json_object", "json_schema", "regex"] = "text"
+    json_schema: NamedSchema | None = None
+    regex: str | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _check_type(self) -> "ResponseFormat":
+        values = {"json_schema": ("schema", (self.json_schema or self).definition), "regex": ("regex", self.regex)}
+        for kind, (field, value) in values.items():
+            if self.type == kind and value is None:
+                raise FieldError(field, "is required")
+            if self.type != kind and value is not None:
+                raise FieldError(field, f"needs the type '{kind}'")
+        return self
+
+    def source(self) -> _Source:
+        if self.type == "regex":
+            return "regex", self.regex
+        return "json", _ANY_OBJECT if self.type == "json_object" else (self.json_schema or self).definition
 
 
-def _read_response_format(fields: Fields) -> list[tuple[str, str, Any]]:
-    param = fields.prefix.removesuffix(".")
-    found: list[tuple[str, str, Any]] = []
-    match fields.choice("type", ("text", "json_object", "json_schema", "regex"), "text"):
-        case "json_object":
-            found = [(param, "json", _ANY_OBJECT)]
-        case "regex":
-            found = [(param, "regex", fields.require("regex", str))]
-        case "json_schema":
-            holder = fields.child("json_schema") if "json_schema" in fields.given else fields
-            holder.ignore("name", "description", "strict")  # a schema is always enforced
-            found = [(param, "json", holder.require("schema", dict))]
-            holder.finish()
-    fields.finish()
-    return found
+class StructuredOutputs(Options):
+    """vLLM's `structured_outputs`."""
+
+    definition: _SchemaOrText = pydantic.Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Array[str] | None = None
+    grammar: str | None = None
 
 
-def _compile(param: str, kind: Any, value: Any) -> Constraint:
+class ConstraintOptions(Options):
+    """The fields with which vLLM and SGLang constrain an answer."""
+
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: _SchemaOrText = None
+    guided_regex: str | None = None
+    guided_choice: Array[str] | None = None
+    guided_grammar: str | None = None
+    json_schema: _SchemaOrText = None
+    regex: str | None = None
+    ebnf: str | None = None
+
+    def constraint(self, formats: Mapping[str, ResponseFormat | None]) -> Constraint | None:
+        """Compiles the one constraint that the request has, if any.
+
+        Args:
+            formats: The protocol's own fields for the answer's format, by name.
+        """
+        sources = {param: given.source() for param, given in formats.items() if given is not None}
+        if (structured := self.structured_outputs) is not None:
+            sources["structured_outputs.json"] = "json", structured.definition
+            sources["structured_outputs.json_object"] = "json", _ANY_OBJECT if structured.json_object else None
+            sources["structured_outputs.regex"] = "regex", structured.regex
+            sources["structured_outputs.choice"] = "choice", structured.choice
+            sources["structured_outputs.grammar"] = "grammar", structured.grammar
+        sources["guided_json"] = "json", self.guided_json
+        sources["guided_regex"] = "regex", self.guided_regex
+        sources["guided_choice"] = "choice", self.guided_choice
+        sources["guided_grammar"] = "grammar", self.guided_grammar
+        sources["json_schema"] = "json", self.json_schema
+        sources["regex"] = "regex", self.regex
+        sources["ebnf"] = "grammar", self.ebnf
+        params = [param for param, (_, value) in sources.items() if value is not None]
+        if len(params) > 1:
+            raise invalid(params[1], f"cannot be combined with '{params[0]}'")
+        return _compile(params[0], *sources[params[0]]) if params else None
+
+
+def _compile(param: str, kind: _Kind, value: Any) -> Constraint:
     check_size(param, value, MAX_PATTERN_BYTES if kind in ("regex", "grammar") else MAX_SCHEMA_BYTES)
-    if kind == "choice" and not (value and all(isinstance(option, str) for option in value)):
-        raise invalid(param, "must hold one or more strings")
+    schema = None
     try:
-        schema = (json.loads(value) if isinstance(value, str) else value) if kind == "json" else None
-        grammar = llguidance.grammar_from(kind, value if isinstance(value, str) else json.dumps(value))
+        if kind == "json":
+            schema = json.loads(value) if isinstance(value, str) else value
+            grammar = _json_grammar(param, schema)
+        elif kind == "choice":
+            grammar = _choice_grammar(param, value)
+        elif kind == "grammar":
+            grammar = json.dumps({"grammars": [{"lark_grammar": llguidance.grammar_from("grammar", value)}]})
+        else:
+            grammar = llguidance.grammar_from("regex", value)
     except (ValueError, RecursionError) as error:
-        raise _unenforceable(param, error) from None
-    if kind in ("choice", "grammar"):  # these come back as bare Lark
-        grammar = json.dumps({"grammars": [{"lark_grammar": grammar}]})
+        raise unenforceable(param, error) from None
     check_grammar(param, grammar)
     return Constraint(param, grammar, schema)
+
+
+def _json_grammar(param: str, schema: Any) -> str:
+    if not isinstance(schema, dict):
+        raise unenforceable(param, "a schema must be an object")
+    check_schema(param, schema)
+    return json.dumps({"grammars": [{"json_schema": {"x-guidance": _BOUNDED_WHITESPACE} | schema}]})
+
+
+def _choice_grammar(param: str, options: list[str]) -> str:
+    if not options:
+        raise invalid(param, "must hold one or more strings")
+    # As one terminal, the options cost the parser one item. As rules, they would cost one each, and it allows 2,000.
+    alternatives = " | ".join(json.dumps(option, ensure_ascii=False) for option in options if option)
+    rules = f"start: CHOICE{'?' if '' in options else ''}\nCHOICE: {alternatives}" if alternatives else 'start: ""'
+    return json.dumps({"grammars": [{"lark_grammar": rules}]})

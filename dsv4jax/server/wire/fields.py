@@ -1,98 +1,82 @@
-"""Reads a request's JSON so that every field is either used or refused by name."""
+"""A request's body, as the service hands it to an endpoint."""
 
 import json
+import math
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import pydantic
+
 from dsv4jax.server.errors import ApiError, invalid
+from dsv4jax.server.wire import validation
+from dsv4jax.server.wire.limits import MAX_JSON_DEPTH
 
-_TYPE_NAMES = {
-    bool: "a boolean",
-    int: "an integer",
-    float: "a number",
-    str: "a string",
-    list: "an array",
-    dict: "an object",
-}
+_CLIENT_LEFT = 499
 
 
-def parse_body(body: bytes | Mapping[str, Any]) -> "Fields":
+class Fields:
+    """The fields of a request's body, before they are validated. A null counts as absent.
+
+    Args:
+        values: The body.
+        abandoned: Tells whether the client has left, so that long preparation can stop early.
+    """
+
+    def __init__(self, values: Mapping[str, Any], abandoned: Callable[[], bool] | None = None) -> None:
+        self.given = {name: value for name, value in values.items() if value is not None}
+        self._abandoned = abandoned
+
+    def take(self, name: str, *types: type) -> Any:
+        """Returns one field, or None, for a caller that needs it before the endpoint validates the body."""
+        value = self.given.get(name)
+        if value is not None and type(value) not in types:
+            expected = " or ".join(validation.TYPE_NAMES[kind] for kind in types)
+            raise invalid(name, f"must be {expected}, not {reprlib.repr(value)}")
+        return value
+
+    def validate[T: pydantic.BaseModel](self, model: type[T]) -> T:
+        """Returns the body as `model`, or raises the 400 that names the first field at fault."""
+        try:
+            return model.model_validate(self.given)
+        except pydantic.ValidationError as error:
+            raise validation.to_api_error(error) from None
+
+    def check_wanted(self) -> None:
+        """Raises if the client has left."""
+        if self._abandoned is not None and self._abandoned():
+            raise ApiError(_CLIENT_LEFT, "The client left before the request was prepared")
+
+
+def parse_body(body: bytes | Mapping[str, Any], *, abandoned: Callable[[], bool] | None = None) -> Fields:
+    """Returns the fields of a body, which may be JSON text or already parsed. `abandoned` is as for `Fields`."""
     try:
         parsed = json.loads(body) if isinstance(body, bytes) else body
     except (ValueError, RecursionError) as error:
         raise ApiError(400, f"The body is not valid JSON: {error}") from None
     if not isinstance(parsed, Mapping):
         raise ApiError(400, "The body must be a JSON object")
-    for name, value in parsed.items():
+    _check_value(dict(parsed), [])
+    return Fields(parsed, abandoned)
+
+
+def _check_value(value: Any, path: list[str | int]) -> None:
+    """Refuses what Python's parser lets through, but a tokenizer or a reply cannot hold."""
+    if len(path) > MAX_JSON_DEPTH:
+        raise invalid(validation.format_path(path[:3]), f"is nested more than {MAX_JSON_DEPTH} levels deep")
+    if isinstance(value, str):
         try:
-            json.dumps([name, value], ensure_ascii=False, allow_nan=False).encode()
+            value.encode()
         except UnicodeEncodeError:
-            raise invalid(name, "holds half of a surrogate pair") from None
-        except ValueError:
-            raise invalid(name, "holds NaN or an infinite number") from None
-        except RecursionError:
-            raise invalid(name, "is nested too deeply") from None
-    return Fields(parsed)
-
-
-class Fields:
-    """The fields of one JSON object that nobody has taken yet. A null counts as absent."""
-
-    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
-        self.given = {name: value for name, value in values.items() if value is not None}
-        self._left = dict(self.given)
-        self.prefix = prefix
-
-    def error(self, name: str, problem: str) -> ApiError:
-        return invalid(self.prefix + name, problem)
-
-    def take(self, name: str, *types: type, default: Any = None) -> Any:
-        if name not in self._left:
-            return default
-        value = self._left.pop(name)
-        if type(value) in types or (type(value) is int and float in types):
-            return value
-        raise self.error(name, f"must be {' or '.join(_TYPE_NAMES[t] for t in types)}, not {reprlib.repr(value)}")
-
-    def require(self, name: str, *types: type) -> Any:
-        if name not in self._left:
-            raise self.error(name, "is required")
-        return self.take(name, *types)
-
-    def integer(self, name: str, low: int, high: int | None = None, *, default: int | None = None) -> Any:
-        value = self.take(name, int, default=default)
-        if value is not None and (value < low or (high is not None and value > high)):
-            bounds = f"at least {low}" if high is None else f"between {low} and {high}"
-            raise self.error(name, f"must be {bounds}, not {reprlib.repr(value)}")
-        return value
-
-    def choice(self, name: str, options: Iterable[str], default: str | None = None) -> Any:
-        value = self.take(name, str, default=default)
-        if value is not None and value not in options:
-            raise self.error(name, f"must be one of {', '.join(options)}, not {reprlib.repr(value)}")
-        return value
-
-    def items(self, name: str, kind: type) -> list[Any]:
-        values = self.take(name, list, default=[])
-        if not set(map(type, values)) <= {kind}:
-            raise self.error(name, f"must be an array in which each item is {_TYPE_NAMES[kind]}")
-        return values
-
-    def child(self, name: str) -> "Fields":
-        return Fields(self.take(name, dict, default={}), f"{self.prefix}{name}.")
-
-    def ignore(self, *names: str) -> None:
-        """For labels and hints, which ask for no change in the reply."""
-        for name in names:
-            self._left.pop(name, None)
-
-    def only(self, **accepted: Iterable[Any]) -> None:
-        """For options that are not supported, whose values here ask for what happens anyway."""
-        for name, values in accepted.items():
-            if name in self._left and self._left.pop(name) not in values:
-                raise self.error(name, f"is supported only as {' or '.join(map(json.dumps, values))}")
-
-    def finish(self) -> None:
-        for name in self._left:
-            raise self.error(name[:100], "is not supported")
+            raise invalid(validation.format_path(path), "holds half of a surrogate pair") from None
+    elif isinstance(value, float):
+        if not math.isfinite(value):
+            raise invalid(validation.format_path(path), "holds NaN or an infinite number")
+    elif isinstance(value, dict):
+        for key, child in value.items():
+            _check_value(key, path)
+            _check_value(child, [*path, key])
+    elif isinstance(value, list):
+        for index, child in enumerate(value):
+            if type(child) is not int:  # token ids, by far the most common
+                _check_value(child, [*path, index])

@@ -1,61 +1,121 @@
-"""The sampling options, which every protocol spells as vLLM does."""
+"""The options that every generating endpoint takes. Those that no protocol defines are spelled as in vLLM."""
+
+# pydantic copies a mutable default for each instance.
+# ruff: noqa: RUF012
 
 import dataclasses
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from dsv4jax.engine.request import MAX_STOP_CHARS, SamplingParams
-from dsv4jax.server.wire.fields import Fields
-from dsv4jax.server.wire.limits import MAX_STOP_STRINGS
+import pydantic
 
-_NUMBERS = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
+from dsv4jax.engine.request import MAX_LOGIT_BIAS, MAX_STOP_CHARS, MAX_STOPS, MAX_TOP_LOGPROBS, SamplingParams
+from dsv4jax.server.wire.limits import MAX_N, MAX_STOP_STRINGS
+from dsv4jax.server.wire.validation import Hint, Options, agreed, or_string
+
 _SEEDS = 2**63
+_MAX_TOKEN_ID_DIGITS = 9
+# These have the same names in `SamplingParams`, which checks their ranges.
+_PASSED_ON = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "stop_token_ids",
+    "ignore_eos",
+    "min_tokens",
+    "priority",
+    "cache_salt",
+    "skip_special_tokens",
+)
+
+ChoiceCount = Annotated[int, pydantic.Field(ge=1, le=MAX_N)]
+TopCount = Annotated[int, pydantic.Field(ge=0, le=MAX_TOP_LOGPROBS)]
+_StopString = Annotated[str, pydantic.Field(min_length=1, max_length=MAX_STOP_CHARS)]
+_StopList = Annotated[list[_StopString], pydantic.Field(max_length=MAX_STOP_STRINGS)]
+StopStrings = Annotated[_StopList, or_string(_StopList, str)]
 
 
-def read_sampling(fields: Fields, **more: Any) -> SamplingParams:
-    """Checks types; `SamplingParams` checks ranges."""
-    fields.ignore("user", "metadata", "request_id", "safety_identifier", "prompt_cache_key", "prompt_cache_retention")
-    fields.only(
-        store=[False],
-        service_tier=["auto", "default", "standard_only"],
-        priority=[0],
-        min_tokens=[0],
-        use_beam_search=[False],
-        length_penalty=[1],
-        bad_words=[[]],
-        include_stop_str_in_output=[False],
-        no_stop_trim=[False],
-        skip_special_tokens=[True],
-    )
-    fields.ignore("spaces_between_special_tokens")  # a byte-level vocabulary never adds any
-    seed = fields.take("seed", int)
-    return SamplingParams(
-        **{name: value for name in _NUMBERS if (value := fields.take(name, float)) is not None},
-        top_k=fields.take("top_k", int, default=0),
-        seed=None if seed is None else seed % _SEEDS,
-        stop_token_ids=fields.items("stop_token_ids", int),
-        ignore_eos=fields.take("ignore_eos", bool, default=False),
-        logit_bias=_read_logit_bias(fields),
-        **more,
-    )
+def _check_logit_bias(bias: Any) -> Any:
+    if not isinstance(bias, dict) or len(bias) > MAX_LOGIT_BIAS:
+        raise ValueError(f"must be an object of at most {MAX_LOGIT_BIAS} entries")
+    if not all(str(token).isdecimal() and len(str(token)) <= _MAX_TOKEN_ID_DIGITS for token in bias):
+        raise ValueError("must map token ids to numbers")
+    return bias
 
 
-def read_stop(fields: Fields, name: str = "stop") -> list[str]:
-    stop = fields.take(name, str, list, default=[])
-    strings = [stop] if isinstance(stop, str) else stop
-    if len(strings) > MAX_STOP_STRINGS or not all(type(s) is str and 0 < len(s) <= MAX_STOP_CHARS for s in strings):
-        raise fields.error(name, f"must be at most {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_CHARS} characters")
-    return strings
+class SamplingOptions(Options):
+    """How tokens are drawn, when a sequence ends, and how it is scheduled."""
+
+    model: str | None = None
+    stream: bool = False
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Annotated[dict[str, float], pydantic.BeforeValidator(_check_logit_bias)] = {}
+
+    stop_token_ids: Annotated[list[int], pydantic.Field(max_length=MAX_STOPS)] = []
+    ignore_eos: bool = False
+    min_tokens: int = 0
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool | None = None
+    no_stop_trim: bool | None = None  # SGLang's name for the same
+
+    priority: int = 0
+    cache_salt: str | None = None
+
+    # These are accepted only with the value that asks for what happens anyway.
+    use_beam_search: Literal[False] = False
+    length_penalty: Annotated[float, pydantic.Field(ge=1, le=1)] = 1.0
+    bad_words: Annotated[list[str], pydantic.Field(max_length=0)] = []
+
+    user: Hint = None
+    metadata: Hint = None
+    request_id: Hint = None
+    safety_identifier: Hint = None
+    service_tier: Hint = None
+    store: Hint = None
+    prompt_cache_key: Hint = None  # every prefix is cached
+    prompt_cache_options: Hint = None
+    prompt_cache_retention: Hint = None
+    spaces_between_special_tokens: Hint = None  # a byte-level vocabulary never adds any
+
+    def sampling_params(self, **more: Any) -> SamplingParams:
+        """Returns the engine's parameters. `more` holds those that each protocol spells in its own way."""
+        keeps_stop = agreed(
+            {"include_stop_str_in_output": self.include_stop_str_in_output, "no_stop_trim": self.no_stop_trim}
+        )
+        return SamplingParams(
+            **{name: getattr(self, name) for name in _PASSED_ON},
+            seed=None if self.seed is None else self.seed % _SEEDS,
+            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
+            include_stop_str_in_output=bool(keeps_stop),
+            **more,
+        )
+
+
+class StreamOptions(Options):
+    """When a stream of either completion protocol reports its usage."""
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: Hint = None
+
+    @property
+    def in_every_chunk(self) -> bool:
+        return self.include_usage and self.continuous_usage_stats
 
 
 def fan_out(params: SamplingParams, n: int) -> list[SamplingParams]:
-    """Choice i of a seeded request draws with seed + i, so that the choices differ and still repeat."""
+    """Returns the parameters of `n` choices. Choice i draws with seed + i, so that they differ and still repeat."""
     if params.seed is None:
         return [params] * n
-    return [dataclasses.replace(params, seed=(params.seed + i) % _SEEDS) for i in range(n)]
-
-
-def _read_logit_bias(fields: Fields) -> dict[int, float]:
-    bias = fields.take("logit_bias", dict, default={})
-    if not all(key.isdecimal() and len(key) < 10 and type(value) in (int, float) for key, value in bias.items()):
-        raise fields.error("logit_bias", "must map token ids to numbers")
-    return {int(key): value for key, value in bias.items()}
+    return [dataclasses.replace(params, seed=(params.seed + index) % _SEEDS) for index in range(n)]

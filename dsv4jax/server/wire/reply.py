@@ -1,54 +1,57 @@
-"""What a protocol makes of a request: sequences for the engine, and a reply that their results fill in."""
+"""What an endpoint makes of a request: sequences for the engine, and a reply that their results fill in."""
 
 import dataclasses
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 from dsv4jax.engine.request import Result, SamplingParams
-from dsv4jax.server.wire.fields import Fields
+from dsv4jax.server import large_json
 
 
 class Reply(Protocol):
+    """The reply to one request, in its protocol's form."""
+
     def feed(self, index: int, result: Result) -> str:
         """Takes what sequence `index` has gained. Returns the events to send, or "" if the reply is not streamed."""
         ...
 
     def finished(self, index: int) -> bool:
-        """May be true before the engine is done with the sequence, when the reply has met a stop string."""
+        """Tells whether sequence `index` is done. That may be before the engine is, after a stop string."""
         ...
 
-    def last_events(self) -> str: ...
+    def last_events(self) -> str:
+        """Returns the events that end a stream, once every sequence is done."""
+        ...
 
-    def body(self) -> dict[str, Any]: ...
+    def body(self) -> dict[str, Any]:
+        """Returns the whole of a reply that is not streamed, once every sequence is done."""
+        ...
 
 
 @dataclasses.dataclass(frozen=True)
 class PreparedRequest:
+    """A request that is ready for the engine.
+
+    Attributes:
+        sequences: The prompt and the parameters of each choice.
+        reply: Takes their results.
+        stream: Whether the reply is sent as events.
+        watch: Whether the reply must see each token as it comes, even if it is not streamed.
+    """
+
     sequences: Sequence[tuple[Sequence[int], SamplingParams]]
     reply: Reply
     stream: bool
-    watch: bool = False  # the reply must see each token as it comes, even if it is not streamed
+    watch: bool = False
 
 
-@dataclasses.dataclass(frozen=True)
-class Streaming:
-    """`stream` and `stream_options` of the two completion protocols."""
-
-    on: bool
-    final_usage: bool
-    running_usage: bool
-
-    @classmethod
-    def read(cls, fields: Fields) -> "Streaming":
-        options = fields.child("stream_options")
-        final = options.take("include_usage", bool, default=False)
-        running = options.take("continuous_usage_stats", bool, default=False)
-        options.only(include_obfuscation=[False])
-        options.finish()
-        return cls(fields.take("stream", bool, default=False), final, final and running)
+def large_event(chunk: dict[str, Any]) -> str:
+    """Returns the event of a chunk that describes the whole prompt. Other threads run while it is written."""
+    return "".join(["data: ", *large_json.pieces(chunk), "\n\n"])
 
 
 def usage(prompt_tokens: int, cached_tokens: int, completion_tokens: int) -> dict[str, Any]:
+    """Returns the `usage` of the two completion protocols."""
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
