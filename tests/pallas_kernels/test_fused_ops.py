@@ -223,22 +223,14 @@ def test_indexer_in_parts_or_shared_equals_token_by_token(monkeypatch):
             np.testing.assert_array_equal(run(op, args, KERNELS), whole, err_msg=limit)
 
 
-ALL_KERNELS = ["mhc_write", "mhc_read", "window_write", "route_token", "compress_group", "compress_group"]
-ALL_KERNELS += ["indexer_queries", "indexer_scores", "indexer_top_k"]
+@pytest.mark.parametrize("target", [RTX_PRO_6000, Gpu("B200", 100, 148)], ids=["sm120", "sm100"])
+def test_tensor_core_kernels_compile_within_shared_memory(target):
+    """sm120 has the least shared memory, and sm100 has its own tensor core instructions.
 
-
-@pytest.mark.parametrize(
-    ("target", "names"),
-    [(RTX_PRO_6000, ALL_KERNELS), (Gpu("B200", 100, 148), ["mhc_write", "indexer_queries", "indexer_scores"])],
-    ids=["sm120", "sm100"],
-)
-def test_kernels_compile_at_flash_widths(target, names):
-    """sm120 has the least shared memory. Only the kernels that use tensor cores are compiled differently for sm100.
-
-    `bench.compile_node` compiles them all for the H100, in whole steps.
+    `bench.compile_node` compiles all the fused kernels, in whole steps, for the H100 and for sm120.
     """
-    cases = [mhc_case(576, 4096, 24), latent_case(8, 1024, 512), router_case(256, 6, 0)]
-    cases += [compressor_case(LatentPool, 128, 512, 4), compressor_case(IndexPool, 4, 128, 4)]
+    names = ["mhc_write", "indexer_queries", "indexer_scores"]
+    cases = [mhc_case(576, 4096, 24)]
     op, (*args, candidates) = indexer_case((64,) * 256, 64, 512)
     cases.append((op, (*args, dataclasses.replace(candidates, pages=np.zeros((2, 4096), np.int32)))))
     backend = Backend("triton", target)

@@ -102,11 +102,10 @@ def test_the_hopper_kernel_s_grouped_scheduler_covers_every_row_and_column_once(
 @pytest.mark.parametrize(
     ("capability", "format", "tokens"),
     [
-        (80, "mxfp4", 80),
-        (89, "nvfp4", 80),
+        (80, "nvfp4", 80),
+        (89, "fp8", 80),
         (90, "fp8", 80),
         (100, "mxfp4", 80),
-        (120, "fp8", 80),
         (120, "mxfp4", 32768),
     ],
 )

@@ -74,7 +74,8 @@ def test_own_table_overrides_the_plan_for_its_shape_and_gpu_only(tmp_path, caplo
     assert [splits(3), splits(5), splits(7)] == [1, 2, 64]
     assert len(json.loads(path.read_text())["entries"]) == 2 and caplog.messages == []
     assert splits(3, dataclasses.replace(H100, sm_count=60)) == 64
-    assert caplog.messages == [f"{path} has no usable entry for this GPU (NVIDIA H100 80GB HBM3, 60 SMs)"]
+    (warning,) = caplog.messages
+    assert warning.startswith(f"{path}: skipping") and "132 SMs" in warning and "60 SMs" in warning
 
 
 def test_entries_of_a_changed_kernel_are_skipped_until_measured_again(tmp_path, monkeypatch, caplog):
