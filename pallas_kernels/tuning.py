@@ -130,11 +130,13 @@ def look_up[Config](
     if backend.gpu is None:
         return None
     gpu = gpu_name(backend.gpu)
+    types: tuple[Any, Any] = (type(shape), config_type)
     paths = [SHIPPED] if backend.tuning_table is None else [Path(backend.tuning_table), SHIPPED]
     for path in paths:
-        if path != SHIPPED and not any(entry.gpu == gpu for entry in load(path).values()):
-            _warn_once(f"{path} has no usable entry for this GPU ({gpu})")
-        configs = _configs_by_shape(path, (gpu, op, kernel), type(shape), config_type)
+        other_gpus = sorted({entry.gpu for entry in load(path).values()} - {gpu})
+        if other_gpus and path != SHIPPED:
+            _warn_once(f"{path}: skipping its entries for {other_gpus}, since this GPU is {gpu!r}")
+        configs = _configs_by_shape(path, (gpu, op, kernel), types)
         if shape not in configs:
             continue
         reason = rejection_reason(configs[shape])
@@ -145,8 +147,9 @@ def look_up[Config](
 
 
 @functools.cache
-def _configs_by_shape(path: Path, target: tuple[str, str, str], shape_type: type, config_type: type) -> dict[Any, Any]:
-    """Returns a table's configs for `target`, which is a GPU, an op and a kernel."""
+def _configs_by_shape(path: Path, target: tuple[str, str, str], types: tuple[type, type]) -> dict[Any, Any]:
+    """Returns a table's configs for `target`, which is a GPU, an op and a kernel, as that op's dataclasses."""
+    shape_type, config_type = types
     configs = {}
     for entry in load(path).values():
         if (entry.gpu, entry.op, entry.kernel) != target:

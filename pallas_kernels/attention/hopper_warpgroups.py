@@ -29,7 +29,7 @@ class _Cursor(NamedTuple):
 
     token: Array
     tile: Array
-    count: Array | None  # the token's compressed keys, from `ptx.start_load`
+    key_count: Array | None  # the token's compressed keys, from `ptx.start_load`
     source: gather.Source
 
 
@@ -70,7 +70,7 @@ def gather_tiles(inputs: Inputs, shared: Shared, share: Share) -> None:
         return _Cursor(token, tile, count, gather.Source(in_window, rows))
 
     def position_after(cursor: _Cursor) -> tuple[Array, Array]:
-        count = jnp.int32(0) if cursor.count is None else ptx.finish_load(cursor.count)
+        count = jnp.int32(0) if cursor.key_count is None else ptx.finish_load(cursor.key_count)
         return share.next_tile(cursor.token, cursor.tile, count)
 
     def has_tile(carry: tuple[Any, ...]) -> Array:
