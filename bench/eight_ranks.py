@@ -18,6 +18,7 @@ from typing import Any
 import huggingface_hub
 import numpy as np
 from absl import app, flags
+from tokenizers import Tokenizer
 
 from bench import ranks, seeded_checkpoint
 from bench.timing import RESULTS, Row, write_results
@@ -57,7 +58,7 @@ class Answer:
 
     kind: str
     tokens: list[int]  # the prompt, and then the output
-    logprobs: list[float]  # of the last tokens
+    logprobs: dict[int, float]  # by position in `tokens`
 
 
 def largest_config(overrides: dict[str, Any], rank_count: int) -> Config:
@@ -80,48 +81,61 @@ def largest_config(overrides: dict[str, Any], rank_count: int) -> Config:
     return fitting
 
 
-def chat(client: ranks.Client, kind: str, text: str, **options: Any) -> tuple[Answer, dict[str, Any]]:
-    body = {"messages": [{"role": "user", "content": text}], "logprobs": True, "return_token_ids": True, **options}
+def chat(client: ranks.Client, tokenizer: Tokenizer, index: int) -> Answer:
+    text = f"Question {index}: " + "why does the tide turn twice a day? " * (1 + 3 * index)
+    body = {
+        "messages": [{"role": "user", "content": text}],
+        "reasoning_effort": "none",
+        # The drafter shares the sampler's noise, so at a high temperature even a random one has drafts accepted.
+        "temperature": (0, 1, 16)[index % 3],
+        "seed": index,
+        "max_tokens": _OUTPUT_TOKENS,
+        "ignore_eos": True,
+        "logprobs": True,
+        "return_token_ids": True,
+    }
     reply = client.post("/v1/chat/completions", body)
     (choice,) = reply["choices"]
-    logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
-    if len(logprobs) != len(choice["token_ids"]):
-        raise AssertionError(f"{len(choice['token_ids'])} tokens came with {len(logprobs)} logprobs")
-    return Answer(kind, reply["prompt_token_ids"] + choice["token_ids"], logprobs), choice
-
-
-def small_talk(client: ranks.Client, index: int) -> Answer:
-    # The drafter shares the sampler's noise, so at a high temperature even a random one has drafts accepted.
-    temperature = (0, 1, 16)[index % 3]
-    text = f"Question {index}: " + "why does the tide turn twice a day? " * (1 + 3 * index)
-    return chat(client, "chat", text, temperature=temperature, seed=index, max_tokens=_OUTPUT_TOKENS, ignore_eos=True)[
-        0
-    ]
+    prompt = reply["prompt_token_ids"]
+    # A reply leaves out the markers that random weights sometimes say, so entries are matched to tokens by their text.
+    output = enumerate(choice["token_ids"], len(prompt))
+    logprobs = {}
+    for entry in choice["logprobs"]["content"]:
+        position = next(position for position, token in output if tokenizer.decode([token]) == entry["token"])
+        logprobs[position] = entry["logprob"]
+    return Answer("chat", prompt + choice["token_ids"], logprobs)
 
 
 def tool_call(client: ranks.Client) -> Answer:
-    """Random weights know no tools, so the grammar of a forced call shapes the reply."""
-    answer, choice = chat(
-        client,
-        "tool_call",
-        "What is the weather in Oslo?",
-        tools=[{"type": "function", "function": _TOOL}],
-        tool_choice="required",
-        parallel_tool_calls=False,
-        temperature=0,
-        max_tokens=400,
-    )
+    """Random weights know no tools, so a grammar shapes the call. A call has no logprobs, so its prompt's count."""
+    body = {
+        "messages": [{"role": "user", "content": "What is the weather in Oslo?"}],
+        "tools": [{"type": "function", "function": _TOOL}],
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+        "temperature": 0,
+        "max_tokens": 400,
+        "prompt_logprobs": 0,
+        "return_token_ids": True,
+    }
+    reply = client.post("/v1/chat/completions", body)
+    (choice,) = reply["choices"]
     (call,) = choice["message"]["tool_calls"]
-    arguments = json.loads(call["function"]["arguments"])
-    if choice["finish_reason"] != "tool_calls" or arguments.keys() != {"city", "hourly"}:
+    if choice["finish_reason"] != "tool_calls" or json.loads(call["function"]["arguments"]).keys() != {
+        "city",
+        "hourly",
+    }:
         raise AssertionError(f"the tool call is not whole: {choice}")
-    return answer
+    prompt = reply["prompt_token_ids"]
+    logprobs = {i: reply["prompt_logprobs"][i][str(prompt[i])]["logprob"] for i in range(1, len(prompt))}
+    return Answer("tool_call", prompt, logprobs)
 
 
-def long_prompt(client: ranks.Client) -> Answer:
-    prompt = np.random.default_rng(0).integers(3, 128000, _LONG_TOKENS.value).tolist()
+def long_prompt(client: ranks.Client, length: int) -> Answer:
+    prompt = np.random.default_rng(0).integers(3, 128000, length).tolist()
     choice = complete(client, prompt, max_tokens=_OUTPUT_TOKENS)
-    return Answer("long_prompt", prompt + choice["token_ids"], choice["logprobs"]["token_logprobs"][1:])
+    logprobs = dict(enumerate(choice["logprobs"]["token_logprobs"][1:], 1))
+    return Answer("long_prompt", prompt + choice["token_ids"], logprobs)
 
 
 def complete(client: ranks.Client, prompt: list[int], max_tokens: int) -> dict[str, Any]:
@@ -130,24 +144,28 @@ def complete(client: ranks.Client, prompt: list[int], max_tokens: int) -> dict[s
     return client.post("/v1/completions", {"prompt": prompt, "max_tokens": max_tokens, **options})["choices"][0]
 
 
-def ask(client: ranks.Client, drafting: bool) -> tuple[list[Answer], dict[str, int]]:
-    """Sends every request at once. Also returns the server's counts of draft tokens."""
+def ask(client: ranks.Client, tokenizer: Tokenizer, long_tokens: int) -> list[Answer]:
+    """Sends every request at once."""
     with ThreadPoolExecutor(_CHATS + 2) as pool:
-        futures = [pool.submit(long_prompt, client), pool.submit(tool_call, client)]
-        futures += [pool.submit(small_talk, client, index) for index in range(_CHATS)]
-        answers = [future.result() for future in futures]
+        futures = [pool.submit(long_prompt, client, long_tokens), pool.submit(tool_call, client)]
+        futures += [pool.submit(chat, client, tokenizer, index) for index in range(_CHATS)]
+        return [future.result() for future in futures]
+
+
+def check_counters(client: ranks.Client, drafting: bool) -> dict[str, int]:
+    """Returns the server's counts of draft tokens, having checked that it drafted as told and compiled nothing."""
     counts = {name: client.counter(f"dsv4jax_{name}_total") for name in ("draft_tokens", "accepted_draft_tokens")}
     if drafting != (counts["accepted_draft_tokens"] > 0):
         raise AssertionError(f"drafting is {'on' if drafting else 'off'}, but the server counted {counts}")
     if compilations := client.counter("dsv4jax_compilations_after_warm_up_total"):
         raise AssertionError(f"{compilations} programs were compiled after warm-up")
-    return answers, counts
+    return counts
 
 
 def errors(one_rank: ranks.Client, answer: Answer) -> np.ndarray:
     """Returns how far each logprob is from the one that a single rank gives to the same token."""
     expected = complete(one_rank, answer.tokens, max_tokens=0)["logprobs"]["token_logprobs"]
-    return np.abs(np.array(answer.logprobs) - expected[-len(answer.logprobs) :])
+    return np.abs([logprob - expected[position] for position, logprob in answer.logprobs.items()])
 
 
 def compare(one_rank: ranks.Client, answers: list[Answer]) -> Iterator[tuple[str, Row]]:
@@ -193,7 +211,8 @@ def run(work: Path) -> list[Row]:
     for name, draft_tokens in (("plain", 0), ("drafting", 3)):
         print(f"Serving as {_RANKS.value} ranks: {name}", flush=True)
         with ranks.serving(_RANKS.value, [*common, *sharded, f"--draft_tokens={draft_tokens}"], work / name) as client:
-            runs[name] = ask(client, drafting=draft_tokens > 0)
+            answers = ask(client, Tokenizer.from_file(str(checkpoint / "tokenizer.json")), _LONG_TOKENS.value)
+            runs[name] = answers, check_counters(client, drafting=draft_tokens > 0)
 
     print("Scoring the same tokens on one rank", flush=True)
     alone = ["--draft_tokens=0", "--max_batch_size=4", f"--token_buckets={_CHUNK_SIZE}"]
