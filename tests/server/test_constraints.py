@@ -9,8 +9,7 @@ import pydantic
 import pytest
 
 from dsv4jax.server.errors import ApiError
-from dsv4jax.server.wire import enforceable
-from dsv4jax.server.wire.limits import MAX_OPTIONAL_PROPERTIES, MAX_PROPERTIES, MAX_SCHEMA_DEPTH
+from dsv4jax.server.wire.limits import MAX_PROPERTIES, MAX_SCHEMA_DEPTH
 from tests.server.by_hand import CHAT, TEXT, prepare
 from tests.server.harness import HI, NO_THINKING, WEATHER, calls, invoke, tool
 
@@ -149,7 +148,7 @@ def test_constraints_at_their_limits_are_served(served):
     assert complete(guided_choice=[f"option {index}" for index in range(2100)]) == "option 2099"
     served.say("")
     assert complete(guided_choice=["", "a"]) == ""
-    schema = optional_properties(MAX_OPTIONAL_PROPERTIES)
+    schema = optional_properties(600)
     served.say('{"p0": 0, "p399": 399}')
     assert complete(guided_json=schema) == '{"p0": 0, "p399": 399}'
 
@@ -160,13 +159,11 @@ def test_constraints_at_their_limits_are_served(served):
         (chain(300), f"limit of {MAX_SCHEMA_DEPTH} levels"),
         (chain(300, order=-1), f"limit of {MAX_SCHEMA_DEPTH} levels"),
         ({"$defs": {str(i): {"$anchor": f"a{i}", "$ref": f"#a{i + 1}"} for i in range(300)}}, "levels"),
-        (optional_properties(600), f"600 optional properties, and the limit is {MAX_OPTIONAL_PROPERTIES}"),
         (optional_properties(1100), f"1100 properties, and the limit is {MAX_PROPERTIES}"),
     ],
-    ids=["chain", "chain-backwards", "anchors", "optional", "properties"],
+    ids=["chain", "chain-backwards", "anchors", "properties"],
 )
-def test_a_schema_past_a_limit_never_reaches_llguidance(monkeypatch, schema, limit):
-    monkeypatch.setattr(enforceable, "llguidance", None)
+def test_a_schema_past_a_limit_is_refused_before_it_is_compiled(schema, limit):
     with pytest.raises(ApiError, match=limit):
         prepare(TEXT, {"prompt": "Hi", "guided_json": schema})
     strict = tool("f", {key: value for key, value in schema.items() if key != "$ref"}, strict=True)

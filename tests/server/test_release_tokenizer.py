@@ -69,7 +69,7 @@ def test_a_strict_tool_with_a_bounded_string(real, kind, bounds):
     assert [json.loads(text) for _, text in turn["calls"]] == [{"title": title}]
 
 
-def test_the_widest_tools_that_the_limits_allow(real):
+def test_wide_tools_and_many_tools(real):
     wide = {"type": "object", "properties": {f"p{index}": {"type": "integer"} for index in range(400)}}
     narrow = [tool(f"t{index}", {"type": "object", "properties": {}}) for index in range(400)]
     real.say(calls(invoke("wide", p0=1, p399=2), invoke("t399")))

@@ -8,7 +8,7 @@ from typing import Any
 
 from dsv4jax.server.chat_format.variant import DSML, TagNames
 from dsv4jax.server.errors import invalid
-from dsv4jax.server.wire.enforceable import check_grammar, check_schema, check_size, unenforceable
+from dsv4jax.server.wire.enforceable import check_schema, check_size, unenforceable
 from dsv4jax.server.wire.limits import MAX_SCHEMA_BYTES
 
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema", "$id"}
@@ -191,7 +191,6 @@ class _GrammarBuilder:
         grammar = json.dumps({"grammars": [{"json_schema": schema | {"x-guidance": _JSON_STYLE}}]})
         if grammar not in self._names:
             self._spend(param, len(grammar))
-            check_grammar(param, grammar)
         return f'"string=\\"false\\">" {self.subgrammar(grammar)} "</"'
 
     def _spend(self, param: str, size: int) -> None:

@@ -9,7 +9,7 @@ import llguidance
 import pydantic
 
 from dsv4jax.server.errors import invalid
-from dsv4jax.server.wire.enforceable import check_grammar, check_schema, check_size, unenforceable
+from dsv4jax.server.wire.enforceable import check_schema, check_size, unenforceable
 from dsv4jax.server.wire.limits import MAX_PATTERN_BYTES, MAX_SCHEMA_BYTES
 from dsv4jax.server.wire.validation import Array, FieldError, Hint, JsonObject, Options
 
@@ -24,7 +24,7 @@ _BOUNDED_WHITESPACE = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
 
 @dataclasses.dataclass(frozen=True)
 class Constraint:
-    """A compiled constraint on the answer.
+    """A constraint on the answer.
 
     Attributes:
         param: The field that asked for it.
@@ -101,7 +101,7 @@ class ConstraintOptions(Options):
     ebnf: str | None = None
 
     def constraint(self, formats: Mapping[str, ResponseFormat | None]) -> Constraint | None:
-        """Compiles the one constraint that the request has, if any.
+        """Returns the one constraint that the request has, if any.
 
         Args:
             formats: The protocol's own fields for the answer's format, by name.
@@ -123,10 +123,10 @@ class ConstraintOptions(Options):
         params = [param for param, (_, value) in sources.items() if value is not None]
         if len(params) > 1:
             raise invalid(params[1], f"cannot be combined with '{params[0]}'")
-        return _compile(params[0], *sources[params[0]]) if params else None
+        return _to_constraint(params[0], *sources[params[0]]) if params else None
 
 
-def _compile(param: str, kind: _Kind, value: Any) -> Constraint:
+def _to_constraint(param: str, kind: _Kind, value: Any) -> Constraint:
     check_size(param, value, MAX_PATTERN_BYTES if kind in ("regex", "grammar") else MAX_SCHEMA_BYTES)
     schema = None
     try:
@@ -141,7 +141,6 @@ def _compile(param: str, kind: _Kind, value: Any) -> Constraint:
             grammar = llguidance.grammar_from("regex", value)
     except (ValueError, RecursionError) as error:
         raise unenforceable(param, error) from None
-    check_grammar(param, grammar)
     return Constraint(param, grammar, schema)
 
 
@@ -155,7 +154,7 @@ def _json_grammar(param: str, schema: Any) -> str:
 def _choice_grammar(param: str, options: list[str]) -> str:
     if not options:
         raise invalid(param, "must hold one or more strings")
-    # As one terminal, the options cost the parser one item. As rules, they would cost one each, and it allows 2,000.
+    # As one terminal, the options cost the parser one item. As rules, they would cost one each.
     alternatives = " | ".join(json.dumps(option, ensure_ascii=False) for option in options if option)
     rules = f"start: CHOICE{'?' if '' in options else ''}\nCHOICE: {alternatives}" if alternatives else 'start: ""'
     return json.dumps({"grammars": [{"lark_grammar": rules}]})

@@ -1,13 +1,14 @@
-"""Checks that llguidance can enforce a schema or a grammar. What would make it slow or crash never reaches it."""
+"""Refuses, without compiling it, a schema that is too large or too deep to enforce.
+
+Nothing here calls llguidance, which cannot be interrupted. The engine compiles each grammar under a time limit.
+"""
 
 import json
 import urllib.parse
 from typing import Any
 
-import llguidance
-
 from dsv4jax.server.errors import ApiError, invalid
-from dsv4jax.server.wire.limits import MAX_OPTIONAL_PROPERTIES, MAX_PROPERTIES, MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH
+from dsv4jax.server.wire.limits import MAX_PROPERTIES, MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH
 
 _MAX_REASON_CHARS = 500
 
@@ -24,14 +25,6 @@ def check_size(param: str, value: Any, limit: int = MAX_SCHEMA_BYTES) -> None:
         size += len(piece.encode(errors="replace"))
         if size > limit:
             raise invalid(param, f"is larger than the limit of {limit} bytes for what is enforced")
-
-
-def check_grammar(param: str, grammar: str) -> None:
-    """Refuses a grammar that llguidance cannot compile, with its reason."""
-    limits = llguidance.LLParserLimits(verbose_errors=False)
-    failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(grammar, limits=limits)
-    if failed:
-        raise unenforceable(param, messages[0])
 
 
 def check_schema(param: str, schema: Any) -> None:
@@ -67,18 +60,14 @@ class _SchemaWalk:
         if isinstance(node, list):
             return node
         if isinstance(node.get("properties"), dict):
-            self._check_properties(node["properties"], node.get("required"))
+            self._check_properties(node["properties"])
         if isinstance(node.get("$ref"), str):
             return [*node.values(), self._resolve(node["$ref"])]
         return list(node.values())
 
-    def _check_properties(self, properties: dict[str, Any], required: Any) -> None:
+    def _check_properties(self, properties: dict[str, Any]) -> None:
         if len(properties) > MAX_PROPERTIES:
             reason = f"an object has {len(properties)} properties, and the limit is {MAX_PROPERTIES}"
-            raise unenforceable(self._param, reason)
-        optional = len(properties.keys() - set(map(str, required if isinstance(required, list) else ())))
-        if optional > MAX_OPTIONAL_PROPERTIES:
-            reason = f"an object has {optional} optional properties, and the limit is {MAX_OPTIONAL_PROPERTIES}"
             raise unenforceable(self._param, reason)
 
     def _resolve(self, reference: str) -> Any:

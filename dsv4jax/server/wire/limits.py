@@ -26,6 +26,5 @@ MAX_SCHEMA_BYTES = 128 * 2**10  # a JSON schema, a list of choices, or all the e
 MAX_PATTERN_BYTES = 32 * 2**10  # a regex or a grammar
 MAX_SCHEMA_DEPTH = 256  # levels of nesting, where following a `$ref` is one level
 MAX_PROPERTIES = 1024  # of one object; compiling takes time quadratic in them
-MAX_OPTIONAL_PROPERTIES = 400  # of one object; llguidance's parser keeps four items for each, and 2,000 at most
 
 MAX_REMEMBERED_BYTES = 64 * 2**20  # of the output items that a later `item_reference` can name
