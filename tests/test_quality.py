@@ -54,8 +54,10 @@ def test_bad_input_names_the_cause(tmp_path):
     for content, message in (
         (b'"a"\n\n{"prompt": "b"}', "line 3 must be a string"),
         (b'"\xff"', "not UTF-8"),
-        (rb'"\ud800"', "line 1 is not valid JSON"),
-        (b"[" * 100_000, "line 1 is not valid JSON"),
+        (b"\n", "prompts is empty"),
+        (b'[\n"a"]', "line 1 is not valid JSON .* one whole prompt on each line"),
+        (rb'"\ud800"', "line 1 cannot be read"),
+        (b"[" * 100_000, "line 1 cannot be read"),
     ):
         (tmp_path / "prompts").write_bytes(content)
         with pytest.raises(ValueError, match=message):

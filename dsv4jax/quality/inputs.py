@@ -35,9 +35,12 @@ def parse_setting(text: str) -> dict[str, Any]:
 def read_text(file: Path) -> str:
     """Reads a UTF-8 file, without its byte order mark if it has one."""
     try:
-        return file.read_text("utf-8-sig")
+        text = file.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{file} is not UTF-8: {error}") from None
+    if not text.strip():  # among other files, it would go unnoticed
+        raise ValueError(f"{file} is empty")
+    return text
 
 
 def read_prompts(file: Path) -> list[Document]:
@@ -81,8 +84,11 @@ def _parse_prompt(line: str, where: str) -> Document:
         if isinstance(prompt, str):
             prompt.encode()  # JSON can spell half of a surrogate pair, which a tokenizer cannot take
             return prompt
+    except json.JSONDecodeError as error:
+        problem = f"{error.msg} at column {error.colno}"
+        raise ValueError(f"{where} is not valid JSON ({problem}); write one whole prompt on each line") from None
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{where} is not valid JSON text: {error}") from None
+        raise ValueError(f"{where} cannot be read: {error}") from None
     if not isinstance(prompt, list) or not all(type(token) is int and 0 <= token < 2**31 for token in prompt):
         raise ValueError(f"{where} must be a string or a list of token ids")
     return prompt
