@@ -43,8 +43,9 @@ def trace(work: Callable[[], object]) -> list[Kernel]:
             with jax.profiler.trace(folder, profiler_options=options):
                 work()
         except jax.errors.JaxRuntimeError as error:
-            error.add_note(f"The profiler was writing its trace to {folder}; TMPDIR names another place.")
-            raise
+            if folder not in str(error):  # then it comes from the work, and not from writing the trace
+                raise
+            raise OSError(f"the profiler cannot write its trace ({error}); set TMPDIR to a folder with room") from None
         (file,) = Path(folder).rglob("*.xplane.pb")
         data = jax.profiler.ProfileData.from_file(str(file))
         kernels = _gpu_kernels(data) if on_gpu else _cpu_kernels(data)

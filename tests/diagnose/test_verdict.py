@@ -7,6 +7,7 @@ import json
 import os
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -160,6 +161,15 @@ def test_overlapping_kernels_share_their_time():
     scopes = trace.scopes_of('%fusion.7 = f32[] fusion(), metadata={op_name="jit(step)/indexer/add"}')
     times = {part: us for part, us in trace.by_part(kernels, scopes).items() if us}
     assert times == {"dense": 3, "experts": 3, "idle": 4, "indexer": 4, "exchange": 4}
+
+
+def test_a_trace_that_cannot_be_written_names_its_file(monkeypatch):
+    def fail(folder, **_):  # A real failure would leave JAX's profiler unusable for the tests that follow.
+        raise jax.errors.JaxRuntimeError(f"RESOURCE_EXHAUSTED: {folder}/host.xplane.pb; No space left on device")
+
+    monkeypatch.setattr(jax.profiler, "trace", fail)
+    with pytest.raises(OSError, match=r"xplane\.pb.*TMPDIR"):
+        trace.trace(lambda: None)
 
 
 def test_the_page_keeps_names_as_text_and_needs_no_other_file(monkeypatch):

@@ -1,12 +1,10 @@
 """Files of requests, run on the fake runner."""
 
 import asyncio
-import contextlib
 import errno
 import json
 import os
 import re
-import resource
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -23,6 +21,7 @@ from dsv4jax.offline.results import ResultFile
 from dsv4jax.server.service import Service
 from tests.support import in_process
 from tests.support.fake_runner import EOS, FakeRunner, make_limits
+from tests.support.full_disk import room_for
 
 TOKENIZER = byte_tokenizer()
 SETTINGS = {"model": "fake"}
@@ -296,17 +295,6 @@ def test_the_first_releases_results_still_resume(files, capsys):
     assert files.texts() == [(1, "a"), (2, "é"), (3, "c")]
     kept = [record for record in map(json.loads, earlier.splitlines()) if not record["error"]]
     assert files.records()[:2] == sorted(kept, key=lambda record: record["line"])
-
-
-@contextlib.contextmanager
-def room_for(size):
-    """No file can grow past `size` bytes. As on a full disk, a write stops part-way and the next one fails."""
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def test_a_failed_write_names_the_file_and_leaves_only_whole_records(files):
