@@ -158,7 +158,8 @@ class Server:
         return _json({"version": dsv4jax.__version__})
 
     async def _openapi(self, request: web.Request) -> web.Response:
-        return _json(self._openapi_document)
+        document = await asyncio.to_thread(lambda: self._openapi_document)  # deriving the schemas is slow
+        return _json(document)
 
     @functools.cached_property
     def _openapi_document(self) -> dict[str, Any]:

@@ -249,7 +249,7 @@ def _parse(body: bytes | Mapping[str, Any], generation: Generation) -> Fields:
         body = large_json.loads(body, generation.cancelled)
         if not isinstance(body, dict):
             raise ApiError(400, "The body must be a JSON object")
-    return parse_body(body)
+    return parse_body(body, abandoned=lambda: generation.closed)
 
 
 def _has_grammar(request: PreparedRequest) -> bool:

@@ -9,6 +9,7 @@ import pytest
 
 from dsv4jax.engine.contract import min_window_blocks, pages_for
 from dsv4jax.server import http, service
+from dsv4jax.server.errors import ApiError
 from dsv4jax.server.wire.vocabulary import Vocabulary
 from tests.server.harness import HI, MODEL, events, wait_until
 
@@ -86,6 +87,23 @@ def test_a_client_that_leaves_while_its_request_is_submitted(serve, stream, monk
     release.set()
     served.complete(max_tokens=5)
     wait_until(served.idle)
+
+
+def test_preparation_learns_that_its_client_has_left(serve, monkeypatch):
+    served, stopped = serve(), []
+
+    def prepare(fields, *args):
+        connection.close()
+        with pytest.raises(ApiError, match="client left"):
+            wait_until(fields.check_wanted)
+        stopped.append(True)
+
+    monkeypatch.setattr(service.completions, "prepare", prepare)
+    entered, release = hold(monkeypatch, service, "parse_body")
+    connection = served.send(TEXT, {"prompt": "Hi"})
+    entered.wait(60)
+    release.set()
+    wait_until(lambda: stopped)
 
 
 def test_a_slow_reader_stalls_nobody_and_loses_nothing(serve):
