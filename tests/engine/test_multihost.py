@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 
 import dsv4jax
+from dsv4jax.engine.scheduler.draft_length import DraftLength
 from dsv4jax.parallel import hosts
 
 pytestmark = pytest.mark.xdist_group("multihost")
@@ -47,7 +48,7 @@ def lead(engine, model, blank):
             engine.update_weights(update)
         return str(caught.value)
 
-    # Host 1 holds back its first compilation until it hears that this host is ready, and waits for it.
+    # Host 1 holds back its first compilation until it hears that this host is waiting for it.
     waits, receive = [], hosts.receive
 
     def watched_receive(name):
@@ -128,7 +129,9 @@ def main(address, index):
     hosts.connect(address, 2, index, timeout_s=600)
     options = {"random_weights": True, "config_overrides": TINY, "drafter": True, "weight_format": "dense"}
     model = dsv4jax.load("nano", 2, "float32", False, "xla", spare_experts=1, **options)
-    engine = dsv4jax.Engine(model, 2, 64, 8, record_experts=True, draft_tokens=1, step_timeout_s=900)
+    # The drafter is as large as this model, so the cost model would never choose to draft.
+    with mock.patch("dsv4jax.engine.engine._draft_length", return_value=DraftLength(1, lambda *_: 1.0)):
+        engine = dsv4jax.Engine(model, 2, 64, 8, record_experts=True, draft_tokens=1, step_timeout_s=900)
     print(json.dumps((follow if index else lead)(engine, model, _with_blank_head(model))))
 
 
@@ -164,7 +167,7 @@ def assert_same_rollout(got, expected):
 
 
 def test_waiting_for_another_host_to_compile_counts_as_compiling(seen):
-    assert len(seen["compiling_in_each_wait"]) >= 4 and all(seen["compiling_in_each_wait"])
+    assert seen["compiling_in_each_wait"] == [True] * 4  # for set_tables, step, commit and draft
     assert not seen["compiling_after"]
     assert [len(experts) for experts in seen["first"]["experts"]] == [3 + 5, 2 + 5]
 
