@@ -100,7 +100,7 @@ class Engine(EngineCore):
             step_timeout_s=step_timeout_s,
             prefix_cache=prefix_cache,
             draft_length=_draft_length(model, draft_tokens) if draft_tokens else None,
-            leveller=self._routing_order,
+            admission_order=self._routing_order,
         )
 
     def update_weights(self, model: Model | Callable[[], Model]) -> None:

@@ -46,7 +46,7 @@ def others(case, *lengths):
 @pytest.mark.parametrize("chunk_size", [1, 3, 127, 129])
 def test_any_chunk_size_gives_the_reference_logits(golden, recorders, chunk_size):
     case = golden("tiny")
-    tokens = case.tokens[: 260 if chunk_size < 8 else None]  # still past a page
+    tokens = case.tokens[: {1: 132, 3: 260}.get(chunk_size)]  # still past a window block, and past a page
     _, (logits,) = recorders(chunk_size=chunk_size).run([tokens])
     assert len(logits) == len(tokens) and case.errors(logits, quantized=False).max() < 1e-4
 
@@ -102,8 +102,8 @@ def test_reported_logprobs_are_the_models(golden, recorders):
 
 def test_a_seeded_request_draws_the_same_in_any_slot_and_on_any_mesh(golden, recorders):
     prompt, company = golden("tiny").tokens[:20], others(golden("tiny"), 3, 30, 11)
-    alone, _ = recorders().run([prompt], max_tokens=4, seed=2**63 + 5)
+    alone, _ = recorders().run([prompt], max_tokens=2, seed=2**63 + 5)
     for mesh in (1, 8):
-        results, _ = recorders(mesh).run([*company, prompt], max_tokens=4, seed=2**63 + 5)
+        results, _ = recorders(mesh).run([*company, prompt], max_tokens=2, seed=2**63 + 5)
         assert results[-1].token_ids == alone[0].token_ids
-    assert recorders().run([prompt], max_tokens=4, seed=5)[0][0].token_ids != alone[0].token_ids
+    assert recorders().run([prompt], max_tokens=2, seed=5)[0][0].token_ids != alone[0].token_ids

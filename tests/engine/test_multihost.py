@@ -22,7 +22,14 @@ from dsv4jax.parallel import hosts
 
 pytestmark = pytest.mark.xdist_group("multihost")
 
-TINY = {"num_hidden_layers": 1, "compress_ratios": [0], "hidden_size": 128, "o_groups": 1, "n_routed_experts": 4}
+TINY = {
+    "num_hidden_layers": 1,
+    "compress_ratios": [0],
+    "hidden_size": 128,
+    "o_groups": 1,
+    "n_routed_experts": 4,
+    "vocab_size": 1024,
+}
 PATTERN = "[ -~]{24}"
 MOVED = [[[3, 0, 2], [1, 0, -1]]]
 
@@ -68,7 +75,7 @@ def lead(engine, model, blank):
     engine.place_experts(dsv4jax.Placement(np.array(MOVED)))
     seen["after_move"] = rollout()
     engine.place_experts(dsv4jax.Placement(np.array([[[0, 1, 2], [3, -1, -1]]])))
-    generate(max_tokens=56, ignore_eos=True)
+    engine.generate([list(range(56)), list(range(56, 112))], dsv4jax.SamplingParams(1))  # enough tokens for a plan
     seen["rebalanced"] = engine.rebalance().experts.tolist()
     seen["after_rebalance"] = rollout()
     seen["placement"] = engine.placement.experts.tolist()
@@ -125,9 +132,21 @@ def _without_a_row(model):
     return _changed(model, "embed.", lambda leaf: np.zeros((len(leaf) - 1, leaf.shape[1]), leaf.dtype))
 
 
+def _connect_collectives():
+    """Gloo connects in the first collective and waits only 30 s, which on a slow machine one host's load can exceed."""
+    mesh = jax.sharding.Mesh(jax.devices(), "hosts")
+    total = jax.shard_map(
+        lambda: jax.lax.psum(jax.lax.axis_index("hosts"), "hosts"), mesh=mesh, in_specs=(), out_specs=jax.P()
+    )
+    compiled = jax.jit(total).lower().compile()
+    hosts.gather("compiled")
+    assert int(compiled()) == 1
+
+
 def main(address, index):
     hosts.connect(address, 2, index, timeout_s=600)
-    options = {"random_weights": True, "config_overrides": TINY, "drafter": True, "weight_format": "dense"}
+    _connect_collectives()
+    options = {"random_weights": True, "config_overrides": TINY, "drafter": True}
     model = dsv4jax.load("nano", 2, "float32", False, "xla", spare_experts=1, **options)
     # The drafter is as large as this model, so the cost model would never choose to draft.
     with mock.patch("dsv4jax.engine.engine._draft_length", return_value=DraftLength(1, lambda *_: 1.0)):
@@ -186,7 +205,7 @@ def test_experts_move_between_hosts_and_the_answers_stay(seen):
 
 
 def test_an_update_reaches_every_host(seen):
-    np.testing.assert_allclose(seen["after_update"]["logprobs"], -np.log(384), atol=1e-5)
+    np.testing.assert_allclose(seen["after_update"]["logprobs"], -np.log(TINY["vocab_size"]), atol=1e-5)
 
 
 def test_requests_with_a_grammar_get_draft_tokens_on_every_host(seen):

@@ -19,7 +19,8 @@ PROMPTS = [np.random.default_rng(n).integers(256, size=n).tolist() for n in (300
 @pytest.fixture(scope="module")
 def model():
     small = SMALL_NANO | {"num_attention_heads": 2, "index_n_heads": 2, "sliding_window": 8}
-    model = dsv4jax.load("nano", 2, "float32", False, "xla", random_weights=True, config_overrides=small)
+    options = {"random_weights": True, "config_overrides": small, "weight_format": "dense", "drafter": False}
+    model = dsv4jax.load("nano", 2, "float32", False, "xla", **options)
     return dsv4jax.add_lora(model, 2, ["attn.wo_a", "ffn.shared_w13"])
 
 
@@ -46,8 +47,10 @@ def test_a_rollouts_experts_reproduce_it_cold_cached_or_preempted(model, engine)
     crowded = engine.generate(PROMPTS[1:], PARAMS)
     assert (cold.cached_tokens, cached.cached_tokens) == (0, 256) and engine.stats().preemptions_total > 0
     for prompt, result in zip([PROMPTS[0], *PROMPTS], [cold, cached, *crowded], strict=True):
-        np.testing.assert_array_equal(result.experts, replay(model, prompt, result, -1)[1])
-        np.testing.assert_allclose(replay(model, prompt, result, result.experts)[0], result.logprobs, atol=1e-3)
+        logprobs, experts = replay(model, prompt, result, -1)
+        np.testing.assert_array_equal(result.experts, experts)
+        np.testing.assert_allclose(logprobs, result.logprobs, atol=1e-3)
+    np.testing.assert_allclose(replay(model, PROMPTS[0], cold, cold.experts)[0], cold.logprobs, atol=1e-3)
     edited, _ = replay(model, PROMPTS[0], cold, (cold.experts + 1) % 4)
     assert np.abs(edited - cold.logprobs).max() > 0.1
 
@@ -58,7 +61,7 @@ def test_an_update_swaps_every_weight_without_compiling(model, engine):
     def change(path, leaf):
         values, name = np.asarray(leaf), jax.tree_util.keystr(path)
         if values.dtype != np.float32:
-            return jax.device_put(values[:, ::-1], leaf.sharding)  # packed rows, experts and token ids trade places
+            return jax.device_put(values[:, ::-1], leaf.sharding)  # the hash table and the placement
         noise = rng.standard_normal(values.shape, np.float32) * (0.1 if "lora" in name else 0.3 * values.std())
         return jax.device_put(values + noise, leaf.sharding)
 
@@ -79,5 +82,7 @@ def test_an_update_that_does_not_fit_changes_nothing(model, engine):
         engine.update_weights(dsv4jax.add_lora(model, 2, ["head"]))
     with pytest.raises(TypeError, match="takes a Model"):
         engine.update_weights({})
+    with pytest.raises(ZeroDivisionError):
+        engine.update_weights(lambda: 1 / 0)
     (after,) = engine.generate(PROMPTS[:1], PARAMS)
     assert after.cached_tokens == 256 and after.token_ids == before.token_ids

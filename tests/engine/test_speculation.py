@@ -2,24 +2,40 @@
 
 import dataclasses
 import functools
+import json
+import re
+from pathlib import Path
 
 import chex
 import jax
+import llguidance
 import numpy as np
 import pytest
+from tokenizers import Tokenizer
 
 import dsv4jax
 from dsv4jax.engine.core import EngineCore
 from dsv4jax.engine.runner.runner import DeviceRunner
 from dsv4jax.engine.runner.sizing import plan_limits
 from dsv4jax.engine.scheduler.draft_length import DraftLength
-from tests.golden.case import relative_errors
+from tests.golden import case, make_checkpoint
 from tests.support.recorder import poison
 
 pytestmark = pytest.mark.xdist_group("speculation")
 
 DRAFTS = {"tiny-fp8": 3, "tiny-dspark": 5}
 both = pytest.mark.parametrize("name", DRAFTS)
+# The golden cases' kinds of layer and drafter, made narrow: these tests take hundreds of steps.
+NARROW = {
+    "hidden_size": 128,
+    "moe_intermediate_size": 128,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "num_attention_heads": 2,
+    "o_groups": 2,
+    "index_n_heads": 2,
+}
+TOKENIZER = Tokenizer.from_file(str(Path(dsv4jax.__file__).parent / "nano" / "tokenizer.json"))
 
 
 class Rigged(DeviceRunner):
@@ -59,11 +75,13 @@ class Rigged(DeviceRunner):
 
 
 @pytest.fixture(scope="module")
-def runners(golden):
+def runners(tmp_path_factory):
     @functools.cache
     def make(name):
         mesh = "1x2" if name == "tiny-dspark" else 1
-        model = dsv4jax.load(golden(name).folder, mesh, "float32", False, "xla", weight_format="dense")
+        recipe, folder = json.loads((case.HERE / f"{name}.json").read_text()), tmp_path_factory.mktemp(name)
+        make_checkpoint.write(recipe | {"config": recipe["config"] | NARROW}, folder)
+        model = dsv4jax.load(folder, mesh, "float32", False, "xla", weight_format="dense")
         runner = Rigged(model, plan_limits(model.setup, 3, 768, 24, 2048, DRAFTS[name]), record_experts=True)
         runner.buckets, runner.proposer.buckets = [24], runner.proposer.buckets[-1:]
         return runner
@@ -83,7 +101,8 @@ def run(runner, prompts, drafting, answers=None, wrong=(), pages=None, **options
     runner.answers, runner.wrong, runner.drafted, runner.launched = answers, wrong, {}, set()
     length = DraftLength(limits.draft_tokens, lambda *_: 1.0) if drafting else None
     runner.limits = dataclasses.replace(limits, pages=pages or limits.pages)
-    engine = EngineCore(runner, tokenizer=None, eos_token_id=1, step_timeout_s=900, draft_length=length)
+    tokenizer = TOKENIZER if "grammar" in options else None
+    engine = EngineCore(runner, tokenizer=tokenizer, eos_token_id=1, step_timeout_s=900, draft_length=length)
     runner.limits = limits
     params = [
         dsv4jax.SamplingParams(**{"seed": i, "ignore_eos": True, "logprobs": 0} | options) for i in range(len(prompts))
@@ -134,6 +153,22 @@ def test_sampling_with_penalties_and_logprobs(runners, name):
     assert all(len(set(result.token_ids)) < 16 for result in results)  # so the penalties saw repeats within a round
 
 
+@both
+def test_a_grammar_constrains_the_rows_of_draft_tokens_too(runners, name):
+    """What may come next changes with every token, so a mask on the wrong row would show."""
+    pattern = "([a-m][0-9][N-Z]){6}"
+    options = {"max_tokens": 24, "grammar": llguidance.LLMatcher.grammar_from_regex(pattern)}
+    results, stats = compare(runners(name), prompts_of(3, 9), (8, 14, 15), **options)
+    assert all(re.fullmatch(pattern, result.text) and result.finish_reason == "stop" for result in results)
+    assert stats.accepted_tokens_total >= 18
+
+
+def test_min_tokens_holds_back_a_stop_on_the_rows_of_draft_tokens(runners):
+    options = {"max_tokens": 24, "min_tokens": 11, "stop_token_ids": [9], "logit_bias": {9: 100}}
+    results, _ = compare(runners("tiny-fp8"), prompts_of(3, 9), (12,), **options)
+    assert [(len(result.token_ids), result.token_ids.index(9)) for result in results] == [(12, 11)] * 2
+
+
 def test_a_prefix_hit_on_pages_that_drafts_filled(runners):
     runner, (prompt,) = runners("tiny-fp8"), prompts_of(250)
     (first,), _ = run(runner, [prompt], False, max_tokens=24)
@@ -157,9 +192,9 @@ def test_preemption_and_a_stop_token_amid_a_round(runners):
 
 
 @pytest.mark.parametrize("name", ["tiny-fp8", pytest.param("tiny-dspark", marks=pytest.mark.extra)])
-def test_the_engines_draft_tokens_are_the_drafters_and_its_experts_the_models(golden, runners, name):
+def test_the_engines_draft_tokens_are_the_drafters_and_its_experts_the_models(runners, name):
     """`model(tokens)`, which the golden cases check, drafts from a cache of its own."""
-    runner, prompt = runners(name), golden(name).tokens[:123].tolist()
+    runner, prompt = runners(name), prompts_of(123)[0]
     (plain,), _ = run(runner, [prompt], False, max_tokens=24, temperature=0)
     run(runner, [prompt], True, [[*prompt, *plain.token_ids, *[0] * 8]], (127, 133), max_tokens=24, temperature=0)
     out = runner.executor.model([prompt + plain.token_ids], return_drafts=True, return_experts=True)
@@ -167,7 +202,6 @@ def test_the_engines_draft_tokens_are_the_drafters_and_its_experts_the_models(go
     expected = np.asarray(out.draft_logits)[0].argmax(-1)
     checked = [token == expected[index] for index, token in runner.drafted.items() if index[1] < expected.shape[1]]
     assert len(checked) >= 5 and all(checked)
-    assert relative_errors(out.logits[0, :123], golden(name).stored["logits"][:123]).max() < 1e-4
 
 
 def test_one_program_drafts_as_its_passes_do_one_by_one(runners, monkeypatch):

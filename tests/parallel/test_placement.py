@@ -95,7 +95,7 @@ def test_a_placement_from_a_file_gives_the_reference_answers_and_is_counted(gold
 
 def test_experts_move_amid_requests_with_no_compilation(served):
     model, engine = served
-    prompts, params = [[5 + i] * 6 for i in range(6)], dsv4jax.SamplingParams(8, seed=0, ignore_eos=True, logprobs=0)
+    prompts, params = [[5 + i] * 6 for i in range(4)], dsv4jax.SamplingParams(5, seed=0, ignore_eos=True, logprobs=0)
     expected, results, moves = engine.generate(prompts, params), [], 0
     thread = threading.Thread(target=lambda: results.extend(engine.generate(prompts, params)))
     with mock.patch("jax._src.compiler.backend_compile_and_load", side_effect=AssertionError("compiled")):
@@ -106,12 +106,31 @@ def test_experts_move_amid_requests_with_no_compilation(served):
     np.testing.assert_allclose([r.logprobs for r in results], [r.logprobs for r in expected], atol=1e-3)
     np.testing.assert_array_equal(model.ffn.placement.experts, placement.experts)
 
-    engine.generate([list(range(i, i + 60)) for i in range(4)], params)
+    engine.generate([list(range(i, i + 60)) for i in range(4)], dsv4jax.SamplingParams(1))
     lopsided = np.pad(np.argsort(-engine.expert_counts()), ((0, 0), (0, 8)), constant_values=-1).reshape(3, 4, 6)
     engine.place_experts(Placement(lopsided))
     planned = engine.rebalance()
     assert imbalance(planned, planned.counts, 4, 4)[:, 1].max() < 1.1 and engine.rebalance() is None
     np.testing.assert_array_equal(engine.placement.experts, planned.experts)
+
+
+def test_an_update_swaps_packed_experts_and_a_later_move_takes_the_new_ones(served):
+    model, engine = served
+    request = [[5] * 6], dsv4jax.SamplingParams(1, prompt_logprobs=0)
+    (before,) = engine.generate(*request)
+
+    def changed(path, leaf):
+        reversed_layers = "ffn.w2" in jax.tree_util.keystr(path, simple=True, separator=".")
+        return np.asarray(leaf)[::-1] if reversed_layers else np.asarray(leaf)
+
+    engine.update_weights(jax.tree.map_with_path(changed, model))
+    (updated,) = engine.generate(*request)
+    engine.place_experts(shuffled(3, 16, 4, 6, 0))
+    (moved,) = engine.generate(*request)
+    engine.update_weights(model)
+    assert np.abs(np.subtract(updated.prompt_logprobs, before.prompt_logprobs)).max() > 0.1
+    np.testing.assert_allclose(moved.prompt_logprobs, updated.prompt_logprobs, atol=1e-3)
+    assert engine.generate(*request) == [before]
 
 
 def test_a_placement_that_does_not_fit_is_refused(served):

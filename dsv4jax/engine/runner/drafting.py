@@ -54,7 +54,7 @@ class DraftProposer:
                 inputs.sampling[rank, : len(slots)] = sampling[rank, slots]
             self._transport.run(key, packed)
 
-        if not any(span.allowed_after_drafts and (span.dp_rank, span.slot) in lengths for span in spans):
+        if not (lengths and any(span.allowed_after_drafts for span in spans)):
             return None
         draft_tokens = self._transport.run("read_drafts")
         draft_tokens.copy_to_host_async()
@@ -65,8 +65,8 @@ class DraftProposer:
         lengths = _draft_lengths(spans)
         tokens = np.asarray(draft_tokens).reshape(self._limits.dp_size, self._limits.slots, -1)
         for index, span in enumerate(spans):
-            length = lengths.get((span.dp_rank, span.slot), 0)
-            if span.allowed_after_drafts is not None and length:
+            if span.allowed_after_drafts is not None:
+                length = lengths[span.dp_rank, span.slot]
                 masks = span.allowed_after_drafts(tokens[span.dp_rank, span.slot, :length].tolist())
                 # The request's draft spans follow this one, in order of depth.
                 yield from enumerate(masks, start=index + 1)

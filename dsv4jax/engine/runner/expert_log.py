@@ -19,7 +19,6 @@ class SpanLocation(NamedTuple):
     dp_rank: int
     first_token: int  # its index in the rank's batch
     length: int
-    is_draft: bool
     prefix_pages: Int[np.ndarray, "pages"] | None  # every page up to its end, if its request has just been admitted
 
 
@@ -52,24 +51,16 @@ class ExpertLog:
         admitted = {(admission.dp_rank, admission.slot) for admission in admissions}
         locations = []
         for span, first_token in zip(spans, first_tokens, strict=True):
-            is_draft = bool(span.draft_depth)
             prefix_pages = None
-            if (span.dp_rank, span.slot) in admitted and not is_draft:
+            if (span.dp_rank, span.slot) in admitted:
                 prefix_pages = np.array(span.pages[: pages_for(span.start + span.length)])
-            location = SpanLocation(
-                dp_rank=span.dp_rank,
-                first_token=first_token,
-                length=span.length,
-                is_draft=is_draft,
-                prefix_pages=prefix_pages,
-            )
-            locations.append(location)
+            locations.append(SpanLocation(span.dp_rank, first_token, length=span.length, prefix_pages=prefix_pages))
         return PendingExperts(routed_experts, locations)
 
-    def read(self, pending: PendingExperts, kept: Sequence[bool]) -> list[Experts]:
+    def read(self, pending: PendingExperts) -> list[Experts]:
         """Waits for a step, and returns the choices of each span. Steps must be read in order.
 
-        A request that has just been admitted gets its choices from position 0, and a rejected draft token gets none.
+        A request that has just been admitted gets its choices from position 0.
         """
         ranks = len(self._pages)
         routed = self._layout.unpack(np.asarray(pending.routed_experts).reshape(ranks, -1, self._layout.size))
@@ -80,13 +71,12 @@ class ExpertLog:
         self._pages[live_ranks, routed.pages[live], positions[live] % PAGE_TOKENS] = expert_ids[live]
 
         choices = []
-        for index, span in enumerate(pending.spans):
+        for span in pending.spans:
             start = int(positions[span.dp_rank, span.first_token])
             if span.prefix_pages is not None:
                 by_page = self._pages[span.dp_rank, span.prefix_pages]
                 choices.append(Experts(0, by_page.reshape(-1, *by_page.shape[2:])[: start + span.length]))
             else:
-                length = 0 if span.is_draft and not kept[index] else span.length
-                ids = expert_ids[span.dp_rank, span.first_token : span.first_token + length]
+                ids = expert_ids[span.dp_rank, span.first_token : span.first_token + span.length]
                 choices.append(Experts(start, ids.astype(self._pages.dtype)))
         return choices

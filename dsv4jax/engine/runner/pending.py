@@ -50,7 +50,7 @@ class Pending:
         self.expert_counters.update(self.expert_counts)
         if self.expert_log is None or self.experts is None:
             return StepOutput(sampled, targets, kept=kept)
-        return StepOutput(sampled, targets, experts=self.expert_log.read(self.experts, kept), kept=kept)
+        return StepOutput(sampled, targets, experts=self.expert_log.read(self.experts), kept=kept)
 
 
 def _scores(packed: Int32[np.ndarray, "rows words"], top_logprobs: int) -> Scores:
