@@ -7,7 +7,7 @@ import pytest
 from dsv4jax.server.errors import ApiError
 from dsv4jax.server.routes import completions
 from dsv4jax.server.wire.fields import parse_body
-from dsv4jax.server.wire.limits import MAX_ECHOED_TOKENS, MAX_LOGPROBS, MAX_RESPONSES_LOGPROBS
+from dsv4jax.server.wire.limits import MAX_CHAT_LOGPROBS, MAX_ECHOED_TOKENS, MAX_LOGPROBS, MAX_RESPONSES_LOGPROBS
 from dsv4jax.server.wire.vocabulary import Vocabulary
 from tests.server.by_hand import CHAT, MESSAGES, RESPONSES, TEXT, chat_format, prepare
 from tests.server.harness import HI
@@ -72,7 +72,7 @@ def test_the_tags_of_past_calls_count_too(encoded):
         (TEXT, {"prompt": [5] * 3000, "n": 100, "echo": True, "logprobs": 1, "stream": True}, MAX_LOGPROBS),
         (TEXT, {"prompt": [5], "n": 100, "logprobs": 20, "max_tokens": 1000}, MAX_LOGPROBS),
         (TEXT, {"prompt": [5] * 40_000, "n": 128, "return_token_ids": True}, MAX_ECHOED_TOKENS),
-        (CHAT, bodies("x" * 3000)[CHAT] | {"prompt_logprobs": 20, "n": 10}, MAX_LOGPROBS),
+        (CHAT, bodies("x" * 3000)[CHAT] | {"prompt_logprobs": 20, "n": 10}, MAX_CHAT_LOGPROBS),
         (RESPONSES, {"input": "Hi", "top_logprobs": 20, "max_output_tokens": 2000}, MAX_RESPONSES_LOGPROBS),
     ],
 )
@@ -82,7 +82,7 @@ def test_a_reply_that_would_be_too_large(path, body, limit):
 
 def test_the_limit_on_logprobs_bounds_a_reply_without_max_tokens():
     body = {"messages": HI, "logprobs": True, "top_logprobs": 15}
-    assert prepare(CHAT, body).sequences[0][1].max_tokens == MAX_LOGPROBS // 16
+    assert prepare(CHAT, body).sequences[0][1].max_tokens == MAX_CHAT_LOGPROBS // 16
     assert prepare(CHAT, body | {"stream": True}).sequences[0][1].max_tokens is None
 
 

@@ -19,6 +19,7 @@ MAX_TOOLS = 2048
 MAX_TOOL_NAME_CHARS = 256
 
 MAX_LOGPROBS = 2**19  # entries in a whole reply, or in a streamed reply's prompt
+MAX_CHAT_LOGPROBS = 2**18  # its entries are larger
 MAX_RESPONSES_LOGPROBS = 2**15  # /v1/responses gives them all in one object, which the event loop writes at once
 MAX_ECHOED_TOKENS = 2**22  # prompt tokens that a reply repeats, summed over its choices
 

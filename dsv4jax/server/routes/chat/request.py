@@ -12,6 +12,7 @@ from dsv4jax.server.routes.chat import schema
 from dsv4jax.server.routes.chat.reply import ChatReply
 from dsv4jax.server.wire import logprobs
 from dsv4jax.server.wire.fields import Fields
+from dsv4jax.server.wire.limits import MAX_CHAT_LOGPROBS
 from dsv4jax.server.wire.options import fan_out
 from dsv4jax.server.wire.reply import PreparedRequest
 from dsv4jax.server.wire.validation import agreed
@@ -39,6 +40,7 @@ def prepare(fields: Fields, chat: ChatFormat) -> PreparedRequest:
         choices=request.n,
         room=chat.vocabulary.max_context - prompt_tokens,
         counts_output=not request.stream,
+        limit=MAX_CHAT_LOGPROBS,
     )
     params = dataclasses.replace(params, grammar=chat.grammar(prompt, params.max_tokens))
     return PreparedRequest(
