@@ -32,14 +32,6 @@ class Capacity:
     max_context: int
 
 
-def ring_rows(config: Config, ratio: int) -> int:  # TRANSITION
-    return config.cache_groups[ratio].ring_rows
-
-
-def carried_rows(config: Config, ratio: int) -> int:  # TRANSITION
-    return config.cache_groups[ratio].carried_rows
-
-
 def latent_pool(config: Config, layers: int, rows: int, dtype: DTypeLike, quantized: bool, packed: bool) -> LatentPool:
     """Returns an empty pool of attention keys. `Cache.zeros` explains `quantized` and `packed`."""
     return LatentPool.zeros(

@@ -84,7 +84,6 @@ class Drafter(nnx.Module):
     """The layers of a drafter. Its `setup.config` is the model's `draft_layers`, which gives all its sizes."""
 
     tokens_per_pass: int  # How many draft tokens one call of `propose` makes for each request.
-    guesses = property(lambda self: self.tokens_per_pass)  # TRANSITION
 
     def __init__(self, setup: ModelContext, weights: Weights):
         config = setup.config.draft_layers

@@ -39,7 +39,7 @@ def check_inputs(
     batch, length = ids.shape
     if length > config.max_position_embeddings:
         raise ValueError(f"{length} tokens exceed the model's {config.max_position_embeddings} positions")
-    sizes = given_lengths if lengths is None else _check_lengths(lengths, given_lengths)
+    sizes: _Array = given_lengths if lengths is None else _check_lengths(lengths, given_lengths)
     if isinstance(ids, np.ndarray) and isinstance(sizes, np.ndarray):
         real_ids = ids[np.arange(length) < sizes[:, None]]
         outside = real_ids[(real_ids < 0) | (real_ids >= config.vocab_size)]

@@ -95,10 +95,6 @@ class MoE(nnx.Module):
             source_slots = np.zeros(leaf.shape[1], np.int32)
             relocate.rearrange.lower(leaf, 0, source_slots, self.setup.mesh).compile()
 
-    place = move_experts  # TRANSITION
-    compile_place = compile_move_experts  # TRANSITION
-    routes = property(lambda s: s.logical_to_physical, lambda s, x: setattr(s, "logical_to_physical", x))  # TRANSITION
-
     def _route(
         self, x: Array, token_ids: Array, *, layer: Layer, given: Array | None
     ) -> tuple[Int32[Array, "tokens k"], Float32[Array, "tokens k"]]:

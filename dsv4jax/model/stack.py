@@ -1,5 +1,6 @@
 """The loop over layers. Each repeating run of layers is one `lax.scan`, so compile time does not grow with depth."""
 
+import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -29,7 +30,8 @@ class LayerIndex(NamedTuple):
     indexer: Layer
 
 
-class ScannedLayer(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class ScannedLayer:
     """One position of a run's pattern. Its body is traced once, and runs for a layer in each repeat.
 
     Attributes:

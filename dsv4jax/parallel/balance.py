@@ -41,7 +41,7 @@ def imbalance(
 
 
 def plan_placement(
-    counts: Int[np.ndarray, "layers experts"], devices: int, places: int, k: int, batch: int
+    counts: Int[np.ndarray, "layers experts"], devices: int, expert_slots: int, k: int, batch: int
 ) -> Placement:
     """Plans a placement that levels both the decode cost and the tokens, which prefill and the exchange follow.
 
@@ -50,11 +50,11 @@ def plan_placement(
     Args:
         counts: The tokens that chose each expert.
         devices: How many devices hold experts.
-        places: The expert slots on each device.
+        expert_slots: How many experts each device has room for.
         k: The experts that each token chooses.
         batch: The tokens in a decode step, over all devices.
     """
-    spare_slots = devices * places - counts.shape[1]
+    spare_slots = devices * expert_slots - counts.shape[1]
     extra_replicas = sorted({0, spare_slots // 8, spare_slots // 4, spare_slots // 2, spare_slots})
     layers = []
     for layer_counts, rates in zip(counts, _rates(counts, k), strict=True):
@@ -62,7 +62,7 @@ def plan_placement(
         scores = []
         for extra in extra_replicas:
             replicas = _replicate(rates, extra, devices)
-            ids = _deal(rates, replicas, devices=devices, expert_slots=places)
+            ids = _deal(rates, replicas, devices=devices, expert_slots=expert_slots)
             _level(ids, _expert_loads(rates, replicas, devices=devices, batch=batch))
             candidates.append(ids)
             scores.append(imbalance(Placement(ids[None]), layer_counts[None], k=k, batch=batch).sum())
