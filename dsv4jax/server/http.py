@@ -25,6 +25,9 @@ logger = logging.getLogger(__name__)
 
 _CLIENT_LEFT = 499
 _LAST_WORDS_S = 2.0  # for the errors of aborted streams to reach their clients
+_FREE_AFTER_S = 1.0
+_FREED_PER_TURN = 1024
+_WRITE_CHARS = 2**20  # of a stream at once, since the transport copies what it is given
 _JSON_HEADERS = {"Content-Type": "application/json; charset=utf-8"}
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _ID = web.RequestKey("id", str)
@@ -215,7 +218,17 @@ async def _send_json(request: web.Request, reply: dict[str, Any]) -> web.StreamR
             await response.write(chunk)
     except ConnectionError as error:
         request[_TRACE].error = _as_api_error(error, request)
+    finally:
+        # Freeing half a million logprobs at once holds the GIL for 0.1 s. This keeps them past the request's end.
+        entries = [entry for array in large_json.long_arrays(reply) if isinstance(array[-1], dict) for entry in array]
+        asyncio.get_running_loop().call_later(_FREE_AFTER_S, _free_gradually, entries)
     return response
+
+
+def _free_gradually(entries: list[Any]) -> None:
+    del entries[-_FREED_PER_TURN:]
+    if entries:
+        asyncio.get_running_loop().call_soon(_free_gradually, entries)
 
 
 def _encode_for_one_turn(pieces: Iterator[str]) -> tuple[bytes, bool]:
@@ -237,7 +250,10 @@ async def _send_events(request: web.Request, events: AsyncIterator[str]) -> web.
         await response.prepare(request)
         try:
             async for text in events:
-                await response.write(text.encode())
+                for start in range(0, len(text), _WRITE_CHARS):
+                    if start:
+                        await asyncio.sleep(0)
+                    await response.write(text[start : start + _WRITE_CHARS].encode())
         except ConnectionError:
             raise
         except Exception as error:

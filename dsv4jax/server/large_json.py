@@ -99,3 +99,15 @@ def pieces(value: Any, by_item: bool = False) -> Iterator[str]:
         yield "]"
     else:
         yield sse.to_json(value)
+
+
+def long_arrays(value: Any, by_item: bool = False) -> Iterator[list[Any]]:
+    """Yields the arrays of a reply that `pieces` slices."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from long_arrays(item, by_item=key == "choices")
+    elif isinstance(value, list) and by_item:
+        for item in value:
+            yield from long_arrays(item)
+    elif isinstance(value, list) and len(value) > _ITEMS_PER_PIECE:
+        yield value

@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[2]
 PYTHON = os.environ.get("DSV4JAX_TEST_PYTHON", sys.executable)
 SERVE = (PYTHON, "-m", "dsv4jax.serve")
 STAND_IN = ("env", f"PYTHONPATH={ROOT}", sys.executable, "-m", "tests.server.stand_in")
+PATIENT = ("--step_timeout_s=3600", "--drain_timeout_s=600")  # so that a slow machine fails no test
 
 
 class Process(contextlib.ExitStack):
@@ -31,7 +32,7 @@ class Process(contextlib.ExitStack):
         environment = {key: value for key, value in os.environ.items() if key != "JAX_NUM_CPU_DEVICES"}
         with (folder / "log").open("w") as log, (folder / "output").open("w") as output:
             self.process = subprocess.Popen(
-                [*command, "--port=0", "--compilation_cache_dir=", *flags],
+                [*command, "--port=0", "--compilation_cache_dir=", *PATIENT, *flags],
                 env=environment | {"JAX_PLATFORMS": "cpu"},
                 stdout=output,
                 stderr=log,
@@ -45,7 +46,7 @@ class Process(contextlib.ExitStack):
         return (self.folder / "log").read_text()
 
     def await_log(self, pattern):
-        wait_until(lambda: re.search(pattern, self.log) or self.process.poll() is not None, give_up_s=1200, every_s=0.1)
+        wait_until(lambda: re.search(pattern, self.log) or self.process.poll() is not None, give_up_s=3600, every_s=0.1)
         found = re.search(pattern, self.log)
         assert found, self.log
         return found

@@ -35,6 +35,7 @@ def test_what_is_not_json_is_refused(text):
 def test_no_piece_of_a_long_reply_is_long():
     reply = {"choices": [{"logprobs": {"top": [{"a": -1.5}] * 20_000}}] * 2, "prompt_token_ids": [123] * 50_000}
     assert max(map(len, large_json.pieces(reply))) < 4000
+    assert [len(array) for array in large_json.long_arrays(reply)] == [20_000, 20_000, 50_000]
 
 
 def test_token_ids_are_not_counted_but_other_values_are(serve):

@@ -37,7 +37,7 @@ def test_https_with_two_keys_and_names_a_json_log_and_a_drain_that_outwaits_no_a
     subprocess.run([*certify.split(), *subject], cwd=tmp_path, check=True, capture_output=True)
     trust = ssl.create_default_context(cafile=tmp_path / "cert.pem")
     flags = "nano --ssl-certfile cert.pem --ssl-keyfile key.pem --api-key one two --served-model-name main other"
-    with Process(tmp_path, *flags.split(), "--request-log=json", "--drain_timeout_s=600", command=STAND_IN) as server:
+    with Process(tmp_path, *flags.split(), "--request-log=json", command=STAND_IN) as server:
 
         def post(key, **body):
             connection = http.client.HTTPSConnection("127.0.0.1", server.port, context=trust, timeout=300)

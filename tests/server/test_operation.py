@@ -155,6 +155,7 @@ def test_replies_are_the_same_when_they_take_many_turns_of_the_loop(served, monk
     _, expected = served.fetch(TEXT, request)
     for module in (http, service):
         monkeypatch.setattr(module, "LOOP_TURN_S", -1)
+    monkeypatch.setattr(http, "_WRITE_CHARS", 1000)
     response = served.send(TEXT, request).getresponse()
     assert response.headers["Transfer-Encoding"] == "chunked"
     assert json.load(response)["choices"] == expected["choices"]
