@@ -38,6 +38,8 @@ class _Done:
 class _IdleRunner:
     """A runner of 8 DP ranks that samples from a fixed text, and notes the CPU time at each launch."""
 
+    compiling = False
+
     def __init__(self, slots: int, text_ids: list[int], vocab_size: int):
         self.limits = Limits(
             dp_size=8,

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import ModuleType
 
 from absl import app, flags
@@ -31,7 +31,7 @@ def command(body: Callable[[], int | None]) -> Main:
     return main
 
 
-def run(main: Main, argv: Sequence[str] | None = None) -> None:
+def run(main: Main, argv: list[str] | None = None) -> None:
     """Runs `main` and exits, like `absl.app.run`, but also takes dashes in flags and vLLM's spellings.
 
     Args:
