@@ -7,6 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -85,7 +86,10 @@ def source_files_run():
 
 
 def lower(traced):
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    """Without `keep_unused`, JAX drops dead code first, as XLA would: the engine never reads DSpark's confidence."""
+    arguments = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in jax.tree.leaves(traced.args_info)]
+    pruned = jax.jit(jax.extend.core.jaxpr_as_fun(traced.jaxpr)).trace(*arguments)
+    text = pruned.lower(lowering_platforms=("cuda",)).as_text()
     assert "mosaic_gpu" in text and "stablehlo.dot_general" not in text
     return text
 

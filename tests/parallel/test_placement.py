@@ -120,8 +120,8 @@ def test_an_update_swaps_packed_experts_and_a_later_move_takes_the_new_ones(serv
     (before,) = engine.generate(*request)
 
     def changed(path, leaf):
-        reversed_layers = "ffn.w2" in jax.tree_util.keystr(path, simple=True, separator=".")
-        return np.asarray(leaf)[::-1] if reversed_layers else np.asarray(leaf)
+        reverse_rows = "ffn.w2" in jax.tree_util.keystr(path, simple=True, separator=".")
+        return np.asarray(leaf)[:, :, ::-1] if reverse_rows else np.asarray(leaf)
 
     engine.update_weights(jax.tree.map_with_path(changed, model))
     (updated,) = engine.generate(*request)

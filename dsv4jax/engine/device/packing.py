@@ -54,12 +54,12 @@ class Layout[T]:
         for field, columns in zip(self._fields, self._slices, strict=True):
             array = packed[..., columns].reshape(leading + field.shape)
             arrays.append(array if field.dtype is np.int32 else array.view(field.dtype))
-        return self._structure.unflatten(arrays)
+        return jax.tree.unflatten(self._structure, arrays)
 
     def pack(self, record: T) -> Int32[Array, "*leading size"]:
         """Joins the fields of `record` on the device."""
         pieces = []
-        for field, array in zip(self._fields, self._structure.flatten_up_to(record), strict=True):
+        for field, array in zip(self._fields, jax.tree.leaves(record), strict=True):
             chex.assert_shape(array, (..., *field.shape))
             chex.assert_type(array, field.dtype)
             leading = array.shape[: array.ndim - len(field.shape)]

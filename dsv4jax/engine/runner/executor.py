@@ -71,11 +71,13 @@ class Executor:
         """Queues a program, after compiling it if need be, and returns its outputs for the host without waiting."""
         executable = self.compiler.executable(key)
         program = self.programs[key]
-        argument: np.ndarray | jax.Array | None = packed
+        argument: np.ndarray | jax.Array | None
         if packed is None:
             argument = self._default_inputs.get(key)
         elif self._several_hosts:
             argument = self._to_devices(program, packed)
+        else:
+            argument = program.as_argument(packed)  # the executable copies it to the devices with less overhead
         with self._lock:
             weights = self.weights.leaves if program.needs_model else []
             spent = self.intermediates.get(program.writes)
@@ -125,4 +127,4 @@ class Executor:
         return repr((setup, tuning_table, self.weights.signature, shard_shapes, self._settings))
 
     def _to_devices(self, program: Program, packed: np.ndarray) -> jax.Array:
-        return put(packed, NamedSharding(self._mesh, input_spec(program)))
+        return put(program.as_argument(packed), NamedSharding(self._mesh, input_spec(program)))

@@ -70,13 +70,16 @@ class ProgramTracer:
             in_specs=(weight_specs, self._state_specs, BY_REQUEST, BY_REQUEST, input_spec(program)),
             out_specs=(self._state_specs, PartitionSpec() if several_hosts else BY_REQUEST, BY_REQUEST),
         )
+        packed = None
+        if program.padding is not None:
+            packed = self._abstract(program.as_argument(program.padding), input_spec(program))
         # The spent buffers are never read, and without `keep_unused` JAX would drop them instead of donating them.
         return jax.jit(sharded, donate_argnums=(1, 2), keep_unused=True).trace(
             self.weights if program.needs_model else [],
             self.state,
             self._abstract_buffers(program.writes),
             self._abstract_buffers(program.reads),
-            None if program.padding is None else self._abstract(program.padding, input_spec(program)),
+            packed,
         )
 
     def _on_each_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
@@ -104,8 +107,7 @@ def _unpack_input(program: Program, packed: jax.Array | None) -> list[Any]:
     """Returns the arguments that follow the state: this rank's input, or nothing."""
     if packed is None:
         return []
-    own = packed if program.replicated else packed[0]
-    return [own if program.layout is None else program.layout.unpack(own)]
+    return [packed if program.layout is None else program.layout.unpack(packed)]
 
 
 def _gather_from_ranks[T](outputs: T) -> T:
@@ -115,6 +117,5 @@ def _gather_from_ranks[T](outputs: T) -> T:
         return outputs
     gathered = lax.all_gather(jnp.concatenate([array.astype(jnp.int32).ravel() for array in arrays]), EXPERT)
     pieces = jnp.split(gathered, list(itertools.accumulate(array.size for array in arrays[:-1])), axis=1)
-    return structure.unflatten(
-        piece.reshape(-1, *array.shape[1:]).astype(array.dtype) for array, piece in zip(arrays, pieces, strict=True)
-    )
+    whole = [piece.reshape(-1, *own.shape[1:]).astype(own.dtype) for own, piece in zip(arrays, pieces, strict=True)]
+    return jax.tree.unflatten(structure, whole)

@@ -64,6 +64,10 @@ class Program:
         packed = self.padding.copy()
         return packed, self.layout.unpack(packed)
 
+    def as_argument(self, packed: Int32[np.ndarray, "..."]) -> Int32[np.ndarray, "..."]:
+        """Returns an input with the ranks' parts joined end to end, which is how the compiled program takes it."""
+        return packed if self.replicated else packed.reshape(-1, *packed.shape[2:])
+
 
 def program_name(key: ProgramKey) -> str:
     """Returns the name that logs, profiles and the compile cache use for a program, such as `step_16`."""
