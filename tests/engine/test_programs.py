@@ -70,7 +70,10 @@ def test_nothing_compiles_after_warm_up_or_on_a_second_start(make_engine, tmp_pa
     with mock.patch.object(Compiler, "lower", autospec=True, side_effect=Compiler.lower) as lower:
         second.warm_up(cache_dir=tmp_path)
     assert [call.args[1] for call in lower.call_args_list] == ["set_tables"] and "Compiling again" in caplog.text
-    assert second.generate(*greedy) == first.generate(*greedy)
+    third = make_engine()  # JAX's own cache could have supplied `set_tables`, in a form that cannot be saved again
+    third.warm_up(cache_dir=tmp_path)
+    assert third.generate(*greedy) == second.generate(*greedy) == first.generate(*greedy)
+    assert jax.config.jax_enable_compilation_cache
 
 
 def test_warm_up_for_a_gpu_runs_every_program_three_times(make_engine):

@@ -116,7 +116,7 @@ def test_experts_move_amid_requests_with_no_compilation(served):
 
 def test_an_update_swaps_packed_experts_and_a_later_move_takes_the_new_ones(served):
     model, engine = served
-    request = [[5] * 6], dsv4jax.SamplingParams(1, prompt_logprobs=0)
+    request = [[5] * 6], dsv4jax.SamplingParams(1, temperature=0, prompt_logprobs=0)
     (before,) = engine.generate(*request)
 
     def changed(path, leaf):

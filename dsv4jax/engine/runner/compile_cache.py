@@ -4,6 +4,7 @@ JAX's own cache is keyed by the lowered program, and lowering the kernels takes 
 what goes into tracing instead, so a hit skips tracing and lowering too.
 """
 
+import contextlib
 import hashlib
 import importlib
 import importlib.metadata
@@ -11,10 +12,12 @@ import logging
 import os
 import pickle
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
 from jax.experimental import serialize_executable
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 
 from pallas_kernels import toolchain
@@ -85,6 +88,23 @@ def cache_key(mesh: Mesh, description: str, root: Path = _ROOT) -> str:
     for file in traced_files(root):
         digest.update(file.read_bytes())
     return digest.hexdigest()[:32]
+
+
+@contextlib.contextmanager
+def without_jax_cache() -> Iterator[None]:
+    """Turns JAX's own persistent cache off, for programs that are to be saved here.
+
+    An executable that JAX has loaded from its cache serialises again without its code, at least on a CPU. The file
+    then loads without an error, and fails when it is run.
+    """
+    enabled = jax.config.jax_enable_compilation_cache
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()  # JAX reads the option only once
+    try:
+        yield
+    finally:
+        jax.config.update("jax_enable_compilation_cache", enabled)
+        compilation_cache.reset_cache()
 
 
 class CompileCache:

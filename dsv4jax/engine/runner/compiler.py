@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from dsv4jax.engine.runner.compile_cache import CompileCache
+from dsv4jax.engine.runner.compile_cache import CompileCache, without_jax_cache
 from dsv4jax.engine.runner.lowering import ProgramTracer
 from dsv4jax.engine.runner.programs import Program, ProgramKey, program_name
 from dsv4jax.progress import progress_bar
@@ -78,6 +78,7 @@ class Compiler:
 
         with (
             self.working(),
+            contextlib.nullcontext() if cache is None else without_jax_cache(),
             progress_bar("Compiling", len(missing), progress) as advance,
             ThreadPoolExecutor(os.cpu_count()) as pool,
         ):
