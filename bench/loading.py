@@ -31,7 +31,7 @@ from dsv4jax.checkpoint.load import open_checkpoint
 from dsv4jax.checkpoint.packing import Packing, allocate, compile_fill
 from dsv4jax.checkpoint.source import FileWeights
 from dsv4jax.checkpoint.stream import Staging, StreamOptions, plan_chunks, send
-from dsv4jax.model.parts import ModelContext
+from dsv4jax.model.context import ModelContext
 
 _MODEL = flags.DEFINE_string("model", None, "A checkpoint folder.", required=True)
 _MESH = flags.DEFINE_string("mesh", "1", "A device count, or expert x tensor.")

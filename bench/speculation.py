@@ -63,7 +63,7 @@ def measure(case: str, runner: DeviceRunner, plain_seconds: float) -> Row:
     touched = workload.experts_touched()
     kernels = trace.trace(lambda: workload.run(step.TRACED_STEPS))
     costs = CostModel.of(runner.executor.model)
-    roofline = costs.floor(*costs.round(requests, CONTEXT, draft_tokens, touched=touched).values())
+    roofline = costs.roofline(*costs.round(requests, CONTEXT, draft_tokens, touched=touched).values())
     print(f"{case}: {seconds * 1e3:.2f} ms, {seconds / roofline:.2f} x its roofline; plain {plain_seconds * 1e3:.2f}")
     return {
         "case": case,

@@ -50,7 +50,7 @@ def measure(case: str, runner: DeviceRunner) -> Row:
     touched = workload.experts_touched()
     kernels = trace.trace(lambda: workload.run(TRACED_STEPS))
     costs = cost.CostModel.of(model)
-    roofline = costs.floor(*costs.step(requests, context, tokens, touched=touched).values())
+    roofline = costs.roofline(*costs.step(requests, context, tokens, touched=touched).values())
     print(
         f"{case:24} {seconds * 1e3:8.2f} ms, {seconds / roofline:5.2f} x its roofline of {roofline * 1e3:6.2f} ms;"
         f" {requests * tokens / seconds:6.0f} tokens/s, {touched:4.1f} experts a layer,"

@@ -116,11 +116,6 @@ class CostModel:
     exchanges: bool = True
     tp_size: int = 1
     calibration: Calibration = H100_CALIBRATION
-    tensor: int = dataclasses.field(default=0, compare=False, repr=False)  # TRANSITION: tp_size
-
-    def __post_init__(self) -> None:  # TRANSITION: goes with `tensor`
-        object.__setattr__(self, "tp_size", self.tensor or self.tp_size)
-        object.__setattr__(self, "tensor", self.tp_size)
 
     @classmethod
     def of(cls, model: Model) -> Self:
@@ -140,8 +135,6 @@ class CostModel:
     def dp_size(self) -> int:
         """The number of DP ranks, each of which has requests of its own."""
         return self.devices // self.tp_size
-
-    groups = dp_size  # TRANSITION
 
     def touched(self, tokens: float) -> float:
         """Returns how many of a device's experts get a token, when each DP rank routes `tokens` tokens evenly."""
@@ -198,8 +191,6 @@ class CostModel:
         """Returns the seconds to read each needed byte of `parts` once or to do their FLOPs, whichever is longer."""
         work = _total(parts)
         return max(work.bytes / self.hardware.bytes_per_second, work.flops / self.hardware.flops)
-
-    floor = roofline  # TRANSITION
 
     def seconds(self, step: Step) -> dict[str, float]:
         """Returns the predicted time of each part of `step`."""

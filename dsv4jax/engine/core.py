@@ -48,7 +48,6 @@ class EngineCore:
         prefix_cache: Whether requests reuse each other's prefixes.
         draft_length: Chooses how many draft tokens a step checks. Without it, a step checks none.
         admission_order: A hook that may depart from the order of arrival.
-        leveller: Another name for `admission_order`.
     """
 
     def __init__(
@@ -62,7 +61,6 @@ class EngineCore:
         prefix_cache: bool = True,
         draft_length: DraftLength | None = None,
         admission_order: AdmissionOrder | None = None,
-        leveller: AdmissionOrder | None = None,
     ):
         if max_queue < 1:
             raise ValueError(f"max_queue must be at least 1, got {max_queue}")
@@ -73,7 +71,7 @@ class EngineCore:
         self.eos_token_id = eos_token_id
         self._max_queue = max_queue
         self._step_timeout_s = step_timeout_s
-        self._is_compiling = lambda: getattr(runner, "compiling", False)  # a runner that never compiles may omit it
+        self._is_compiling = lambda: runner.compiling
         self._intake = Intake(self.limits, tokenizer, eos_token_id=eos_token_id, prefix_cache=prefix_cache)
 
         # These two belong to the stepping thread while there is one.
@@ -81,7 +79,7 @@ class EngineCore:
             self.limits,
             prefix_cache=prefix_cache,
             draft_length=draft_length,
-            admission_order=admission_order or leveller,
+            admission_order=admission_order,
         )
         self._stepper = Stepper(runner, self._scheduler)
 

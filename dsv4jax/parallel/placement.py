@@ -39,7 +39,7 @@ class Placement:
         if len(wrong):
             layer, expert = wrong[0]
             raise ValueError(
-                f"expert {expert} of layer {layer} has {replicas[layer, expert]} places, and needs 1 to {MAX_REPLICAS}"
+                f"expert {expert} of layer {layer} has {replicas[layer, expert]} slots, and needs 1 to {MAX_REPLICAS}"
             )
 
         counts = self.counts

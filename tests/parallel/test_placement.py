@@ -57,7 +57,7 @@ def test_a_file_opens_however_an_editor_saved_it(tmp_path, encoding):
     ("text", "message"),
     [
         ('{"version": 2, "experts": []}', "version 2"),
-        ('{"version": 1, "experts": [[[0, 0], [2, 3]]]}', "expert 1 of layer 0 has 0 places"),
+        ('{"version": 1, "experts": [[[0, 0], [2, 3]]]}', "expert 1 of layer 0 has 0 slots"),
         ('{"version": 1, "experts": [[[0, 1], [2, 99]]]}', "not 0 to 99"),
         ('{"version": 1, "experts": [[[0, 1.5]]]}', "must be integers"),
         ('{"version": 1, "experts": [[[0, 1], [2]]]}', "not a usable placement"),
