@@ -56,9 +56,10 @@ def fetch(source: Location, revision: str | None, *patterns: str) -> Folder:
     if folder.is_dir():
         return folder
     if source in PRESETS:
+        release = f"{PRESETS[str(source)].architecture.name}-{str(source).partition('-')[0].title()}"
         raise FileNotFoundError(
             f"{source} is not a folder, and as a preset it has shapes but no weights: name the checkpoint, "
-            f"deepseek-ai/DeepSeek-V4-{str(source).title()}, or ask for random_weights"
+            f"deepseek-ai/{release}, or ask for random_weights"
         )
     if folder.suffix == ".gguf":
         raise foreign.refusal("GGUF")

@@ -174,6 +174,8 @@ def make_context(
     config: Config, mesh: int | str | Mesh, dtype: DTypeLike, quantize_cache: bool, backend: str | Backend
 ) -> ModelContext:
     """Checks `load`'s options against a config, and returns the context of a model with its experts in order."""
+    if config.is_v41:
+        raise ValueError("DeepSeek-V4.1 cannot be loaded yet")
     if dtype not in ("bfloat16", "float32", jnp.bfloat16, jnp.float32):
         raise ValueError(f"dtype must be bfloat16 or float32, not {dtype!r}")
     if quantize_cache:

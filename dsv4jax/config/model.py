@@ -6,8 +6,10 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
+from dsv4jax.config.architecture import ARCHITECTURES, V4, V41, Architecture
+from dsv4jax.config.engram import EngramSpec
 from dsv4jax.config.layers import CacheGroup, LayerSpec, cache_groups, layer_specs
-from dsv4jax.config.parsing import ARCHITECTURE, FIXED_FIELDS, MODEL_TYPE, read_fields, read_yarn
+from dsv4jax.config.parsing import FIXED_FIELDS, read_fields, read_yarn
 from dsv4jax.config.units import MAX_DRAFT_TOKENS, PAGE_TOKENS
 
 type Encoder = Literal["first", "0731"]
@@ -15,7 +17,9 @@ type Encoder = Literal["first", "0731"]
 DRAFTER = "drafter."  # begins the paths of a drafter's weights
 
 _MAY_BE_ZERO = ("num_hash_layers", "eos_token_id", "swiglu_limit", "hc_eps", "num_nextn_predict_layers")
-_DSPARK_LAYERS = 3
+_DSPARK_LAYERS = 3  # of V4, whose num_nextn_predict_layers says 1
+_V41_LAYER_LISTS = ("kv_source_layer_ids", "index_source_layer_ids", "engram_layer_ids")
+_OPTIONAL_LISTS = ("dspark_target_layer_ids", "engram_num_embeddings", *_V41_LAYER_LISTS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Yarn:
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """The sizes and constants of a DeepSeek-V4 model. The defaults are Flash's."""
+    """The sizes and constants of a DeepSeek-V4 or V4.1 model. The defaults are V4-Flash's."""
 
     vocab_size: int = 129280
     hidden_size: int = 4096
@@ -72,16 +76,60 @@ class Config:
     dspark_n_routed_experts: int | None = None  # these two are set if DSpark differs from the model, as after pruning
     dspark_num_experts_per_tok: int | None = None
     chat_encoder: Encoder | None = None  # our own field: `load` notes the bundled encoder, so that a save keeps it
+    model_type: str = V4.model_type  # the fields after this one are V4.1's
+    kv_source_layer_ids: tuple[int, ...] | None = None
+    index_source_layer_ids: tuple[int, ...] | None = None
+    candidate_source_layer_id: int | None = None
+    candidate_topk_blocks: int | None = None
+    candidate_block_size: int | None = None
+    engram_layer_ids: tuple[int, ...] | None = None  # `EngramSpec` explains these
+    engram_num_embeddings: tuple[int, ...] | None = None
+    engram_max_ngram_size: int | None = None
+    engram_n_heads: int | None = None
+    engram_head_dim: int | None = None
+    engram_vocab_size: int | None = None
+    engram_compressed_vocab_size: int | None = None
+    engram_pad_token_id: int | None = None
 
     def __post_init__(self) -> None:
         _check_numbers(self)
+        self._check_architecture()
         self._check_attention()
+        if self.candidate_source_layer_id is not None:
+            self._check_candidate_pool()
+        if self.engram is not None:
+            self._check_range("engram_pad_token_id", range(self.vocab_size))
         if self.num_experts_per_tok > self.n_routed_experts:
             raise ValueError(f"num_experts_per_tok {self.num_experts_per_tok} exceeds {self.n_routed_experts} experts")
         if self.drafter == "dspark":
             self._check_dspark()
         if self.chat_encoder not in (None, "first", "0731"):
             raise ValueError(f"chat_encoder must be 'first' or '0731', not {self.chat_encoder!r}")
+
+    @property
+    def architecture(self) -> Architecture:
+        """Describes what the model's generation computes in its own way."""
+        return ARCHITECTURES[self.model_type]
+
+    @property
+    def is_v41(self) -> bool:
+        """Whether the model is DeepSeek-V4.1, and not V4."""
+        return self.architecture is V41
+
+    @functools.cached_property
+    def engram(self) -> EngramSpec | None:
+        """Describes Engram, if one of the model's layers has it."""
+        if not any(layer.engram for layer in self.layers):
+            return None
+        return EngramSpec(**{f.name: getattr(self, f"engram_{f.name}") for f in dataclasses.fields(EngramSpec)})
+
+    @property
+    def engram_rows(self) -> dict[int, int]:
+        """Maps each of the model's Engram layers to the number of rows in its table."""
+        if self.engram is None:
+            return {}
+        tables = zip(self.engram.layer_ids, self.engram.num_embeddings, strict=True)
+        return {layer: rows for layer, rows in tables if layer < self.num_hidden_layers}
 
     @functools.cached_property
     def layers(self) -> tuple[LayerSpec, ...]:
@@ -91,7 +139,7 @@ class Config:
     @functools.cached_property
     def cache_groups(self) -> Mapping[int, CacheGroup]:
         """Maps each compression ratio of the model to its group of KV caches."""
-        return cache_groups(self.layers)
+        return cache_groups(self.layers, keys_from_entries=self.architecture.shares_caches)
 
     @property
     def drafter(self) -> Literal["mtp", "dspark"] | None:
@@ -107,7 +155,7 @@ class Config:
         experts = self.n_routed_experts
         experts_per_token = self.num_experts_per_tok
         if self.drafter == "dspark":
-            count = _DSPARK_LAYERS
+            count = self.num_nextn_predict_layers if self.is_v41 else _DSPARK_LAYERS
             experts = self.dspark_n_routed_experts or experts
             experts_per_token = self.dspark_num_experts_per_tok or experts_per_token
         return dataclasses.replace(
@@ -118,13 +166,17 @@ class Config:
             num_experts_per_tok=experts_per_token,
             num_hash_layers=0,
             num_nextn_predict_layers=0,
+            kv_source_layer_ids=None,
+            index_source_layer_ids=None,
+            candidate_source_layer_id=None,
+            engram_layer_ids=None,
         )
 
     @property
     def feature_shape(self) -> tuple[int, int]:
         """Gives the shape of what the drafter reads of a token.
 
-        MTP reads the token's final residual streams. DSpark reads their mean after each of its target layers.
+        MTP reads the token's final residual streams. DSpark reads their mean at each of its target layers.
         """
         vectors = len(self.dspark_target_layer_ids) if self.dspark_target_layer_ids else self.hc_mult
         return vectors, self.hidden_size
@@ -170,8 +222,13 @@ class Config:
         draft_ratios = self.draft_layers.ratios if self.drafter else ()
         raw["compress_ratios"] = [*self.ratios, *draft_ratios]
         raw["rope_scaling"] = None if self.rope_scaling is None else raw["rope_scaling"] | {"type": "yarn"}
-        identity = {"architectures": [ARCHITECTURE], "model_type": MODEL_TYPE}
-        return {**identity, **FIXED_FIELDS, **raw}
+        identity = {"architectures": [self.architecture.class_name], "model_type": self.model_type}
+        if not self.is_v41:
+            return {**identity, **FIXED_FIELDS, **raw}
+        if raw["rope_scaling"] is not None:
+            raw["rope_scaling"]["rope_type"] = raw["rope_scaling"].pop("type")
+        identity["eos_token_id"] = raw.pop("eos_token_id")
+        return identity | {"text_config": FIXED_FIELDS | raw | {"model_type": f"{self.model_type}_text"}}
 
     def override(self, changes: Mapping[str, Any]) -> Self:
         """Returns a copy with some fields changed.
@@ -183,6 +240,36 @@ class Config:
         if unknown:
             raise ValueError(f"the config has no field {', '.join(unknown)}")
         return dataclasses.replace(self, **_from_json_types(changes))
+
+    def _check_architecture(self) -> None:
+        if not isinstance(self.model_type, str) or self.model_type not in ARCHITECTURES:
+            raise ValueError(f"model_type must be one of {list(ARCHITECTURES)}, not {self.model_type!r}")
+        for name in (*_V41_LAYER_LISTS, "candidate_source_layer_id"):
+            if not self.is_v41 and getattr(self, name) not in (None, ()):
+                raise ValueError(f"{name} is {getattr(self, name)!r}, but {V4.name} has no such feature")
+        for name in _V41_LAYER_LISTS:
+            ids = list(getattr(self, name) or ())
+            if any(type(layer) is not int or layer < 0 for layer in ids) or ids != sorted(set(ids)):
+                raise ValueError(f"{name} must be layer numbers in rising order, not {ids}")
+        if self.candidate_source_layer_id is not None:
+            self._check_range("candidate_source_layer_id", range(2**31))
+        if self.is_v41 and self.drafter == "mtp":
+            raise ValueError(f"{V41.name} has no MTP, so num_nextn_predict_layers needs the dspark_ fields beside it")
+
+    def _check_candidate_pool(self) -> None:
+        blocks = self._check_range("candidate_topk_blocks", range(1, 2**31))
+        size = self._check_range("candidate_block_size", range(1, PAGE_TOKENS + 1))
+        # The newest block is always in the pool, and may hold a single entry.
+        if (blocks - 1) * size + 1 < self.index_topk:
+            raise ValueError(
+                f"candidate_topk_blocks {blocks} of {size} entries may hold fewer than index_topk {self.index_topk}"
+            )
+
+    def _check_range(self, name: str, allowed: range) -> int:
+        value = getattr(self, name)
+        if type(value) is not int or value not in allowed:
+            raise ValueError(f"{name} must lie in {allowed}, not {value!r}")
+        return value
 
     def _check_attention(self) -> None:
         if len(self.compress_ratios) < self.num_hidden_layers:
@@ -199,21 +286,18 @@ class Config:
             raise ValueError(f"qk_rope_head_dim {self.qk_rope_head_dim} must be even, and fit heads of {narrowest}")
 
     def _check_dspark(self) -> None:
-        def check(name: str, value: Any, allowed: range) -> None:
-            if type(value) is not int or value not in allowed:
-                raise ValueError(f"{name} must lie in {allowed}, not {getattr(self, name)!r}")
-
-        check("dspark_block_size", self.dspark_block_size, range(1, MAX_DRAFT_TOKENS + 1))
-        check("dspark_noise_token_id", self.dspark_noise_token_id, range(self.vocab_size))
-        check("dspark_markov_rank", self.dspark_markov_rank, range(1, self.vocab_size + 1))
-        for layer in self.dspark_target_layer_ids or [None]:
-            check("dspark_target_layer_ids", layer, range(self.num_hidden_layers))
+        self._check_range("dspark_block_size", range(1, MAX_DRAFT_TOKENS + 1))
+        self._check_range("dspark_noise_token_id", range(self.vocab_size))
+        self._check_range("dspark_markov_rank", range(1, self.vocab_size + 1))
+        layers = range(self.num_hidden_layers)
+        if any(type(layer) is not int or layer not in layers for layer in self.dspark_target_layer_ids or [None]):
+            raise ValueError(f"dspark_target_layer_ids must lie in {layers}, not {self.dspark_target_layer_ids!r}")
         if self.dspark_n_routed_experts is not None:
             fewest = self.num_experts_per_tok if self.dspark_num_experts_per_tok is None else 1
-            check("dspark_n_routed_experts", self.dspark_n_routed_experts, range(fewest, 2**31))
+            self._check_range("dspark_n_routed_experts", range(fewest, 2**31))
         if self.dspark_num_experts_per_tok is not None:
             experts = self.dspark_n_routed_experts or self.n_routed_experts
-            check("dspark_num_experts_per_tok", self.dspark_num_experts_per_tok, range(1, experts + 1))
+            self._check_range("dspark_num_experts_per_tok", range(1, experts + 1))
 
 
 def _check_numbers(config: Config | Yarn) -> None:
@@ -230,8 +314,8 @@ def _check_numbers(config: Config | Yarn) -> None:
 def _from_json_types(values: Mapping[str, Any]) -> dict[str, Any]:
     """Replaces JSON's lists and objects by the hashable types that a `Config` holds."""
     typed = _with_integers(Config, values)
-    for name in ("compress_ratios", "dspark_target_layer_ids"):
-        if name not in values or (name == "dspark_target_layer_ids" and values[name] is None):
+    for name in ("compress_ratios", *_OPTIONAL_LISTS):
+        if name not in values or (name in _OPTIONAL_LISTS and values[name] is None):
             continue
         if not isinstance(values[name], list | tuple):
             raise ValueError(f"{name} must be a list, not {values[name]!r}")
@@ -252,19 +336,3 @@ def _with_integers(cls: type[Config | Yarn], values: Mapping[str, Any]) -> dict[
 def _whole(value: Any) -> Any:
     """Turns 4096.0 into 4096, since JSON has one kind of number and some writers add the point."""
     return int(value) if type(value) is float and value.is_integer() else value
-
-
-FLASH = Config()
-PRO = Config(
-    hidden_size=7168,
-    num_hidden_layers=61,
-    compress_ratios=(128, 128, *(4, 128) * 29, 4),
-    num_attention_heads=128,
-    q_lora_rank=1536,
-    o_groups=16,
-    index_topk=1024,
-    n_routed_experts=384,
-    moe_intermediate_size=3072,
-    routed_scaling_factor=2.5,
-)
-PRESETS = {"flash": FLASH, "pro": PRO}

@@ -8,12 +8,11 @@ import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from dsv4jax.config.architecture import V4, V41, Architecture
 from dsv4jax.config.layers import SPARSE_RATIO
 
 logger = logging.getLogger(__name__)
 
-MODEL_TYPE = "deepseek_v4"
-ARCHITECTURE = "DeepseekV4ForCausalLM"
 # A config may state these, but the architecture has only one value for each.
 FIXED_FIELDS = {
     "topk_method": "noaux_tc",
@@ -31,8 +30,7 @@ _FIXED_V3_FIELDS = {
     "moe_layer_freq": 1,
     "rope_interleave": True,
 }  # V3's, in SGLang's copies
-_MODEL_TYPES = (MODEL_TYPE, "deepseek_ref")  # SGLang's copies have the second
-_ARCHITECTURES = (ARCHITECTURE, "DeepseekV4ForConditionalGeneration")
+_MODEL_TYPES = {V4.model_type: V4, "deepseek_ref": V4, V41.model_type: V41}  # SGLang's copies have the second
 _ALIASES = {
     "num_local_experts": "n_routed_experts",
     "n_hash_layers": "num_hash_layers",
@@ -40,10 +38,7 @@ _ALIASES = {
     "score_func": "scoring_func",
 }
 # Each of these turns on something that DeepSeek-V4 does not have.
-_UNSUPPORTED = (
-    "kv_source_layer_ids", "index_source_layer_ids", "candidate_source_layer_id", "engram_layer_ids",
-    "use_index_cache", "per_layer_config", "attn_logit_softcapping", "final_logit_softcapping",
-)  # fmt: skip
+_UNSUPPORTED = ("use_index_cache", "per_layer_config", "attn_logit_softcapping", "final_logit_softcapping")
 _READ_INDIRECTLY = (
     "model_type", "architectures", "text_config", "layer_types", "compress_rates", "mlp_layer_types",
     "rope_parameters", "partial_rotary_factor", "n_group", "topk_group",
@@ -90,8 +85,8 @@ class _Fields:
 
 def read_fields(raw: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
     """Returns those of the fields `names` that a parsed config.json states, in the release's own spelling."""
-    _check_identity(raw)
-    fields = _Fields(raw)
+    architecture = _identify(raw)
+    fields = _Fields({**raw, "model_type": architecture.model_type})
     for name, value in _mapping(raw, "text_config").items():
         if name not in ("model_type", "architectures") and value is not None:
             fields.state(name, value, by=f"text_config.{name}")
@@ -102,6 +97,8 @@ def read_fields(raw: Mapping[str, Any], names: Collection[str]) -> dict[str, Any
     _read_layer_types(fields)
     _read_mlp_layer_types(fields)
     _read_rope(fields)
+    if architecture is V41:
+        _read_v41_defaults(fields.values)
     _log_unknown(fields.values, names)
     return {name: value for name, value in fields.values.items() if name in names}
 
@@ -140,14 +137,23 @@ def _names(values: Mapping[str, Any], key: str) -> list[str]:
     return list(value)
 
 
-def _check_identity(raw: Mapping[str, Any]) -> None:
+def _identify(raw: Mapping[str, Any]) -> Architecture:
     model_type = raw.get("model_type")
-    architectures = _names(raw, "architectures") or [ARCHITECTURE]
-    if model_type not in _MODEL_TYPES or not any(name in _ARCHITECTURES for name in architectures):
+    classes = [name.replace("ConditionalGeneration", "CausalLM") for name in _names(raw, "architectures")]
+    architecture = _MODEL_TYPES.get(model_type) if isinstance(model_type, str) else None
+    if architecture is None or (classes and architecture.class_name not in classes):
         raise ValueError(
             f"not DeepSeek-V4: model_type is {model_type!r} and architectures {raw.get('architectures')}, "
-            f"where V4 has {MODEL_TYPE!r} and {[ARCHITECTURE]}"
+            f"where V4 has {V4.model_type!r} and {[V4.class_name]}, and V4.1 {V41.model_type!r} and {[V41.class_name]}"
         )
+    return architecture
+
+
+def _read_v41_defaults(values: dict[str, Any]) -> None:
+    """Reads the ways in which a config of V4.1 says that it has no hash layers, and no candidate pool."""
+    values.setdefault("num_hash_layers", 0)
+    if values.get("candidate_source_layer_id") == -1:
+        values["candidate_source_layer_id"] = None
 
 
 def _check_architecture(values: Mapping[str, Any]) -> None:

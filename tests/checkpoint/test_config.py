@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from dsv4jax.config import FLASH, Config
+from dsv4jax.config import FLASH, FLASH_41, Config
 
 RELEASED = json.loads(json.dumps(FLASH.to_json()))
 YARN = {"factor": 16, "original_max_position_embeddings": 65536, "beta_fast": 32, "beta_slow": 1, "rope_type": "yarn"}
@@ -55,7 +55,7 @@ def test_other_spellings_give_the_same_config(changes, caplog):
     ("changes", "message"),
     [
         ({"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"]}, "not DeepSeek-V4.*deepseek_v3"),
-        ({"model_type": "deepseek_v41", "architectures": ["DeepseekV41ForCausalLM"]}, "not DeepSeek-V4.*deepseek_v41"),
+        ({"model_type": "deepseek_v41"}, "not DeepSeek-V4: model_type is 'deepseek_v41'"),
         ({"model_type": "deepseek_ref", "engram_layer_ids": [1, 14]}, "engram_layer_ids"),
         ({"scoring_func": "sigmoid"}, "scoring_func is 'sigmoid'"),
         ({"topk_method": "greedy"}, "topk_method"),
@@ -106,3 +106,44 @@ def test_a_pruned_models_drafter_keeps_its_own_experts():
     config = read(DSPARK | {"n_routed_experts": 160, "dspark_n_routed_experts": 256, "dspark_num_experts_per_tok": 3})
     assert (config.draft_layers.n_routed_experts, config.draft_layers.num_experts_per_tok) == (256, 3)
     assert Config.from_json(config.to_json()) == dataclasses.replace(config, compress_ratios=(*FLASH.ratios, 0, 0, 0))
+
+
+def test_v41s_config_is_read_and_written_as_released(release_data, caplog):
+    raw = json.loads((release_data / "configs/DeepSeek-V4.1-Flash/config.json").read_text())
+    assert Config.from_json(raw) == FLASH_41 and not caplog.text
+    written = json.loads(json.dumps(FLASH_41.to_json()))
+    assert Config.from_json(written) == FLASH_41
+    differences = {name for name, value in written["text_config"].items() if raw["text_config"].get(name) != value}
+    assert differences == {"mlp_bias", "num_hash_layers"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"kv_source_layer_ids": [2, 8, 14]}, "layer 20 has a compression ratio of 1"),
+        ({"kv_source_layer_ids": [8, 14, 20]}, "layer 2 has a compression ratio of 2"),
+        ({"kv_source_layer_ids": [2, 9, 20]}, "layer 9 .* must be in index_source_layer_ids"),
+        ({"kv_source_layer_ids": [8, 2, 20]}, "rising order"),
+        ({"index_source_layer_ids": [1, 2, 8, 14, 20]}, "layer 1 .* compress_ratios is 0"),
+        ({"candidate_source_layer_id": 14}, "candidate_source_layer_id 14"),
+        ({"candidate_source_layer_id": 21}, "candidate_source_layer_id 21"),
+        ({"candidate_topk_blocks": 64}, "fewer than index_topk 512"),
+        ({"engram_vocab_size": 1000}, r"give tables of \[25874, "),
+        ({"engram_head_dim": None}, "engram_head_dim"),
+        ({"engram_max_ngram_size": 10}, "engram_max_ngram_size"),
+        ({"engram_pad_token_id": 129280}, "engram_pad_token_id"),
+        ({"dspark_block_size": None}, "no MTP"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_arrangement_that_v41_does_not_define_is_refused(changes, message):
+    with pytest.raises(ValueError, match=message):
+        FLASH_41.override(changes)
+
+
+def test_engrams_constants():
+    engram = FLASH_41.engram
+    assert [(moduli[0], moduli[-1]) for moduli in engram.moduli] == [(16000057, 16000463), (16000477, 16000889)]
+    assert engram.multipliers(1) == [76632096046245, 4839876093313, 35959672319349, 73987337458391]
+    assert engram.multipliers(14) == [67716810739261, 51510806800915, 30921347202721, 82619226485591]
+    assert FLASH_41.override({"num_hidden_layers": 3, "num_nextn_predict_layers": 0}).engram_rows == {1: 384006168}

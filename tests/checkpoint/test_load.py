@@ -126,7 +126,7 @@ def test_a_damaged_file_is_refused_by_name(folder, no_reads, file, damage, messa
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "deepseek_v41"}, "config.json: not DeepSeek-V4"),
+        ({"model_type": "deepseek_v5"}, "config.json: not DeepSeek-V4"),
         ({"num_hidden_layers": 1}, "no place for .* layers.1"),
     ],
 )

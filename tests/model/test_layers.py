@@ -4,26 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4jax.config import FLASH, PRO
-from dsv4jax.config.layers import CacheGroup, LayerSpec, cache_groups
+from dsv4jax.config import FLASH, FLASH_41, PRO
+from dsv4jax.config.layers import CacheGroup, LayerSpec
 from dsv4jax.model.stack import LayerIndex, layer_index, repeating_runs, scan_layers
-
-
-def sharing_layers():
-    """Layers that share caches and selections, arranged as in DeepSeek-V4.1-Flash."""
-    kv_sources = (2, 8, 14, 20)
-    index_sources = (*kv_sources, 24, 28, 32, 36)
-    return [LayerSpec(index=0), LayerSpec(index=1, engram=True)] + [
-        LayerSpec(
-            index=index,
-            ratio=2 if index < 20 else 1,
-            kv_source=max(source for source in kv_sources if source <= index),
-            index_source=max(source for source in index_sources if source <= index),
-            rope="compressed",
-            engram=index == 14,
-        )
-        for index in range(2, 40)
-    ]
 
 
 def test_flashs_layers():
@@ -36,10 +19,20 @@ def test_flashs_layers():
     assert [(len(g.layers), g.span, g.state_columns(512, 128)) for g in groups] == [(21, 8, 2560), (20, 128, 1024)]
 
 
+def test_v41s_layers():
+    layers = FLASH_41.layers
+    assert [layer.kv_source for layer in layers] == [None] * 2 + [2] * 6 + [8] * 6 + [14] * 6 + [20] * 20
+    assert [layer.index_source for layer in layers[19:29]] == [14, 20, 20, 20, 20, 24, 24, 24, 24, 28]
+    assert [layer.index for layer in layers if layer.makes_candidates] == [20]
+    assert [layer.index for layer in layers if layer.uses_candidates] == [24, 28, 32, 36]
+    assert [layer.index for layer in layers if layer.engram] == [1, 14]
+    assert [layer.rope for layer in layers] == ["plain"] * 2 + ["compressed"] * 38
+
+
 def test_layers_that_share_a_cache_do_not_add_to_its_group():
-    assert cache_groups(sharing_layers()) == {
-        1: CacheGroup(ratio=1, overlap=False, has_index_keys=True, layers=(20,)),
-        2: CacheGroup(ratio=2, overlap=False, has_index_keys=True, layers=(2, 8, 14)),
+    assert FLASH_41.cache_groups == {
+        1: CacheGroup(ratio=1, overlap=False, has_index_keys=True, layers=(20,), keys_from_entries=True),
+        2: CacheGroup(ratio=2, overlap=False, has_index_keys=True, layers=(2, 8, 14), keys_from_entries=True),
     }
 
 
@@ -71,7 +64,7 @@ def test_runs_cover_any_pattern_of_layers():
 
 
 def test_the_scan_counts_weights_apart_from_caches():
-    layers = sharing_layers()
+    layers = FLASH_41.layers
 
     def record_indices(carry, layer):
         records = {"layer": layer.index.layer}
