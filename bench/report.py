@@ -1,16 +1,18 @@
 """Rewrites the docs' generated tables and plots from bench/results: `python -m bench.report`."""
 
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
 from absl import app
 
+from bench.fit import predicted
 from bench.gemm_cases import PROJECTIONS
-from bench.step_cases import CONTEXT, RANKS, parse
-from dsv4jax.config import FLASH, PRO
+from bench.step_cases import CONTEXT, FITTED
+from bench.timing import Row
+from dsv4jax.config import PRO
 from dsv4jax.cost import GPUS, CostModel
 from dsv4jax.diagnose.profile import Profile
 from dsv4jax.diagnose.report import plot as plot_profile
@@ -19,10 +21,8 @@ from dsv4jax.plan.capacity import largest_batch
 
 ROOT = Path(__file__).parents[1]
 
-type Rows = dict[str, dict[str, Any]]
 
-
-def read(script: str, key: str = "rows") -> Rows:
+def read(script: str, key: str = "rows") -> dict[str, Row]:
     return {row["case"]: row for row in json.loads((ROOT / f"bench/results/{script}.json").read_text())[key]}
 
 
@@ -31,67 +31,103 @@ def table(header: list[str], rows: Iterable[Iterable[object]]) -> str:
     return "".join(f"| {' | '.join(map(str, cells))} |\n" for cells in (header, rule, *rows))
 
 
-def predicted_us(case: str) -> float:
-    tensor = RANKS if case.endswith("/1x8") else 1
-    costs = CostModel(FLASH, GPUS["H100"], RANKS, exchanges=False, tensor=tensor)
-    return 1e6 * sum(costs.seconds(costs.step(*parse(case.removesuffix("/1x8"), tensor))).values())
-
-
-def _against_floor(row: dict[str, Any]) -> list[str]:
+def _against_roofline(row: Row) -> list[str]:
     return [f"{row['us'] / 1e3:.2f}", f"{row['floor_us'] / 1e3:.2f}", f"{row['us'] / row['floor_us']:.2f}x"]
+
+
+def _optional_us(us: float | None) -> str:
+    return f"{us:.1f}" if us else ""
+
+
+def engines() -> str:
+    """Our times beside each of vLLM's settings."""
+    rows = read("engines")
+    settings = list(next(iter(rows.values()))["peers"])
+
+    def cells(case: str, row: Row) -> list[str]:
+        times = [row["us"], *(row["peers"][setting]["us"] for setting in settings)]
+        return [f"`{case}`", *(f"{us / 1e3:.2f}" for us in times), f"{row['peer_us'] / row['us']:.2f}x"]
+
+    header = ["Case", "dsv4jax, ms", *(f"{setting}, ms" for setting in settings), "Speed over vLLM's best"]
+    return table(header, itertools.starmap(cells, rows.items()))
+
+
+def headline() -> str:
+    """The README's comparison with vLLM's quickest setting."""
+
+    def cells(case: str, row: Row) -> list[str]:
+        size = int(re.findall(r"\d+", case)[0])
+        times = (row["us"], row["peer_us"])
+        if case.startswith("decode"):
+            name = f"Decode at batch {size}"
+            figures = [f"{us / 1e3:.2f} ms a token" for us in times]
+        else:
+            name = f"Prefill of {size:,} tokens"
+            figures = [f"{size * 1e6 / us:,.0f} tokens/s" for us in times]
+        return [name, *figures, f"{row['peer_us'] / row['us']:.2f}x"]
+
+    return table(["Case", "dsv4jax", "vLLM's best", "Speed-up"], itertools.starmap(cells, read("engines").items()))
 
 
 def step() -> str:
     rows = read("step")
 
-    def cells(case: str, row: dict[str, Any]) -> list[str]:
-        error = f"{predicted_us(case) / row['us'] - 1:+z.0%}{' *' * row['held_out']}"
+    def cells(case: str, row: Row) -> list[str]:
+        error = f"{1e6 * predicted(case).step_s / row['us'] - 1:+z.0%}"
+        if case not in FITTED:
+            error += " *"
         xla = f"{rows[f'{case}/xla']['us'] / 1e3:.0f}" if f"{case}/xla" in rows else ""
-        return [f"`{case}`", *_against_floor(row), row["experts_touched"], f"{row['kernels']:,}", xla, error]
+        return [f"`{case}`", *_against_roofline(row), row["experts_touched"], f"{row['kernels']:,}", xla, error]
 
-    header = ["Case", "Step, ms", "Floor, ms", "Over floor", "Experts", "Kernels", "XLA backend, ms", "Prediction"]
+    header = ["Case", "Step, ms", "Roofline, ms", "Over it", "Experts", "Kernels", "XLA backend, ms", "Prediction"]
     return table(header, (cells(case, row) for case, row in rows.items() if not case.endswith(("/xla", "/triton"))))
 
 
 def served() -> str:
-    def cells(case: str, row: dict[str, Any]) -> list[object]:
-        if row["peer_us"] is None:
-            return [f"`{case}`", f"{row['us'] / 1e6:.1f} s", "", "", ""]
-        times = (f"{row[key] / 1e3:.2f} ms" for key in ("us", "peer_us"))
-        return [f"`{case}`", *times, row["completed"], row["compilations_after_warm_up"]]
+    def cells(case: str, row: Row) -> list[object]:
+        if case.startswith("start/"):
+            return [f"`{case}`", f"{row['us'] / 1e6:.1f} s", "", ""]
+        return [f"`{case}`", f"{row['us'] / 1e3:.2f} ms a token", row["completed"], row["compilations_after_warm_up"]]
 
-    header = ["Case", "Time", "The bare step", "Completed", "Compilations after warm-up"]
-    return table(header, (cells(case, row) for case, row in read("served").items()))
+    header = ["Case", "Time", "Completed", "Compilations after warm-up"]
+    return table(header, itertools.starmap(cells, read("served").items()))
 
 
 def speculation() -> str:
-    def cells(case: str, row: dict[str, Any]) -> list[str]:
+    def cells(case: str, row: Row) -> list[str]:
         rate = row["break_even_acceptance"]
-        return [f"`{case}`", *_against_floor(row), f"{row['peer_us'] / 1e3:.2f}", f"{rate:.0%}" if rate else ""]
+        return [f"`{case}`", *_against_roofline(row), f"{row['peer_us'] / 1e3:.2f}", f"{rate:.0%}" if rate else ""]
 
-    header = ["Case", "Round, ms", "Floor, ms", "Over floor", "Plain step, ms", "Break-even acceptance"]
-    return table(header, (cells(case, row) for case, row in read("speculation").items()))
+    header = ["Case", "Round, ms", "Roofline, ms", "Over it", "Plain step, ms", "Break-even acceptance"]
+    return table(header, itertools.starmap(cells, read("speculation").items()))
 
 
 def experts() -> str:
-    def cells(case: str, row: dict[str, Any]) -> list[object]:
-        floor, ours, peer = (f"{row[key]:.1f}" if row[key] else "" for key in ("floor_us", "us", "peer_us"))
-        spread, share = " to ".join(f"{us:.0f}" for us in row["range_us"]), f"{row['floor_us'] / row['us']:.1%}"
-        return [f"`{case}`", row.get("experts_touched", "all"), floor, ours, spread, peer, share]
+    def cells(case: str, row: Row) -> list[object]:
+        return [
+            f"`{case}`",
+            row.get("experts_touched", "all"),
+            _optional_us(row["floor_us"]),
+            _optional_us(row["us"]),
+            " to ".join(f"{us:.0f}" for us in row["range_us"]),
+            _optional_us(row["peer_us"]),
+            f"{row['floor_us'] / row['us']:.1%}",
+        ]
 
-    rows = (cells(case, row) for case, row in read("kernels").items() if re.search(r"fp[48]/", case))
-    header = ["Case", "Experts touched", "Floor, us", "Time, us", "Range, us", "Humming, us", "Share of the limit"]
-    return table(header, rows)
+    header = ["Case", "Experts touched", "Roofline, us", "Time, us", "Range, us", "Humming, us", "Share of the limit"]
+    return table(header, (cells(case, row) for case, row in read("kernels").items() if re.search(r"fp[48]/", case)))
 
 
 def projections() -> str:
-    rows, tokens = read("kernels"), (10, 128, 4096)
+    rows = read("kernels")
+    tokens = (10, 128, 4096)
 
     def cells(name: str, format: str, groups: int, n: int, k: int) -> list[str]:
-        few, *_, many = timed = [rows[f"{name}/T={count}"] for count in tokens]
+        timed = [rows[f"{name}/T={count}"] for count in tokens]
         weights = f"{'bf16' if format == 'dense' else 'FP8'} {f'{groups} x ' * (groups > 1)}{n} x {k}"
-        rate = 2 * tokens[-1] * groups * n * k / many["us"] / 1e6
-        return [f"`{name}`", weights, f"{few['floor_us']:.1f}", *(f"{row['us']:.1f}" for row in timed), f"{rate:.0f}"]
+        tflops = 2 * tokens[-1] * groups * n * k / timed[-1]["us"] / 1e6
+        times = [timed[0]["floor_us"], *(row["us"] for row in timed)]
+        return [f"`{name}`", weights, *(f"{us:.1f}" for us in times), f"{tflops:.0f}"]
 
     header = ["Case", "Weights", "Time to read them", *(f"T = {count}" for count in tokens), "TFLOP/s at 4096"]
     return table(header, (cells(name, *shape) for name, shape in PROJECTIONS.items()))
@@ -101,20 +137,20 @@ def attention() -> str:
     rows = read("kernels")
 
     def cells(case: str) -> list[str]:
-        row, triton = rows[case], rows.get(f"triton/{case}", {})
-        times = (f"{us:.1f}" if us else "" for us in (row["floor_us"], row["us"], row["peer_us"], triton.get("us")))
-        return [f"`{case}`", *times, f"{row['peer_us'] / row['us']:.2f}x"]
+        row = rows[case]
+        times = (row["floor_us"], row["us"], row["peer_us"], rows.get(f"triton/{case}", {}).get("us"))
+        return [f"`{case}`", *map(_optional_us, times), f"{row['peer_us'] / row['us']:.2f}x"]
 
     # The batches that only the plot shows have no Triton case.
     shown = (case for case in rows if case.startswith("attention_") or f"triton/{case}" in rows)
-    header = ["Case", "Floor, us", "Pallas, us", "FlashMLA, us", "Triton, us", "Pallas's speed over FlashMLA"]
+    header = ["Case", "Roofline, us", "Pallas, us", "FlashMLA, us", "Triton, us", "Pallas's speed over FlashMLA"]
     return table(header, (cells(case) for case in shown if rows[case]["peer"] == "FlashMLA"))
 
 
 def pro() -> str:
     def cells(mesh: str) -> list[str]:
-        groups, tensor = parse_mesh(mesh)
-        costs = CostModel(PRO, GPUS["H100"], groups * tensor, tensor=tensor)
+        dp_size, tp_size = parse_mesh(mesh)
+        costs = CostModel(PRO, GPUS["H100"], dp_size * tp_size, tp_size=tp_size)
         return [f"`{mesh}`", f"{costs.weight_bytes() / 1e9:.1f}", f"{largest_batch(costs, CONTEXT):,}"]
 
     header = ["Mesh of H100s", "Weights on each, GB", "Requests of 8K tokens that fit"]
@@ -129,6 +165,8 @@ def balance(*keys: str) -> str:
 
 
 TABLES: dict[str, Callable[[], str]] = {
+    "headline": headline,
+    "engines": engines,
     "step": step,
     "served": served,
     "speculation": speculation,
@@ -148,15 +186,23 @@ def render(page: str) -> str:
     )
 
 
-def plot(name: str, script: str, pattern: str, lines: dict[str, str], unit_us: float, **settings: str) -> None:
+def pages() -> list[Path]:
+    """Returns the pages that may hold a generated table."""
+    return [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def plot(name: str, *, script: str, pattern: str, lines: dict[str, str], unit_us: float, **settings: str) -> None:
     """Draws the `lines`, by column and label, against the number in the cases that match `pattern`."""
     from matplotlib.figure import Figure
 
-    rows = {int(m[1]): row for case, row in read(script).items() if (m := re.fullmatch(pattern, case))}
-    sizes, figure = sorted(rows), Figure(figsize=(7, 3.6), layout="constrained")
+    matches = ((re.fullmatch(pattern, case), row) for case, row in read(script).items())
+    rows = {int(match[1]): row for match, row in matches if match}
+    sizes = sorted(rows)
+    figure = Figure(figsize=(7, 3.6), layout="constrained")
     axes = figure.subplots()
     for column, label in lines.items():
-        axes.plot(sizes, [rows[n][column] / unit_us for n in sizes], ".--" if "floor" in column else "o-", label=label)
+        style = ".--" if column == "floor_us" else "o-"
+        axes.plot(sizes, [rows[size][column] / unit_us for size in sizes], style, label=label)
     axes.set(ylim=(0, None), **settings)
     if axes.get_xscale() == "log":
         axes.set_xticks(sizes, map(str, sizes))
@@ -167,19 +213,31 @@ def plot(name: str, script: str, pattern: str, lines: dict[str, str], unit_us: f
 
 
 def main(_: list[str]) -> None:
-    for page in (ROOT / "docs").rglob("*.md"):
+    for page in pages():
         page.write_text(render(page.read_text("utf-8")), "utf-8")
     profile = Profile.from_json(json.loads((ROOT / "docs/diagnosis.json").read_text())["profile"])
     (ROOT / "docs/images/diagnosis.png").write_bytes(plot_profile(profile))
     plot(
-        "step", "step", r"decode/C=(\d+)", {"us": "dsv4jax", "floor_us": "floor: each needed byte read once"}, 1e3,
-        title="V4-Flash on one H100 of eight, without the exchange", xscale="log",
-        xlabel="Requests on a node of 8 GPUs, at 8K context", ylabel="Decode step, ms",
-    )  # fmt: skip
+        "step",
+        script="step",
+        pattern=r"decode/C=(\d+)",
+        lines={"us": "dsv4jax", "floor_us": "roofline: each needed byte read once"},
+        unit_us=1e3,
+        title="V4-Flash on one H100 of eight, without the exchange",
+        xscale="log",
+        xlabel="Requests on a node of 8 GPUs, at 8K context",
+        ylabel="Decode step, ms",
+    )
     plot(
-        "attention", "kernels", r"attention/T=(\d+)", {"us": "dsv4jax", "peer_us": "FlashMLA", "floor_us": "floor"}, 1,
-        title="Sparse attention on an H100, 640 keys a token", xlabel="Tokens", ylabel="Time, us",
-    )  # fmt: skip
+        "attention",
+        script="kernels",
+        pattern=r"attention/T=(\d+)",
+        lines={"us": "dsv4jax", "peer_us": "FlashMLA", "floor_us": "roofline"},
+        unit_us=1,
+        title="Sparse attention on an H100, 640 keys a token",
+        xlabel="Tokens",
+        ylabel="Time, us",
+    )
 
 
 if __name__ == "__main__":

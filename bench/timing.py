@@ -1,4 +1,4 @@
-"""Timing of device code, and the results files that the performance pages are made from."""
+"""Timing of device code, and the results files that the docs' benchmark pages are made from."""
 
 import dataclasses
 import importlib.metadata
@@ -76,7 +76,8 @@ def prepare(fn: Callable[..., Any], input_sets: Sequence[Sequence[Any]]) -> Time
 
 def in_rounds[Key](timers: Mapping[Key, Callable[[], float]]) -> dict[Key, list[float]]:
     """Each timer's results, from rounds in shuffled order: a GPU near its power limit slows down for what runs next."""
-    keys, rng = list(timers), np.random.default_rng(0)
+    keys = list(timers)
+    rng = np.random.default_rng(0)
     seconds: dict[Key, list[float]] = {key: [] for key in keys}
     for _ in range(_ROUNDS):
         for index in rng.permutation(len(keys)):
@@ -94,7 +95,9 @@ def device_seconds(timers: Sequence[Timer]) -> list[float]:
     for timer in timers:
         timer.run(2)
     options = jax.profiler.ProfileOptions()
-    options.python_tracer_level, options.host_tracer_level, options.enable_hlo_proto = 0, 0, False
+    options.python_tracer_level = 0
+    options.host_tracer_level = 0
+    options.enable_hlo_proto = False
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, profiler_options=options):
             _run_apart(timers)
@@ -139,7 +142,8 @@ def versions() -> dict[str, str]:
 
 def write_results(script: str, rows: Iterable[Row], *, folder: Path = RESULTS, merge: bool = False) -> Path:
     """Writes `<folder>/<script>.json`. With `merge`, other cases measured on the same kind of device are kept."""
-    path, device = folder / f"{script}.json", jax.devices()[0].device_kind
+    path = folder / f"{script}.json"
+    device = jax.devices()[0].device_kind
     cases = {}
     if merge and path.exists() and (earlier := json.loads(path.read_text()))["device"] == device:
         cases = {row["case"]: row for row in earlier["rows"]}

@@ -137,6 +137,7 @@ def _scan_run[Carry](
 
     first_indices = [[jnp.int32(counter.start) for counter in own_counters] for own_counters in counters]
     iteration: Callable[..., Any] = jax.checkpoint(run_pattern) if remat else run_pattern
+    # Not unrolled: on an H100 that makes the decode step slower, by 3% at a factor of 4.
     (carry, _), records = lax.scan(iteration, (carry, first_indices), length=run.repeats)
     return carry, {name: array.reshape(-1, *array.shape[2:]) for name, array in records.items()}
 

@@ -90,7 +90,7 @@ def test_the_command_reads_the_config_of_the_revision(tmp_path, monkeypatch, cap
 
 
 def test_the_docs_tables_are_current():
-    pages = {page: page.read_text("utf-8") for page in (report.ROOT / "docs").rglob("*.md")}
+    pages = {page: page.read_text("utf-8") for page in report.pages()}
     assert any("<!-- end -->" in text for text in pages.values())
     stale = [page.name for page, text in pages.items() if report.render(text) != text]
     assert not stale, "run python -m bench.report"
