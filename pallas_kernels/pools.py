@@ -5,7 +5,7 @@ pages or requests. A pool is immutable: `write` returns a new one, which XLA upd
 """
 
 import dataclasses
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self, get_args
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +16,31 @@ from jaxtyping import Array, Float, Int32, UInt8
 from pallas_kernels import quantizers
 from pallas_kernels.backend import Gpu
 
-__all__ = ["IndexPool", "LatentPool", "Layer", "Pool"]
+__all__ = ["IndexPool", "LatentPool", "Layer", "Pool", "RowFormat"]
 
 type Layer = int | Int32[Array, ""]
+type RowFormat = Literal["fp8_bf16", "mxfp8", "nvfp4"]
 
 
 def _nonnegative(rows: Array, size: int) -> Array:
     """Sends -1 past the end, where a scatter drops it; left alone it would wrap to the last row."""
     return jnp.where(rows < 0, size, rows)
+
+
+def _pack_nibbles(codes: Array) -> Array:
+    """Puts the codes of channels i and i + width / 2 in the low and the high half of byte i."""
+    low, high = jnp.split(codes, 2, axis=-1)
+    return low | high << 4
+
+
+def _unpack_nibbles(data: Array) -> Array:
+    return jnp.concatenate([data & 15, data >> 4], -1)
+
+
+def _transpose_scales(scales: Array, columns: int) -> Array:
+    """Reads each row's scales as a matrix of so many columns, and transposes it."""
+    *leading, count = scales.shape
+    return scales.reshape(*leading, count // columns, columns).swapaxes(-1, -2).reshape(scales.shape)
 
 
 @jax.tree_util.register_dataclass
@@ -66,6 +83,8 @@ class Pool:
             return f"it needs bfloat16 and the quantised cache, not {dtype} and a pool of {self.data.dtype}"
         if not 64 <= width <= self.MAX_WIDTH or width & (width - 1):
             return f"the width must be a power of two from 64 to {self.MAX_WIDTH}, not {width}"
+        if getattr(self, "format", "fp8_bf16") != "fp8_bf16" or not getattr(self, "hadamard", True):
+            return "it has no kernel for V4.1's rows"
         if gpu is not None and gpu.compute_capability < 89:
             return f"it needs the FP8 casts of sm89, and this is sm{gpu.compute_capability}"
         return None
@@ -101,15 +120,40 @@ class Pool:
 class LatentPool(Pool):
     """Attention's keys, which are also its values.
 
-    A packed row is the plain channels in E4M3 followed by the rotary ones in bf16: 448 + 128 bytes at the released
-    width. Its E8M0 scales, one per 64 plain channels, are padded to a multiple of 8 bytes.
+    `format` says how a row is quantised. The bytes are those of a packed row and its scales at the released width.
+
+        format    used for          bytes     codes                                     scales
+        fp8_bf16  V4                576 + 8   E4M3, and then the rotary ones in bf16    E8M0 for 64, padded to 8 bytes
+        mxfp8     V4.1's window     512 + 16  E4M3                                      E8M0 for 32
+        nvfp4     V4.1's entries    256 + 32  E2M1, paired as in `IndexPool`            E4M3 for 16
+
+    The last two have several scales for each run of 64 channels. They store every run's first scale, then every run's
+    second, and so on, because a thread of the Hopper kernel expands the same part of each run.
     """
 
     rotary: int = dataclasses.field(default=64, metadata={"static": True})
+    format: RowFormat = dataclasses.field(default="fp8_bf16", metadata={"static": True})
+
+    @property
+    def width(self) -> int:
+        """The channels of a vector."""
+        size = self.data.shape[-1]
+        if not self.packed:
+            return size
+        return {"fp8_bf16": size - self.rotary, "mxfp8": size, "nvfp4": 2 * size}[self.format]
 
     @classmethod
     def zeros(
-        cls, layers: int, rows: int, width: int, dtype: DTypeLike, *, rotary: int = 64, quantized: bool, packed: bool
+        cls,
+        layers: int,
+        rows: int,
+        width: int,
+        dtype: DTypeLike,
+        *,
+        rotary: int = 64,
+        quantized: bool,
+        packed: bool,
+        format: RowFormat = "fp8_bf16",
     ) -> Self:
         """Returns an empty pool.
 
@@ -121,16 +165,32 @@ class LatentPool(Pool):
             rotary: How many of the last channels carry the rotary embedding.
             quantized: Whether vectors are rounded when they are written.
             packed: Whether they are stored as bytes, which the GPU kernels need.
+            format: How they are quantised.
         """
-        return cls(jnp.zeros(0), None, quantized, rotary).allocate(layers, rows, width, dtype, packed=packed)
+        if format not in get_args(RowFormat.__value__):
+            raise ValueError(f"format must be fp8_bf16, mxfp8 or nvfp4, not {format!r}")
+        if quantized and format != "fp8_bf16" and width % 64:
+            raise ValueError(f"the width of {format} rows must be a multiple of 64, not {width}")
+        return cls(jnp.zeros(0), None, quantized, rotary, format).allocate(layers, rows, width, dtype, packed=packed)
 
     def encode(self, x: Array) -> tuple[Array, Array]:
+        if self.format == "mxfp8":
+            codes, scales = quantizers.encode_fp8(x, quantizers.MXFP8_BLOCK)
+            return codes, _transpose_scales(scales, 64 // quantizers.MXFP8_BLOCK)
+        if self.format == "nvfp4":
+            codes, scales = quantizers.encode_nvfp4(x)
+            return _pack_nibbles(codes), _transpose_scales(scales, 64 // quantizers.NVFP4_BLOCK)
         codes, scales = quantizers.encode_fp8(x[..., : -self.rotary])
         rotary = x[..., -self.rotary :].astype(jnp.bfloat16).view(jnp.uint8)
         padding = [(0, 0)] * (x.ndim - 1) + [(0, -scales.shape[-1] % 8)]
         return jnp.concatenate([codes, rotary], -1), jnp.pad(scales, padding)
 
     def decode(self, data: Array, scales: Array) -> Array:
+        if self.format == "mxfp8":
+            return quantizers.decode_fp8(data, _transpose_scales(scales, data.shape[-1] // 64))
+        if self.format == "nvfp4":
+            codes = _unpack_nibbles(data)
+            return quantizers.decode_nvfp4(codes, _transpose_scales(scales, codes.shape[-1] // 64))
         plain = data.shape[-1] - 2 * self.rotary
         values = quantizers.decode_fp8(data[..., :plain], scales[..., : plain // quantizers.FP8_BLOCK])
         return jnp.concatenate([values, data[..., plain:].view(jnp.bfloat16).astype(jnp.float32)], -1)
@@ -139,19 +199,33 @@ class LatentPool(Pool):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class IndexPool(Pool):
-    """The indexer's keys. Byte i of a packed row holds the E2M1 codes of channels i (low) and i + width / 2 (high)."""
+    """The indexer's keys. Byte i of a packed row holds the E2M1 codes of channels i (low) and i + width / 2 (high).
+
+    With `hadamard`, as in V4, the ops apply the Hadamard transform to keys and queries before they quantise them.
+    """
 
     MAX_WIDTH: ClassVar[int] = 256
 
+    hadamard: bool = dataclasses.field(default=True, metadata={"static": True})
+
     @classmethod
-    def zeros(cls, layers: int, rows: int, width: int, dtype: DTypeLike, *, quantized: bool, packed: bool) -> Self:
-        """Returns an empty pool. The arguments are those of `LatentPool.zeros`."""
-        return cls(jnp.zeros(0), None, quantized).allocate(layers, rows, width, dtype, packed=packed)
+    def zeros(
+        cls,
+        layers: int,
+        rows: int,
+        width: int,
+        dtype: DTypeLike,
+        *,
+        quantized: bool,
+        packed: bool,
+        hadamard: bool = True,
+    ) -> Self:
+        """Returns an empty pool. The other arguments are those of `LatentPool.zeros`."""
+        return cls(jnp.zeros(0), None, quantized, hadamard).allocate(layers, rows, width, dtype, packed=packed)
 
     def encode(self, x: Array) -> tuple[Array, Array]:
         codes, scales = quantizers.encode_fp4(x)
-        low, high = jnp.split(codes, 2, axis=-1)
-        return low | high << 4, scales
+        return _pack_nibbles(codes), scales
 
     def decode(self, data: Array, scales: Array) -> Array:
-        return quantizers.decode_fp4(jnp.concatenate([data & 15, data >> 4], -1), scales)
+        return quantizers.decode_fp4(_unpack_nibbles(data), scales)

@@ -1,7 +1,8 @@
-"""The KV cache's two quantisers: FP8 for attention's latents, and FP4 for the indexer's queries and keys.
+"""The KV cache's quantisers: FP8 for attention's latents, FP4 for the indexer, and NVFP4 for V4.1's entries.
 
-Both cut the last axis into blocks, and give each block an E8M0 scale: the smallest power of two that brings its largest
-value within the format's range. `triton_rows` has the same arithmetic for the fused kernels.
+Each cuts the last axis into blocks. The first two give a block an E8M0 scale: the smallest power of two that brings its
+largest value within the format's range. NVFP4's scale is an E4M3 number, rounded to nearest. `triton_rows` has the same
+arithmetic for the fused kernels.
 """
 
 import jax.numpy as jnp
@@ -10,6 +11,8 @@ from jaxtyping import Array, Float, Float32, UInt8
 
 FP8_BLOCK = 64
 FP4_BLOCK = 32
+MXFP8_BLOCK = 32
+NVFP4_BLOCK = 16
 
 
 def power_of_two(exponents: UInt8[Array, "*shape"]) -> Float32[Array, "*shape"]:
@@ -32,15 +35,22 @@ def _apply_scales(values: Array, exponents: Array) -> Array:
     return values * jnp.repeat(power_of_two(exponents), values.shape[-1] // exponents.shape[-1], axis=-1)
 
 
-def encode_fp8(x: Float[Array, "*rows n"]) -> tuple[UInt8[Array, "*rows n"], UInt8[Array, "*rows n/64"]]:
-    """Returns E4M3 bytes, and an E8M0 scale for every 64 of them."""
-    scaled, exponents = _split_scales(x, block=FP8_BLOCK, largest=448.0, min_amax=1e-4)
+def encode_fp8(
+    x: Float[Array, "*rows n"], block: int = FP8_BLOCK
+) -> tuple[UInt8[Array, "*rows n"], UInt8[Array, "*rows blocks"]]:
+    """Returns E4M3 bytes, and an E8M0 scale for every `block` of them."""
+    scaled, exponents = _split_scales(x, block=block, largest=448.0, min_amax=1e-4)
     return lax.bitcast_convert_type(scaled.astype(jnp.float8_e4m3fn), jnp.uint8), exponents
 
 
-def decode_fp8(codes: UInt8[Array, "*rows n"], exponents: UInt8[Array, "*rows n/64"]) -> Float32[Array, "*rows n"]:
+def decode_fp8(codes: UInt8[Array, "*rows n"], exponents: UInt8[Array, "*rows blocks"]) -> Float32[Array, "*rows n"]:
     """Returns the values that `encode_fp8`'s codes and scales stand for."""
     return _apply_scales(lax.bitcast_convert_type(codes, jnp.float8_e4m3fn).astype(jnp.float32), exponents)
+
+
+def round_fp8(x: Float[Array, "*rows n"], block: int = MXFP8_BLOCK) -> Float[Array, "*rows n"]:
+    """Returns the values that `x` has after `encode_fp8`, with the gradient of `x`."""
+    return straight_through(x, decode_fp8(*encode_fp8(lax.stop_gradient(x), block)))
 
 
 def encode_fp4(x: Float[Array, "*rows n"]) -> tuple[UInt8[Array, "*rows n"], UInt8[Array, "*rows n/32"]]:
@@ -55,9 +65,39 @@ def encode_fp4(x: Float[Array, "*rows n"]) -> tuple[UInt8[Array, "*rows n"], UIn
 
 def decode_fp4(codes: UInt8[Array, "*rows n"], exponents: UInt8[Array, "*rows n/32"]) -> Float32[Array, "*rows n"]:
     """Returns the values that `encode_fp4`'s codes and scales stand for."""
+    return _apply_scales(_from_e2m1(codes), exponents)
+
+
+def encode_nvfp4(x: Float[Array, "*rows n"]) -> tuple[UInt8[Array, "*rows n"], UInt8[Array, "*rows n/16"]]:
+    """Returns E2M1 codes, one to a byte, and an E4M3 scale for every 16 of them. There is no scale for the tensor."""
+    blocks = x.astype(jnp.float32).reshape(*x.shape[:-1], x.shape[-1] // NVFP4_BLOCK, NVFP4_BLOCK)
+    size = jnp.abs(blocks)
+    ratio = jnp.clip(size.max(-1) * (1 / 6), 2.0**-9, 448.0)
+    scales = lax.bitcast_convert_type(ratio.astype(jnp.float8_e4m3fn), jnp.uint8)
+    # A code counts the rounding thresholds that its value passes. Scaling a threshold is exact, where a GPU's division
+    # of the value is not, and would miss ties. Those go to the even code.
+    scale = _from_positive_e4m3(scales)[..., None]
+    passed = [size > threshold * scale for threshold in (0.25, 1.25, 2.5, 5.0)]
+    passed += [size >= threshold * scale for threshold in (0.75, 1.75, 3.5)]
+    codes = sum(passed, 8 * (blocks < 0))
+    return codes.astype(jnp.uint8).reshape(x.shape), scales
+
+
+def decode_nvfp4(codes: UInt8[Array, "*rows n"], scales: UInt8[Array, "*rows n/16"]) -> Float32[Array, "*rows n"]:
+    """Returns the values that `encode_nvfp4`'s codes and scales stand for."""
+    return _from_e2m1(codes) * jnp.repeat(_from_positive_e4m3(scales), NVFP4_BLOCK, axis=-1)
+
+
+def _from_e2m1(codes: Array) -> Array:
     step = (codes & 7).astype(jnp.float32)
     size = jnp.where(step < 4, step / 2, jnp.where(step < 6, step - 2, 2 * step - 8))
-    return _apply_scales(jnp.where(codes & 8, -size, size), exponents)
+    return jnp.where(codes & 8, -size, size)
+
+
+def _from_positive_e4m3(codes: Array) -> Array:
+    """Decodes by bits, since XLA may cancel a cast from E4M3 against the cast that made it."""
+    normal = lax.bitcast_convert_type((codes.astype(jnp.uint32) << 20) + (120 << 23), jnp.float32)
+    return jnp.where(codes < 8, codes.astype(jnp.float32) * 2.0**-9, normal)
 
 
 def straight_through(x: Float[Array, "*shape"], rounded: Float[Array, "*shape"]) -> Float[Array, "*shape"]:

@@ -28,6 +28,7 @@ def sparse_attention(
     sinks: Float32[Array, "layers heads"],
     *,
     rotation: Rotation | None = None,
+    normalize_q: bool = True,
     eps: float = 1e-6,
     backend: str | Backend = "auto",
     config: AttentionConfig | None = None,
@@ -41,6 +42,7 @@ def sparse_attention(
         compressed: Each token's keys in the compressed KV cache, or None for a layer that has only a window.
         sinks: A logit for each head that joins the softmax and has no value. Row `window.layer` is used.
         rotation: If given, each head of `q` is first RMS-normalised and rotated, and the result is rotated back.
+        normalize_q: False leaves out that normalisation, as V4.1 does.
         eps: The epsilon of that normalisation.
         backend: The kernels to use.
         config: Overrides the tuning table and the planner.
@@ -56,13 +58,15 @@ def sparse_attention(
     tokens, heads, width = q.shape
     backend = resolve(backend)
     common_reason = _gpu_unsupported_reason(q, key_sets, rotation)
+    if not normalize_q or any(keys.pool.format != "fp8_bf16" for keys in key_sets):
+        common_reason = "it has no kernel for V4.1's queries and rows"
     kernel = backend.pick(
         "sparse_attention",
         pallas=common_reason or _pallas_unsupported_reason(width, window.pool.rotary),
         triton=common_reason or _triton_unsupported_reason(width, window.pool.rotary, packed=window.pool.packed),
     )
     if kernel == "xla":
-        return reference.attend(q, key_sets, sinks, rotation=rotation, eps=eps)
+        return reference.attend(q, key_sets, sinks, rotation=rotation, normalize_q=normalize_q, eps=eps)
 
     from pallas_kernels.attention import merge, triton
 
@@ -212,9 +216,8 @@ def _check_arguments(q: Array, key_sets: tuple[Keys, ...], *, sinks: Array, rota
             raise ValueError(f"{tokens} tokens cannot have indices {indices.shape} and counts {counts.shape}")
         if indices.dtype != jnp.int32 or counts.dtype != jnp.int32:
             raise ValueError(f"indices and counts must be int32, not {indices.dtype} and {counts.dtype}")
-        pool_width = pool.data.shape[2] - (pool.rotary if pool.packed else 0)  # a packed rotary channel takes 2 bytes
-        if pool_width != width:
-            raise ValueError(f"q is {width} wide, and a pool's rows are {pool_width}")
+        if pool.width != width:
+            raise ValueError(f"q is {width} wide, and a pool's rows are {pool.width}")
         if isinstance(keys.layer, int) and not 0 <= keys.layer < len(pool.data):
             raise ValueError(f"a pool of {len(pool.data)} layers has no layer {keys.layer}")
     if rotation is not None and (rotation.shape[:-1] != (tokens, 2) or 2 * rotation.shape[2] > width):

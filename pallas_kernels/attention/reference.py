@@ -56,20 +56,21 @@ def _add_keys(state: _Softmax, q: Array, keys: Keys) -> _Softmax:
     return lax.scan(step, state, jnp.arange(0, max_keys, tile))[0]
 
 
-@functools.partial(jax.jit, static_argnames="eps")
+@functools.partial(jax.jit, static_argnames=("normalize_q", "eps"))
 def attend(
     q: Float[Array, "tokens heads width"],
     key_sets: tuple[Keys, ...],
     sinks: Float32[Array, "layers heads"],
     rotation: Rotation | None,
     *,
+    normalize_q: bool,
     eps: float,
 ) -> Float[Array, "tokens heads width"]:
     """Computes `sparse_attention`. The first of `key_sets` is the window."""
     has_key = functools.reduce(jnp.logical_or, [(keys.indices >= 0).any(-1) for keys in key_sets])[:, None, None]
     q = jnp.where(has_key, q, 0)  # a padding token's query may be NaN
     if rotation is not None:
-        q = rotate(rms(q, eps), rotation).astype(q.dtype)
+        q = rotate(rms(q, eps) if normalize_q else q, rotation).astype(q.dtype)
     sink = jnp.broadcast_to(sinks[key_sets[0].layer].astype(jnp.float32), q.shape[:2])
     row_max = lax.stop_gradient(jnp.maximum(sink, -1e30))  # finite even for a sink of -inf
     state = _Softmax(row_max, jnp.exp(sink - row_max), jnp.zeros(q.shape, jnp.float32))

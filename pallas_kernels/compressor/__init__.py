@@ -2,17 +2,20 @@
 
 Every token of a group has a value and a gate for each channel. The entry is the mean of the values, weighted in each
 channel by a softmax over the gates. It is then normalised, rotated, quantised and stored, all in one launch.
+
+V4 calls `compress` for attention's entries and again for the indexer's keys. V4.1 calls `compress_entries`, projects
+the normalised entries that it returns, and hands those to `store_index_keys`.
 """
 
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float32
+from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.backend import Backend, resolve
 from pallas_kernels.compressor import reference
 from pallas_kernels.compressor.reference import Groups
-from pallas_kernels.pools import Layer, Pool
+from pallas_kernels.pools import IndexPool, LatentPool, Layer, Pool
 
-__all__ = ["Groups", "compress"]
+__all__ = ["Groups", "compress", "compress_entries", "store_index_keys"]
 
 
 def compress[P: Pool](
@@ -63,3 +66,66 @@ def compress[P: Pool](
     from pallas_kernels.compressor import triton
 
     return triton.compress(*operands, first_column=first_column, eps=eps, gpu=backend.require_gpu())
+
+
+def compress_entries(
+    projected: Float[Array, "tokens columns"],
+    state: Float32[Array, "layers rows state_columns"] | None,
+    groups: Groups,
+    gain: Float32[Array, "layers width"],
+    pool: LatentPool,
+    layer: Layer,
+    *,
+    first_column: int = 0,
+    dtype: DTypeLike,
+    eps: float = 1e-6,
+    backend: str | Backend = "auto",
+) -> tuple[Float[Array, "groups width"], LatentPool, Float32[Array, "layers rows state_columns"] | None]:
+    """Does what `compress` does for groups with no overlap and no position embedding, and also returns the entries.
+
+    The ratio is the number of members in a group, and all of them must exist. At ratio 1 there is nothing to pool, so
+    `projected` has no gates and `state` may be None. The arguments are otherwise those of `compress`.
+
+    Returns:
+        The entries after their norm, neither rotated nor quantised, with zeros for padding; the new pool; and the state
+        unchanged, as `compress` returns it.
+    """
+    backend = resolve(backend)
+    width = gain.shape[1]
+    ratio = groups.tokens.shape[1]
+    columns = first_column + (1 if ratio == 1 else 2) * width
+    if projected.shape[1] < columns:
+        raise ValueError(f"ratio {ratio} and width {width} need {columns} projected columns, not {projected.shape[1]}")
+    if ratio > 1 and (state is None or state.shape[2] < columns):
+        raise ValueError(f"ratio {ratio} and width {width} need a state of {columns} columns")
+    operands = (projected, state, groups, gain, pool, layer)
+    backend.pick("compressor", triton="it has no kernel for V4.1's groups")
+    return reference.compress_entries(*operands, first_column=first_column, eps=eps, dtype=dtype)
+
+
+def store_index_keys(
+    keys: Float[Array, "groups width"],
+    gain: Float32[Array, "layers width"],
+    groups: Groups,
+    pool: IndexPool,
+    layer: Layer,
+    *,
+    eps: float = 1e-6,
+    backend: str | Backend = "auto",
+) -> IndexPool:
+    """Normalises, rotates and quantises one key for each group, and returns the pool with those keys written.
+
+    Args:
+        keys: The projection of the entries that `compress_entries` returned.
+        gain: The weights of the keys' RMSNorm.
+        groups: The groups of those entries. Only their rows and rotation are used.
+        pool: The indexer's keys.
+        layer: The layer of `gain` and `pool`.
+        eps: The epsilon of the RMSNorm.
+        backend: The kernels to use.
+    """
+    backend = resolve(backend)
+    if keys.shape != (len(groups.rows), gain.shape[1]):
+        raise ValueError(f"{len(groups.rows)} groups of width {gain.shape[1]} cannot have keys of shape {keys.shape}")
+    backend.pick("index keys", triton="it has no kernel")
+    return reference.store_index_keys(keys, gain, groups, pool, layer, eps=eps)

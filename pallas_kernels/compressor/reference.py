@@ -8,7 +8,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Int32
 
-from pallas_kernels.pools import IndexPool, Layer, Pool
+from pallas_kernels.pools import IndexPool, LatentPool, Layer, Pool
 from pallas_kernels.rotary import Rotation, hadamard, norm, rotate
 
 
@@ -60,6 +60,42 @@ def compress[P: Pool](
     weights = jax.nn.softmax(jnp.where(is_new | is_stored, gates, -1e30), axis=1)
     pooled = (weights * values).sum(1).astype(dtype)
     entries = rotate(norm(pooled, gain[layer], eps), groups.rotation)
-    if isinstance(pool, IndexPool) and pool.quantized:
+    if isinstance(pool, IndexPool) and pool.quantized and pool.hadamard:
         entries = hadamard(entries)
     return pool.write(layer, groups.rows, entries), state
+
+
+def compress_entries(
+    projected: Array,
+    state: Array | None,
+    groups: Groups,
+    gain: Array,
+    pool: LatentPool,
+    layer: Layer,
+    *,
+    first_column: int,
+    eps: float,
+    dtype: DTypeLike,
+) -> tuple[Array, LatentPool, Array | None]:
+    """Computes `compressor.compress_entries`."""
+    width = gain.shape[1]
+    if groups.tokens.shape[1] == 1:
+        pooled = projected[groups.tokens[:, 0], first_column : first_column + width]
+    else:
+        assert state is not None
+        columns = slice(first_column, first_column + 2 * width)
+        earlier, state = lax.optimization_barrier((state[layer, groups.stored, columns], state))
+        earlier = jnp.where(groups.stored[..., None] >= 0, earlier, 0)
+        members = jnp.where(groups.tokens[..., None] >= 0, projected[groups.tokens, columns], earlier)
+        values, gates = jnp.split(members, 2, axis=-1)
+        pooled = (jax.nn.softmax(gates, axis=1) * values).sum(1)
+    entries = norm(jnp.where(groups.rows[:, None] >= 0, pooled, 0).astype(dtype), gain[layer], eps)
+    return entries, pool.write(layer, groups.rows, rotate(entries, groups.rotation)), state
+
+
+def store_index_keys(
+    keys: Array, gain: Array, groups: Groups, pool: IndexPool, layer: Layer, *, eps: float
+) -> IndexPool:
+    """Computes `compressor.store_index_keys`."""
+    keys = rotate(norm(keys, gain[layer], eps), groups.rotation)
+    return pool.write(layer, groups.rows, hadamard(keys) if pool.quantized and pool.hadamard else keys)

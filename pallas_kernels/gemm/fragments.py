@@ -25,11 +25,14 @@ _GROUP_BYTES = 16 * 128  # of a warpgroup's float32 results for 8 rows of x
 def _scales_ptx(format: str) -> list[str]:
     """Returns PTX that sets s0 to s3, each a pair of bf16 multipliers for the thread's two rows.
 
-    FP8 has one multiplier for the whole tile, and s0 holds it as the sum of two bf16.
+    FP8 has one multiplier for the whole tile, and s0 holds it as the sum of two bf16. With 32 x 32 scales, a
+    thread's rows lie in one half of the tile, and s0 and s1 are for the two halves of K.
     """
     offset = 4 * CODE_WORDS[format]
     if format == "fp8":
         return [f"ld.shared.b32 s0, [$16 + {offset}];"]
+    if format == "fp8_32":
+        return ["shr.u32 a, $17, 6;", "mad.lo.u32 a, a, 8, $16;", f"ld.shared.v2.b32 {{s0, s1}}, [a + {offset}];"]
     per_quad = 4 if format == "mxfp4" else 8
     lines = ["shr.u32 a, $17, 2;", f"mad.lo.u32 a, a, {per_quad}, $16;"]
     if format == "mxfp4":
@@ -55,6 +58,9 @@ def _dequantize_ptx(format: str) -> str:
         for j, (shift, mask) in enumerate(MOVES[format][position]):
             lines.append(f"{'shl' if shift >= 0 else 'shr'}.b32 t, w{word}, {abs(shift)};")
             lines.append(f"lop3.b32 r, t, {mask * BOTH_HALVES:#x}, {'r' if j else 0}, 0xea;")  # t & mask | r
+        if format == "fp8_32":
+            lines.append(f"mul.rn.bf16x2 ${i}, r, s{i // 8};")
+            continue
         scale = {"fp8": 0, "mxfp4": i // 8, "nvfp4": i // 4}[format]
         lines.append(f"mov.b32 {{l, h}}, s{scale}; mov.b32 low, {{l, l}}; mov.b32 high, {{h, h}};")
         if format == "fp8":

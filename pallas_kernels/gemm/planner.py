@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from pallas_kernels.backend import Gpu, Implementation
 from pallas_kernels.gemm.problem import Config, Problem
-from pallas_kernels.gemm.tiles import TILE
+from pallas_kernels.gemm.tiles import FP8_FORMATS, TILE
 
 # What it takes to keep an H100's memory busy. Twice as much costs 3%: the queues lengthen, and blocks finish apart.
 _WEIGHT_BYTES_IN_FLIGHT_PER_SM = 70_000
@@ -178,7 +178,7 @@ def _hopper_work_tile_clocks(problem: Problem, config: Config) -> float:
     if problem.format == "dense":
         bounds.append(165)
     else:
-        dequantising_throughput = (145 if problem.format == "fp8" else 115) + 0.6 * rows
+        dequantising_throughput = (145 if problem.format in FP8_FORMATS else 115) + 0.6 * rows
         dequantising_latency = (165 + 0.5 * rows) / (config.warpgroups * config.slices)
         bounds += [dequantising_throughput, dequantising_latency]
     tile_clocks = sum(bound**4 for bound in bounds) ** 0.25

@@ -23,14 +23,15 @@ from jaxtyping import Array
 
 TILE = 64
 # The 32-bit words of a tile, by format.
-CODE_WORDS = {"fp8": 1024, "mxfp4": 512, "nvfp4": 512}
-SCALE_WORDS = {"fp8": 4, "mxfp4": 32, "nvfp4": 64}
+CODE_WORDS = {"fp8": 1024, "fp8_32": 1024, "mxfp4": 512, "nvfp4": 512}
+SCALE_WORDS = {"fp8": 4, "fp8_32": 4, "mxfp4": 32, "nvfp4": 64}
 
 # For each register in a word, the (left shift, mask) terms whose union it is. A mask applies to both 16-bit halves.
 _FP4_MOVES = (((0, 0x81C0),), ((3, 0x81C0),), ((6, 0x81C0),), ((1, 0x8000), (-3, 0x0180), (-7, 0x0040)))
 _FP8_MOVES = (((0, 0x87F0),), ((4, 0x80F0), (-4, 0x0700)))
-MOVES = {"fp8": _FP8_MOVES, "mxfp4": _FP4_MOVES, "nvfp4": _FP4_MOVES}
+MOVES = {"fp8": _FP8_MOVES, "fp8_32": _FP8_MOVES, "mxfp4": _FP4_MOVES, "nvfp4": _FP4_MOVES}
 BOTH_HALVES = 0x10001
+FP8_FORMATS = ("fp8", "fp8_32")
 
 # The kernels decode NVFP4 weights this many times too small, as the largest scale times 2**126 would overflow.
 NVFP4_GAIN = 256.0
@@ -77,12 +78,15 @@ _SCALE_ORDER = {
 def encode(format: str, values: Array, scales: Array, global_scale: Array | None) -> tuple[Array, Array]:
     """Packs the release's tensors into uint32[..., N/64, K/64, words], and a float32[..., N/128] factor for results.
 
-    For FP8 and MXFP4 that factor is 1 unless a block of rows has scales large enough to overflow the decoding.
+    For all but NVFP4 that factor is 1 unless a block of rows has scales large enough to overflow the decoding.
     """
     if format == "fp8":
         exponent = (_bits(scales) >> 23 & 0xFF).astype(jnp.int32) - 127
         excess = jnp.maximum(exponent.max(-1) - 6, 0)
         scale_words = _fp8_scale_words(scales, scales * _power_of_two(120 - excess)[..., None])
+    elif format == "fp8_32":
+        excess = jnp.maximum(scales.reshape(*scales.shape[:-2], -1, 4 * scales.shape[-1]).max(-1), 134) - 134
+        scale_words = _fp8_32_scale_words(scales + jnp.repeat(120 - excess, 4, axis=-1)[..., None])
     else:
         if format == "mxfp4":
             excess = jnp.maximum(scales.reshape(*scales.shape[:-2], -1, 128 * scales.shape[-1]).max(-1), 128) - 128
@@ -98,11 +102,15 @@ def decode(format: str, words: Array, factor: Array) -> tuple[Array, Array, Arra
     scale_words = words[..., CODE_WORDS[format] :]
     if format == "fp8":
         return values, lax.bitcast_convert_type(scale_words[..., ::2, ::2, 1], jnp.float32), None
+    if format == "fp8_32":
+        *leading, n, k, _ = words.shape
+        exponents = (scale_words >> 7).astype(jnp.uint8).reshape(*leading, n, k, 2, 2).swapaxes(-2, -3)
+        shifts = jnp.repeat(120 - _exponent(factor), 4, axis=-1)[..., None]
+        return values, exponents.reshape(*leading, 2 * n, 2 * k) - shifts, None
     scales = _SCALE_ORDER[format].to_matrix(_to_bytes(scale_words))
     if format == "nvfp4":
         return values, scales, factor
-    excess = ((_bits(factor) >> 23) - 127).astype(jnp.uint8)
-    return values, scales - jnp.repeat(126 - excess, 128, axis=-1)[..., None], None
+    return values, scales - jnp.repeat(126 - _exponent(factor), 128, axis=-1)[..., None], None
 
 
 def _fp8_scale_words(scales: Array, multiplier: Array) -> Array:
@@ -114,9 +122,16 @@ def _fp8_scale_words(scales: Array, multiplier: Array) -> Array:
     return words.repeat(2, axis=-3).repeat(2, axis=-2)
 
 
+def _fp8_32_scale_words(exponents: Array) -> Array:
+    """Returns a word for each 32 x 32 quarter of a tile, row by row. Both its halves hold the multiplier as a bf16."""
+    *leading, n, k = exponents.shape
+    quarters = exponents.reshape(*leading, n // 2, 2, k // 2, 2).swapaxes(-2, -3).reshape(*leading, n // 2, k // 2, 4)
+    return (quarters.astype(jnp.uint32) << 7) * BOTH_HALVES
+
+
 def _encode_codes(format: str, values: Array) -> Array:
     """Spreads each pair of codes into the bf16x2 register that it should become, and then undoes `MOVES`."""
-    if format == "fp8":
+    if format in FP8_FORMATS:
         pairs = _FP8_ORDER.to_tiles(_from_bytes(values, jnp.uint16)).astype(jnp.uint32)
         codes = pairs & 0xFF | pairs >> 8 << 16
         registers = (codes & 0x80 * BOTH_HALVES) << 8 | (codes & 0x7F * BOTH_HALVES) << 4
@@ -141,7 +156,7 @@ def _decode_codes(format: str, words: Array) -> Array:
         return functools.reduce(operator.or_, terms)
 
     registers = jnp.stack([register(moves) for moves in MOVES[format]], axis=-1).reshape(*words.shape[:-1], -1)
-    if format == "fp8":
+    if format in FP8_FORMATS:
         codes = registers >> 8 & 0x80 * BOTH_HALVES | registers >> 4 & 0x7F * BOTH_HALVES
         return _to_bytes(_FP8_ORDER.to_matrix((codes | codes >> 8).astype(jnp.uint16)))
     codes = registers >> 12 & 0x8 * BOTH_HALVES | registers >> 6 & 0x7 * BOTH_HALVES
@@ -158,6 +173,10 @@ def _bits(x: Array) -> Array:
 
 def _power_of_two(exponent: Array) -> Array:
     return lax.bitcast_convert_type((exponent.astype(jnp.int32) + 127) << 23, jnp.float32)
+
+
+def _exponent(power_of_two: Array) -> Array:
+    return ((_bits(power_of_two) >> 23) - 127).astype(jnp.uint8)
 
 
 def _from_bytes(data: Array, dtype: type) -> Array:

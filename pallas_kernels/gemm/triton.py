@@ -54,19 +54,32 @@ def _halves(words: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _fp8_tiles(
-    tiles: tl.tensor, tile_stride: tl.constexpr, WORDS: tl.constexpr, TILES: tl.constexpr, DEPTH: tl.constexpr
-) -> tl.tensor:
-    """Dequantises TILES x DEPTH tiles of FP8, along N and K, with the shifts and masks of `tiles.MOVES`."""
+    tiles: tl.tensor, tile_stride: tl.constexpr, WORDS: tl.constexpr, TILES: tl.constexpr, DEPTH: tl.constexpr,
+    QUARTERS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Dequantises TILES x DEPTH tiles of FP8, along N and K, with the shifts and masks of `tiles.MOVES`.
+
+    With QUARTERS, each 32 x 32 quarter of a tile has its own scale.
+    """
     part = tl.arange(0, 2 * DEPTH)[:, None]
     i = tl.arange(0, 512 * TILES)[None, :]
     words = tl.load(tiles + (part // 2 * WORDS + part % 2 * 512) + (i // 512 * tile_stride + i % 512))
     pairs = tl.join(words & 0x87F087F0, (words << 4) & 0x80F080F0 | (words >> 4) & 0x07000700)
     # The stored axes are: part, warp, quad, lane, step and half, row, column
     codes = _halves(pairs).reshape(2 * DEPTH, 4 * TILES, 8, 4, 4, 2, 2).permute(1, 5, 2, 0, 4, 3, 6)
-    codes = codes.reshape(TILES, 64, DEPTH, 64)
-    scale = tl.load(tiles + 1024 + tl.arange(0, TILES)[:, None] * tile_stride + tl.arange(0, DEPTH)[None, :] * WORDS)
-    low, high = tl.split(_halves(scale[:, None, :, None]))
-    return _fma(codes, high, _fma(codes, low, _bf16(0x8000))).reshape(64 * TILES, 64 * DEPTH)
+    if QUARTERS:
+        codes = codes.reshape(2 * TILES, 32, 2 * DEPTH, 32)
+        n = tl.arange(0, 2 * TILES)[:, None]
+        k = tl.arange(0, 2 * DEPTH)[None, :]
+        scale = tl.load(tiles + 1024 + (n // 2 * tile_stride + n % 2 * 2) + (k // 2 * WORDS + k % 2))
+        block = _fma(codes, scale[:, None, :, None].to(tl.uint16).to(tl.bfloat16, bitcast=True), _bf16(0x8000))
+    else:
+        codes = codes.reshape(TILES, 64, DEPTH, 64)
+        scales = tiles + 1024 + tl.arange(0, TILES)[:, None] * tile_stride
+        scale = tl.load(scales + tl.arange(0, DEPTH)[None, :] * WORDS)
+        low, high = tl.split(_halves(scale[:, None, :, None]))
+        block = _fma(codes, high, _fma(codes, low, _bf16(0x8000)))
+    return block.reshape(64 * TILES, 64 * DEPTH)
 
 
 @triton.jit
@@ -101,9 +114,10 @@ def _fp4_tiles(
 @triton.jit
 def _load_weights(
     w: tl.tensor, first_n: tl.tensor, first_k: tl.tensor,
-    N: tl.constexpr, K: tl.constexpr, WORDS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, WORDS: tl.constexpr, QUARTERS: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Loads a block of one matrix. WORDS, the length of a packed tile, tells the formats apart, and is 0 for dense."""
+    """Loads a block of one matrix. WORDS is the length of a packed tile, and 0 for dense. QUARTERS marks fp8_32."""
     if WORDS == 0:
         n = tl.minimum(first_n + tl.arange(0, BLOCK_N), N - 1)
         k = first_k + tl.arange(0, BLOCK_K)
@@ -111,7 +125,9 @@ def _load_weights(
     else:
         tiles = w + (first_n // 64 * (K // 64) + first_k // 64) * WORDS
         if WORDS > 1024:
-            block = _fp8_tiles(tiles, K // 64 * WORDS, WORDS=WORDS, TILES=BLOCK_N // 64, DEPTH=BLOCK_K // 64)
+            block = _fp8_tiles(
+                tiles, K // 64 * WORDS, WORDS=WORDS, TILES=BLOCK_N // 64, DEPTH=BLOCK_K // 64, QUARTERS=QUARTERS
+            )
         else:
             block = _fp4_tiles(tiles, K // 64 * WORDS, WORDS=WORDS, TILES=BLOCK_N // 64, DEPTH=BLOCK_K // 64)
     return block
@@ -121,7 +137,7 @@ def _load_weights(
 def gemm_product(
     x: tl.tensor, w: tl.tensor, factor: tl.tensor, layer: tl.tensor, sizes: tl.tensor, out: tl.tensor,
     ROWS: tl.constexpr, GROUPS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, WORDS: tl.constexpr,
-    GAIN: tl.constexpr, LIMIT: tl.constexpr, SIZES: tl.constexpr, SPLITS: tl.constexpr,
+    QUARTERS: tl.constexpr, GAIN: tl.constexpr, LIMIT: tl.constexpr, SIZES: tl.constexpr, SPLITS: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """Computes this program's work tiles, over its split of K.
@@ -175,10 +191,10 @@ def gemm_product(
             if K % (BLOCK_K * SPLITS):
                 in_bounds &= k[:, None] < K
             inputs = tl.load(x + flat_rows[None, :] * K + k[:, None], mask=in_bounds, other=0)
-            block = _load_weights(matrix, first_n, first_k, N, K, WORDS, BLOCK_N, BLOCK_K)
+            block = _load_weights(matrix, first_n, first_k, N, K, WORDS, QUARTERS, BLOCK_N, BLOCK_K)
             acc = tl.dot(block.to(inputs.dtype), inputs, acc, input_precision="ieee")
             if LIMIT is not None:
-                block = _load_weights(matrix, WIDTH + first_n, first_k, N, K, WORDS, BLOCK_N, BLOCK_K)
+                block = _load_weights(matrix, WIDTH + first_n, first_k, N, K, WORDS, QUARTERS, BLOCK_N, BLOCK_K)
                 up = tl.dot(block.to(inputs.dtype), inputs, up, input_precision="ieee")
             if w.dtype.element_ty != x.dtype.element_ty:  # weights that were converted are in registers
                 acc = _finished(acc)
@@ -242,6 +258,7 @@ def launch_gemm(
         N=problem.n,
         K=problem.k,
         WORDS=0 if w.format == "dense" else CODE_WORDS[w.format] + SCALE_WORDS[w.format],
+        QUARTERS=w.format == "fp8_32",
         GAIN=NVFP4_GAIN if w.format == "nvfp4" else 1.0,
         LIMIT=limit,
         SIZES=triton.next_power_of_2(problem.groups) if problem.ragged else 0,

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from pallas_kernels.gemm import tiles
 
-type Format = Literal["dense", "fp8", "mxfp4", "nvfp4"]
+type Format = Literal["dense", "fp8", "fp8_32", "mxfp4", "nvfp4"]
 
 BLOCK = 128  # the side of an FP8 block, and the rows that share a global scale
 
@@ -46,11 +46,12 @@ def pack(
         format  values                scales                      global_scale
         dense   float [N, K]
         fp8     e4m3 bytes [N, K]     float32 [N/128, K/128]
+        fp8_32  e4m3 bytes [N, K]     E8M0 bytes [N/32, K/32]
         mxfp4   e2m1 pairs [N, K/2]   E8M0 bytes [N, K/32]
         nvfp4   e2m1 pairs [N, K/2]   e4m3 bytes [N, K/16]        float32 [N/128]
 
     Args:
-        format: One of the four above. All but "dense" need N and K to be multiples of 128.
+        format: One of the five above. All but "dense" need N and K to be multiples of 128.
         values: The weights, or their codes as uint8.
         scales: The block scales. Their values are not checked here, since they may be traced: see `check_scales`.
         global_scale: NVFP4's second level of scales.
@@ -79,10 +80,12 @@ def dequantize(w: Weight, dtype: DTypeLike = jnp.float32) -> Float[Array, "*lead
     if w.format == "fp8":
         blocks = _from_e4m3(values).reshape(*leading, n // BLOCK, BLOCK, k // BLOCK, BLOCK)
         return (blocks * scales[..., :, None, :, None]).reshape(w.shape).astype(dtype)
+    if w.format == "fp8_32":
+        blocks = _from_e4m3(values).reshape(*leading, n // 32, 32, k // 32, 32)
+        return (blocks * _from_e8m0(scales)[..., :, None, :, None]).reshape(w.shape).astype(dtype)
     groups = lax.bitcast_convert_type(values, jnp.float4_e2m1fn).astype(jnp.float32).reshape(*scales.shape, -1)
     if global_scale is None:
-        factors = lax.bitcast_convert_type(scales, jnp.float8_e8m0fnu).astype(jnp.float32)
-        return (groups * factors[..., None]).reshape(w.shape).astype(dtype)
+        return (groups * _from_e8m0(scales)[..., None]).reshape(w.shape).astype(dtype)
     rows = (groups * _from_e4m3(scales)[..., None]).reshape(*leading, n // BLOCK, BLOCK, k)
     return (rows * global_scale[..., None, None]).reshape(w.shape).astype(dtype)
 
@@ -97,7 +100,7 @@ def check_scales(format: Format, scales: np.ndarray) -> None:
     if format == "fp8":
         bad = ~np.isfinite(scales)
         rule = "finite"
-    elif format == "mxfp4":
+    elif format in ("fp8_32", "mxfp4"):
         bad = scales == 255
         rule = "E8M0 bytes below 255, which is NaN"
     elif format == "nvfp4":
@@ -114,9 +117,13 @@ def _from_e4m3(codes: Array) -> Array:
     return lax.bitcast_convert_type(codes, jnp.float8_e4m3fn).astype(jnp.float32)
 
 
+def _from_e8m0(scales: Array) -> Array:
+    return lax.bitcast_convert_type(scales, jnp.float8_e8m0fnu).astype(jnp.float32)
+
+
 def _check_release_layout(format: Format, values: Array, *, scales: Array | None, global_scale: Array | None) -> None:
-    if format not in ("dense", "fp8", "mxfp4", "nvfp4"):
-        raise ValueError(f"format must be dense, fp8, mxfp4 or nvfp4, not {format!r}")
+    if format not in ("dense", "fp8", "fp8_32", "mxfp4", "nvfp4"):
+        raise ValueError(f"format must be dense, fp8, fp8_32, mxfp4 or nvfp4, not {format!r}")
     if values.ndim < 2:
         raise ValueError(f"values must end in two matrix axes, but have shape {values.shape}")
     if not (jnp.issubdtype(values.dtype, jnp.floating) if format == "dense" else values.dtype == jnp.uint8):
@@ -132,6 +139,7 @@ def _check_release_layout(format: Format, values: Array, *, scales: Array | None
     expected = {
         "dense": (None, None),
         "fp8": (describe("float32", *leading, n // BLOCK, k // BLOCK), None),
+        "fp8_32": (describe("uint8", *leading, n // 32, k // 32), None),
         "mxfp4": (describe("uint8", *leading, n, k // 32), None),
         "nvfp4": (describe("uint8", *leading, n, k // 16), describe("float32", *leading, n // BLOCK)),
     }[format]

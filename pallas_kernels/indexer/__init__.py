@@ -2,6 +2,8 @@
 
 It scores every entry that a token can see, with small FP4 queries and keys, and keeps the exact top k. The result is a
 list of pool rows, as `attention.Keys` takes them.
+
+In V4.1 one layer also keeps each token's best blocks of entries, its candidate pool, and later layers score only those.
 """
 
 from jaxtyping import Array, Float, Float32, Int32
@@ -12,7 +14,7 @@ from pallas_kernels.indexer.reference import Candidates
 from pallas_kernels.pools import IndexPool, Layer
 from pallas_kernels.rotary import Rotation
 
-__all__ = ["Candidates", "select_entries"]
+__all__ = ["Candidates", "select_entries", "select_entries_and_blocks"]
 
 
 def select_entries(
@@ -24,6 +26,8 @@ def select_entries(
     candidates: Candidates,
     *,
     top_k: int,
+    blocks: Int32[Array, "tokens top_blocks"] | None = None,
+    block_size: int = 8,
     backend: str | Backend = "auto",
 ) -> Int32[Array, "tokens top_k"]:
     """Selects each token's best entries. An entry's score is the weighted sum over heads of `max(0, q . key)`.
@@ -36,6 +40,8 @@ def select_entries(
         layer: The layer of `pool`.
         candidates: The entries that each token may select, and their pages.
         top_k: The most entries to select.
+        blocks: Each token's blocks from `select_entries_and_blocks`. If given, no entry outside them is scored.
+        block_size: The entries in one of those blocks.
         backend: The kernels to use.
 
     Returns:
@@ -43,13 +49,60 @@ def select_entries(
         equal scores the earlier entry wins.
     """
     backend = resolve(backend)
-    _, heads, width = q.shape
-    reason = pool.unsupported_reason(q.dtype, width, backend.gpu)
-    if heads < 16 or heads.bit_count() != 1:
-        reason = f"it needs a power of two from 16 heads, not {heads}"
+    if blocks is not None:
+        if blocks.ndim != 2 or len(blocks) != len(q) or blocks.dtype != "int32":
+            raise ValueError(f"blocks must be int32[{len(q)}, top_blocks], not {blocks.dtype}{list(blocks.shape)}")
+        _check_blocks(candidates, top_k=top_k, top_blocks=blocks.shape[1], block_size=block_size)
+    reason = _unsupported_reason(q, pool, backend, block_size=None if blocks is None else block_size)
     operands = (q, head_weights, rotation, pool, layer, candidates)
     if backend.pick("indexer", triton=reason) == "xla":
-        return reference.select_entries(*operands, top_k=top_k)
+        return reference.select_entries(*operands, top_k=top_k, blocks=blocks, block_size=block_size)
     from pallas_kernels.indexer import triton
 
     return triton.select_entries(*operands, top_k=top_k, gpu=backend.require_gpu())
+
+
+def select_entries_and_blocks(
+    q: Float[Array, "tokens heads width"],
+    head_weights: Float32[Array, "tokens heads"],
+    rotation: Rotation,
+    pool: IndexPool,
+    layer: Layer,
+    candidates: Candidates,
+    *,
+    top_k: int,
+    top_blocks: int,
+    block_size: int = 8,
+    backend: str | Backend = "auto",
+) -> tuple[Int32[Array, "tokens top_k"], Int32[Array, "tokens top_blocks"]]:
+    """Does what `select_entries` does, and from the same scores selects each token's `top_blocks` best blocks.
+
+    Block b is the `block_size` entries of a request from b times that. Its score is the largest of those that the token
+    can see. The newest block is kept whatever its score, and among equal scores the earlier block wins.
+
+    Returns:
+        The result of `select_entries`; and the numbers of the selected blocks, in rising order, followed by -1.
+    """
+    backend = resolve(backend)
+    _check_blocks(candidates, top_k=top_k, top_blocks=top_blocks, block_size=block_size)
+    operands = (q, head_weights, rotation, pool, layer, candidates)
+    backend.pick("indexer", triton=_unsupported_reason(q, pool, backend, block_size=block_size))
+    return reference.select_entries_and_blocks(*operands, top_k=top_k, top_blocks=top_blocks, block_size=block_size)
+
+
+def _check_blocks(candidates: Candidates, *, top_k: int, top_blocks: int, block_size: int) -> None:
+    """Refuses blocks so few that a token could get fewer entries from them than it would without."""
+    if top_blocks < 1 or block_size < 1:
+        raise ValueError(f"top_blocks and block_size must be positive, not {top_blocks} and {block_size}")
+    fewest = block_size * (top_blocks - 1) + 1  # the newest block may hold one entry
+    if top_k > fewest and top_blocks * block_size < candidates.capacity:
+        raise ValueError(f"{top_blocks} blocks of {block_size} may hold only {fewest} entries, and top_k is {top_k}")
+
+
+def _unsupported_reason(q: Array, pool: IndexPool, backend: Backend, *, block_size: int | None) -> str | None:
+    _, heads, width = q.shape
+    if heads < 16 or heads.bit_count() != 1:
+        return f"it needs a power of two from 16 heads, not {heads}"
+    if block_size is not None:
+        return "it has no kernel for blocks"
+    return pool.unsupported_reason(q.dtype, width, backend.gpu)

@@ -1,6 +1,7 @@
 """The indexer in plain JAX, and the description of what each token may select."""
 
 import dataclasses
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +36,7 @@ class Candidates:
         """The most entries that a request can have."""
         return self.pages.shape[1] * self.page_rows
 
-    def rows(self, entries: Int32[Array, "n"]) -> Int32[Array, "tokens n"]:
+    def rows(self, entries: Int32[Array, "n"] | Int32[Array, "tokens n"]) -> Int32[Array, "tokens n"]:
         """Returns each token's pool rows for these entries, or -1 for those that it cannot see."""
         rows = self.pages[self.owners[:, None], entries // self.page_rows] * self.page_rows + entries % self.page_rows
         return jnp.where(entries < self.counts[:, None], rows, -1)
@@ -45,7 +46,7 @@ def prepare_queries(q: Array, rotation: Array, pool: IndexPool) -> Array:
     """Rotates the queries, and quantises them as the pool's keys are."""
     q = rotate(q, rotation)
     # Without rounding, the transform of the queries would only cancel that of the keys.
-    return pool.round(hadamard(q)) if pool.quantized else q
+    return pool.round(hadamard(q) if pool.quantized and pool.hadamard else q)
 
 
 def score(q: Array, head_weights: Array, pool: IndexPool, layer: Layer, rows: Array) -> Array:
@@ -55,22 +56,80 @@ def score(q: Array, head_weights: Array, pool: IndexPool, layer: Layer, rows: Ar
     return jnp.where(rows >= 0, (jax.nn.relu(logits) * head_weights[:, :, None]).sum(1), -jnp.inf)
 
 
-def select_entries(
-    q: Array, head_weights: Array, rotation: Array, pool: IndexPool, layer: Layer, candidates: Candidates, *, top_k: int
-) -> Array:
-    """Computes `indexer.select_entries`, keeping a running top k so that its memory does not grow with the context."""
-    q, head_weights, pool = lax.stop_gradient((prepare_queries(q, rotation, pool), head_weights, pool))
-    tile = min(TILE, candidates.capacity)
+class _Best(NamedTuple):
+    """Each token's running top k, which keeps the memory from growing with the context."""
 
-    def add_tile(i: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
-        best_scores, best_rows = best
+    scores: Array
+    ids: Array
+
+    @classmethod
+    def empty(cls, tokens: int, k: int) -> Self:
+        return cls(jnp.full((tokens, k), -jnp.inf), jnp.full((tokens, k), -1))
+
+    def add(self, scores: Array, ids: Array) -> Self:
+        scores, kept = lax.top_k(jnp.concatenate([self.scores, scores], 1), self.scores.shape[1])
+        return self._replace(scores=scores, ids=jnp.take_along_axis(jnp.concatenate([self.ids, ids], 1), kept, 1))
+
+
+def select_entries(
+    q: Array,
+    head_weights: Array,
+    rotation: Array,
+    pool: IndexPool,
+    layer: Layer,
+    candidates: Candidates,
+    *,
+    top_k: int,
+    blocks: Array | None,
+    block_size: int,
+) -> Array:
+    """Computes `indexer.select_entries`."""
+    q, head_weights, pool = lax.stop_gradient((prepare_queries(q, rotation, pool), head_weights, pool))
+    tile = min(TILE, candidates.capacity if blocks is None else blocks.shape[1] * block_size)
+
+    def add_tile(i: Array, best: _Best) -> _Best:
+        entries = i * tile + jnp.arange(tile)
+        if blocks is not None:  # those were places in each token's list of blocks
+            block = blocks.at[:, entries // block_size].get(mode="fill", fill_value=-1)
+            entries = jnp.where(block >= 0, block * block_size + entries % block_size, candidates.capacity)
+        rows = candidates.rows(entries)
+        return best.add(score(q, head_weights, pool, layer=layer, rows=rows), rows)
+
+    nothing = _Best.empty(len(q), top_k)
+    longest = candidates.counts.max()
+    if blocks is not None:
+        longest = jnp.minimum(longest, blocks.shape[1] * block_size)
+    tiles = -(-longest // tile)  # rounded up
+    return lax.fori_loop(0, tiles, add_tile, nothing).ids
+
+
+def select_entries_and_blocks(
+    q: Array,
+    head_weights: Array,
+    rotation: Array,
+    pool: IndexPool,
+    layer: Layer,
+    candidates: Candidates,
+    *,
+    top_k: int,
+    top_blocks: int,
+    block_size: int,
+) -> tuple[Array, Array]:
+    """Computes `indexer.select_entries_and_blocks`."""
+    q, head_weights, pool = lax.stop_gradient((prepare_queries(q, rotation, pool), head_weights, pool))
+    tokens = len(q)
+    tile_blocks = -(-min(TILE, candidates.capacity) // block_size)  # rounded up
+    tile = tile_blocks * block_size
+    newest = (candidates.counts[:, None] - 1) // block_size
+
+    def add_tile(i: Array, best: tuple[_Best, _Best]) -> tuple[_Best, _Best]:
+        best_rows, best_blocks = best
         rows = candidates.rows(i * tile + jnp.arange(tile))
         scores = score(q, head_weights, pool, layer=layer, rows=rows)
-        best_scores, kept = lax.top_k(jnp.concatenate([best_scores, scores], 1), top_k)
-        return best_scores, jnp.take_along_axis(jnp.concatenate([best_rows, rows], 1), kept, 1)
+        blocks = i * tile_blocks + jnp.arange(tile_blocks)
+        maxima = jnp.where(blocks == newest, jnp.inf, scores.reshape(tokens, tile_blocks, block_size).max(-1))
+        return best_rows.add(scores, rows), best_blocks.add(maxima, jnp.where(blocks <= newest, blocks, -1))
 
-    no_scores = jnp.full((len(q), top_k), -jnp.inf)
-    no_rows = jnp.full((len(q), top_k), -1)
-    tiles = -(-candidates.counts.max() // tile)  # rounded up
-    _, rows = lax.fori_loop(0, tiles, add_tile, (no_scores, no_rows))
-    return rows
+    nothing = (_Best.empty(tokens, top_k), _Best.empty(tokens, top_blocks))
+    best_rows, best_blocks = lax.fori_loop(0, -(-candidates.counts.max() // tile), add_tile, nothing)
+    return best_rows.ids, jnp.sort(best_blocks.ids.astype(jnp.uint32), axis=1).astype(jnp.int32)  # unsigned, -1 is last

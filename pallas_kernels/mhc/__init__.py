@@ -5,6 +5,8 @@ with a weight, while the streams are mixed by a matrix that Sinkhorn's iteration
 those weights are computed from the token's own streams.
 
 This op fuses one sub-layer's write with the next one's read and RMSNorm.
+
+V4.1 delays the read: a sub-layer reads with the weights that the one before it computed, which `Residual.read` carries.
 """
 
 from typing import NamedTuple
@@ -14,9 +16,10 @@ from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.backend import Backend, resolve
 from pallas_kernels.mhc import reference
+from pallas_kernels.mhc.reference import read_streams
 from pallas_kernels.pools import Layer
 
-__all__ = ["Residual", "hyper_connect"]
+__all__ = ["Residual", "hyper_connect", "read_streams", "settled", "write_back"]
 
 
 class Residual(NamedTuple):
@@ -26,11 +29,25 @@ class Residual(NamedTuple):
         streams: The residual streams.
         branch: The sub-layer's output. In the result of `hyper_connect`, it is the next sub-layer's input.
         mixing: `mixing[:, 0, j]` weighs the branch into stream j, and `mixing[:, 1 + i, j]` weighs stream i into it.
+        read: The weights with which the next sub-layer reads the streams, or None if it computes its own, as in V4.
     """
 
     streams: Float[Array, "tokens n hidden"]
     branch: Float[Array, "tokens hidden"]
     mixing: Float32[Array, "tokens n+1 n"]
+    read: Float32[Array, "tokens n"] | None = None
+
+
+def write_back(residual: Residual) -> Float[Array, "tokens n hidden"]:
+    """Returns the streams with the branch written back, for a caller that needs them outside `hyper_connect`."""
+    return reference.write_back(residual.streams, residual.branch, residual.mixing)
+
+
+def settled(streams: Float[Array, "tokens n hidden"], read: Float32[Array, "tokens n"] | None = None) -> Residual:
+    """Returns a residual whose write-back leaves `streams` as they are."""
+    tokens, n, hidden = streams.shape
+    identity = jnp.broadcast_to(jnp.eye(n + 1, n, k=-1), (tokens, n + 1, n))
+    return Residual(streams, jnp.zeros((tokens, hidden), streams.dtype), identity, read)
 
 
 def hyper_connect(
@@ -63,7 +80,8 @@ def hyper_connect(
 
     Returns:
         The new streams, the next sub-layer's input as `branch`, and the mixing weights for that sub-layer's output.
-        After the final read, `mixing` means nothing.
+        After the final read, `mixing` means nothing. If `residual.read` was given, the input is read with it, and the
+        result's `read` holds the weights that `fn` gave.
     """
     backend = resolve(backend)
     _, n, hidden = residual.streams.shape
@@ -73,6 +91,8 @@ def hyper_connect(
     reason = None
     if dtype != jnp.bfloat16 or n != 4 or hidden % 64:
         reason = f"it needs 4 bfloat16 streams whose width is a multiple of 64, not {n} of {hidden} in {dtype}"
+    if residual.read is not None:
+        reason = "it has no kernel for the delayed read"
     operands = (*residual, fn, base, scale, gain, layer)
     if backend.pick("mHC", triton=reason) == "xla":
         return Residual(*reference.hyper_connect(*operands, sinkhorn_steps=sinkhorn_steps, eps=eps, norm_eps=norm_eps))

@@ -2,7 +2,8 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
+from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.pools import Layer
 from pallas_kernels.rotary import norm, rms
@@ -21,10 +22,25 @@ def sinkhorn(logits: Array, steps: int, eps: float) -> Array:
     return lax.fori_loop(1, steps, lambda _, matrix: normalize(normalize(matrix, -1), -2), start)
 
 
+def write_back(streams: Array, branch: Array, mixing: Array) -> Array:
+    """Computes `mhc.write_back`."""
+    sources = [branch, *(streams[:, i] for i in range(streams.shape[1]))]
+    terms = [mixing[:, i, :, None] * source[:, None] for i, source in enumerate(sources)]
+    return sum(terms[1:], terms[0]).astype(streams.dtype)
+
+
+def read_streams(
+    streams: Float[Array, "tokens n hidden"], read: Float32[Array, "tokens n"]
+) -> Float[Array, "tokens hidden"]:
+    """Returns the sum of the streams, weighted by `read`, before any norm."""
+    return (read[:, :, None] * streams).sum(1).astype(streams.dtype)
+
+
 def hyper_connect(
     streams: Array,
     branch: Array,
     mixing: Array,
+    read: Array | None,
     fn: Array,
     base: Array,
     scale: Array,
@@ -34,12 +50,10 @@ def hyper_connect(
     sinkhorn_steps: int,
     eps: float,
     norm_eps: float,
-) -> tuple[Array, Array, Array]:
+) -> tuple[Array, Array, Array, Array | None]:
     """Computes `mhc.hyper_connect`."""
     tokens, n, _ = streams.shape
-    sources = [branch, *(streams[:, i] for i in range(n))]
-    terms = [mixing[:, i, :, None] * source[:, None] for i, source in enumerate(sources)]
-    streams = sum(terms[1:], terms[0]).astype(streams.dtype)
+    streams = write_back(streams, branch, mixing)
 
     # Row 0 of the logits gives the read weights, row 1 the write weights, and the others the mixing matrix.
     normalized = rms(streams.reshape(tokens, -1), norm_eps)
@@ -48,8 +62,8 @@ def hyper_connect(
     scales = scale[layer][jnp.minimum(jnp.arange(logit_rows), 2)]
     logits = projected * scales[:, None] + base[layer].reshape(-1, n)
     read_weights = jax.nn.sigmoid(logits[:, 0]) + eps
-    x = norm((read_weights[:, :, None] * streams).sum(1).astype(streams.dtype), gain[layer], norm_eps)
+    x = norm(read_streams(streams, read_weights if read is None else read), gain[layer], norm_eps)
     if logit_rows > 1:
         write_weights = 2 * jax.nn.sigmoid(logits[:, 1:2])
         mixing = jnp.concatenate([write_weights, sinkhorn(logits[:, 2:], sinkhorn_steps, eps)], 1)
-    return streams, x, mixing
+    return streams, x, mixing, None if read is None else read_weights

@@ -224,6 +224,7 @@ def hyper_connect(
     streams: Array,
     branch: Array,
     mixing: Array,
+    read: Array | None,
     fn: Array,
     base: Array,
     scale: Array,

@@ -22,6 +22,7 @@ def route(
     layer: Layer,
     *,
     scale: float,
+    eps: float = 0.0,
     backend: str | Backend = "auto",
 ) -> tuple[Int32[Array, "tokens k"], Float32[Array, "tokens k"]]:
     """Routes each token to k experts.
@@ -33,6 +34,7 @@ def route(
         bias: The load-balancing bias of each later layer.
         layer: The layer, counted over both kinds.
         scale: What a token's weights sum to.
+        eps: Added to the sum by which they are normalised.
         backend: The kernels to use.
 
     Returns:
@@ -41,7 +43,7 @@ def route(
     backend = resolve(backend)
     operands = (logits, token_ids, table, bias, layer)
     if backend.pick("router", triton=None) == "xla":
-        return reference.route(*operands, scale=scale)
+        return reference.route(*operands, scale=scale, eps=eps)
     from pallas_kernels.router import triton
 
-    return triton.route(*operands, scale=scale, gpu=backend.require_gpu())
+    return triton.route(*operands, scale=scale, eps=eps, gpu=backend.require_gpu())

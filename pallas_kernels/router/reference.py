@@ -1,5 +1,7 @@
 """The router in plain JAX."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -16,14 +18,21 @@ def _log_scores(logits: Array) -> Array:
     return jnp.where(logits < LINEAR_BELOW, logits, jnp.log(softplus)) / 2
 
 
-def weigh(logits: Array, experts: Array, scale: float) -> Array:
+def _normalize(log_scores: Array, eps: float) -> Array:
+    """Returns each score divided by the sum of its row and `eps`."""
+    if not eps:
+        return jax.nn.softmax(log_scores)
+    return jax.nn.softmax(jnp.pad(log_scores, ((0, 0), (0, 1)), constant_values=math.log(eps)))[:, :-1]
+
+
+def weigh(logits: Array, experts: Array, scale: float, eps: float = 0.0) -> Array:
     """Returns the weights that `route` would give to these experts, and 0 for -1."""
-    weights = scale * jax.nn.softmax(_log_scores(jnp.take_along_axis(logits, experts, 1)))
+    weights = scale * _normalize(_log_scores(jnp.take_along_axis(logits, experts, 1)), eps)
     return jnp.where(experts >= 0, weights, 0)
 
 
 def route(
-    logits: Array, token_ids: Array, table: Array, bias: Array, layer: Layer, *, scale: float
+    logits: Array, token_ids: Array, table: Array, bias: Array, layer: Layer, *, scale: float, eps: float
 ) -> tuple[Array, Array]:
     """Computes `router.route`."""
     hash_layers, _, k = table.shape
@@ -33,6 +42,6 @@ def route(
         experts = lax.top_k(jnp.exp(log_scores) + bias[jnp.maximum(layer - hash_layers, 0)], k)[1]
     if hash_layers:
         experts = jnp.where(layer < hash_layers, table[jnp.minimum(layer, hash_layers - 1), token_ids], experts)
-    weights = scale * jax.nn.softmax(jnp.take_along_axis(log_scores, experts, 1))
+    weights = scale * _normalize(jnp.take_along_axis(log_scores, experts, 1), eps)
     is_token = token_ids[:, None] >= 0
     return jnp.where(is_token, experts, -1), jnp.where(is_token, weights, 0)

@@ -3,6 +3,8 @@
 The warp holds all of the token's scores in registers, and finds the top k by taking the maximum k times.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 import triton
@@ -36,6 +38,7 @@ def route_token(
     HASH_LAYERS: tl.constexpr,
     VOCABULARY: tl.constexpr,
     SCALE: tl.constexpr,
+    LOG_EPS: tl.constexpr,
 ) -> None:
     """Routes one token."""
     token = tl.program_id(0)
@@ -59,13 +62,17 @@ def route_token(
             chosen = tl.where(k == i, best, chosen)
             ordered = tl.where(expert == best, -(2**31), ordered)
     log_scores = tl.where(k < K, log_score(tl.load(logits + chosen)), float("-inf"))
-    scores = tl.exp(log_scores - tl.max(log_scores, 0))
+    largest = tl.max(log_scores, 0)
+    scores = tl.exp(log_scores - largest)
     tl.store(experts + token * K + k, tl.where(token_id >= 0, chosen, -1), k < K)
-    tl.store(weights + token * K + k, tl.where(token_id >= 0, SCALE * scores / tl.sum(scores, 0), 0.0), k < K)
+    total = tl.sum(scores, 0)
+    if LOG_EPS is not None:
+        total += tl.exp(LOG_EPS - largest)
+    tl.store(weights + token * K + k, tl.where(token_id >= 0, SCALE * scores / total, 0.0), k < K)
 
 
 def route(
-    logits: Array, token_ids: Array, table: Array, bias: Array, layer: Layer, *, scale: float, gpu: Gpu
+    logits: Array, token_ids: Array, table: Array, bias: Array, layer: Layer, *, scale: float, eps: float, gpu: Gpu
 ) -> tuple[Array, Array]:
     """Computes `router.route`."""
     tokens, expert_count = logits.shape
@@ -87,5 +94,6 @@ def route(
         HASH_LAYERS=hash_layers,
         VOCABULARY=vocabulary,
         SCALE=scale,
+        LOG_EPS=math.log(eps) if eps else None,
     )
     return experts, weights

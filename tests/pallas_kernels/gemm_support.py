@@ -14,7 +14,7 @@ from pallas_kernels.backend import H100, Backend, resolve
 
 ON_GPU = jax.default_backend() == "gpu"
 BF16 = ml_dtypes.bfloat16
-FORMATS = ("dense", "fp8", "mxfp4", "nvfp4")
+FORMATS = ("dense", "fp8", "fp8_32", "mxfp4", "nvfp4")
 PALLAS = pytest.param("pallas", marks=pytest.mark.gpu)
 BACKENDS = ("xla", "triton", PALLAS)
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -38,6 +38,8 @@ def release_tensors(format, *shape, seed=0):
         return ((normal(seed, *shape, dtype=np.float32) / 3).astype(BF16),)
     if format == "fp8":
         return codes(0, 127, k) | codes(0, 2, k) << 7, factors(n // 128, k // 128)
+    if format == "fp8_32":
+        return codes(0, 127, k) | codes(0, 2, k) << 7, codes(115, 121, k // 32)[..., ::32, :].copy()
     if format == "mxfp4":
         return codes(0, 256, k // 2), codes(121, 127, k // 32)
     return codes(0, 256, k // 2), codes(0, 127, k // 16), factors(n // 128) / 2
@@ -49,6 +51,9 @@ def expand(format, values, scales=None, global_scale=None):
         return values.astype(np.float64)
     if format == "fp8":
         return values.view(ml_dtypes.float8_e4m3fn).astype(np.float64) * scales.repeat(128, -1).repeat(128, -2)
+    if format == "fp8_32":
+        factors = 2.0 ** (scales.astype(np.float64) - 127).repeat(32, -1).repeat(32, -2)
+        return values.view(ml_dtypes.float8_e4m3fn).astype(np.float64) * factors
     numbers = E2M1[np.stack([values & 15, values >> 4], -1).reshape(*values.shape[:-1], -1)]
     if format == "mxfp4":
         return numbers * 2.0 ** (scales.astype(np.float64) - 127).repeat(32, -1)

@@ -62,6 +62,7 @@ def check_grouped(backend, format, rows, sizes, n, k, limit=None, **options):
     [
         ("fp8", 1, (), 128, 128, None),
         ("fp8", 11, (3,), 128, 256, None),
+        ("fp8_32", 11, (), 256, 256, LIMIT),
         ("mxfp4", 130, (), 384, 128, None),
         ("nvfp4", 9, (), 256, 256, LIMIT),
         ("dense", 20, (), 256, 256, LIMIT),
@@ -140,6 +141,8 @@ def test_every_code_decodes_exactly_at_extreme_scales(backend, format):
     values, scales, *rest = release_tensors(format, 1, 512, 128)
     if format == "fp8":
         scales[0, :, 0] = 2.0**-100, 0.0, 256.0, -(2.0**118)
+    elif format == "fp8_32":
+        scales = (scales - 115 + np.array([13, 126, 160, 240]).repeat(4)[:, None]).astype(np.uint8)
     elif format == "mxfp4":
         scales = (scales - 121 + np.array([3, 126, 160, 246]).repeat(128)[:, None]).astype(np.uint8)
     else:

@@ -27,7 +27,7 @@ def test_any_bytes_survive_packing(format):
         assert np.asarray(got).tobytes() == expected.tobytes()
 
 
-@pytest.mark.parametrize(("format", "bits"), [("fp8", 8), ("mxfp4", 4.25), ("nvfp4", 4.5)])
+@pytest.mark.parametrize(("format", "bits"), [("fp8", 8), ("fp8_32", 8), ("mxfp4", 4.25), ("nvfp4", 4.5)])
 def test_weights_stay_at_their_stored_size(format, bits):
     leaves = jax.tree.leaves(abstract_weight(format, 43, 32, 4096, 4096))
     assert all(leaf.shape[:2] == (43, 32) for leaf in leaves)
@@ -46,7 +46,9 @@ def test_a_wrong_layout_is_refused_with_its_values():
         gemm.pack("int4", values, scales)
 
 
-@pytest.mark.parametrize(("format", "bad"), [("fp8", np.inf), ("mxfp4", 255), ("nvfp4", 127), ("nvfp4", 200)])
+@pytest.mark.parametrize(
+    ("format", "bad"), [("fp8", np.inf), ("fp8_32", 255), ("mxfp4", 255), ("nvfp4", 127), ("nvfp4", 200)]
+)
 def test_a_scale_that_is_no_number_is_refused_with_its_place(format, bad):
     scales = release_tensors(format, 256, 256)[1]
     gemm.check_scales(format, scales)
