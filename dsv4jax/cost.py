@@ -20,7 +20,13 @@ from pallas_kernels.gemm import Format
 
 PARTS = ("attention", "indexer", "experts", "dense", "exchange", "rest")
 # A weight's share of its block's scale is included.
-BYTES_PER_WEIGHT: dict[Format, float] = {"dense": 2, "fp8": 1 + 1 / 256, "mxfp4": 17 / 32, "nvfp4": 9 / 16}
+BYTES_PER_WEIGHT: dict[Format, float] = {
+    "dense": 2,
+    "fp8": 1 + 1 / 256,
+    "fp8_32": 1 + 1 / 256,
+    "mxfp4": 17 / 32,
+    "nvfp4": 9 / 16,
+}
 
 _COLLECTIVE_LATENCY_S = 12e-6  # assumed, and never measured
 _KEY_SCALE_BYTES = 8  # of one row of the KV cache
