@@ -1,4 +1,4 @@
-"""Tells which release's chat encoder a checkpoint was trained with. The two word reasoning effort differently."""
+"""Tells which release's chat encoder a checkpoint was trained with. V4's two word reasoning effort differently."""
 
 import logging
 import re
@@ -7,7 +7,7 @@ from pathlib import Path
 from dsv4jax.checkpoint.folder import Folder
 from dsv4jax.checkpoint.hub import Location, fetch, resolve_revision
 from dsv4jax.checkpoint.metadata import read_config
-from dsv4jax.config import PRESETS, Encoder
+from dsv4jax.config import PRESETS, Encoder, encoder_of
 
 logger = logging.getLogger(__name__)
 
@@ -16,7 +16,7 @@ _DEFINED_IN_0731 = re.compile(rb"^REASONING_EFFORT_PROMPTS\s*[:=]", re.MULTILINE
 
 
 def detect_encoder(source: Location, revision: str | None = None) -> Encoder:
-    """Returns `first` or `0731`, from the encoder that the checkpoint bundles or, failing that, from its config.
+    """Returns `v41` for V4.1. For V4, returns the encoder that the checkpoint bundles, or else the config's.
 
     Args:
         source: a folder, a Hugging Face id, `nano`, or a preset.
@@ -24,11 +24,13 @@ def detect_encoder(source: Location, revision: str | None = None) -> Encoder:
     """
     commit = resolve_revision(source, revision)
     if source in PRESETS and not Path(source).is_dir():
-        return "first"
+        return encoder_of(PRESETS[str(source)])
+    config = read_config(source, commit)
+    if config.is_v41:
+        return "v41"
     bundled = bundled_encoder(fetch(source, commit, ENCODER_FILE))
     if bundled is not None:
         return bundled
-    config = read_config(source, commit)
     if config.chat_encoder is not None:
         return config.chat_encoder
     if config.dspark_block_size is None:

@@ -30,6 +30,7 @@ _ALWAYS_ON = (
     "enable_expert_parallel",
     "enable_prompt_tokens_details",
     "enable_request_id_headers",
+    "language_model_only",
     "trust_remote_code",
 )
 _ALWAYS_SO = {
@@ -37,10 +38,10 @@ _ALWAYS_SO = {
     "kv_cache_dtype": ("auto", "fp8", "fp8_e4m3"),
     "load_format": ("auto", "safetensors"),
     "pipeline_parallel_size": ("1",),
-    "reasoning_parser": ("deepseek_v4",),
+    "reasoning_parser": ("deepseek_v4", "deepseek_v41"),
     "scheduling_policy": ("priority",),
-    "tokenizer_mode": ("auto", "deepseek_v4"),
-    "tool_call_parser": ("deepseek_v4",),
+    "tokenizer_mode": ("auto", "deepseek_v4", "deepseek_v41"),
+    "tool_call_parser": ("deepseek_v4", "deepseek_v41"),
 }
 _ADVICE = {
     "chat_template": "prompts are written by DeepSeek's own encoder, which --chat_encoder chooses",

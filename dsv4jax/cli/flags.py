@@ -42,7 +42,7 @@ MODEL = flags.DEFINE_string("model", "nano", "A checkpoint folder, a Hugging Fac
 REVISION = flags.DEFINE_string("revision", None, "The branch, tag or commit of a Hugging Face id.")
 TOKENIZER = flags.DEFINE_string("tokenizer", None, "A tokenizer.json to use instead of the checkpoint's.")
 CHAT_ENCODER = flags.DEFINE_enum(
-    "chat_encoder", "auto", ["auto", "first", "0731"], "Which release's prompt format to use; auto asks the checkpoint."
+    "chat_encoder", "auto", ["auto", "first", "0731"], "Which of V4's prompt formats to use; auto asks the checkpoint."
 )
 CONFIG_OVERRIDES = flags.DEFINE_string("config_overrides", None, "A JSON object of config.json fields to replace.")
 RANDOM_WEIGHTS = flags.DEFINE_bool("random_weights", False, "Read only the config, and make seeded random weights.")
@@ -141,11 +141,11 @@ def config_from_flags() -> configs.Config:
     return config.override(overrides) if overrides else config
 
 
-def is_0731_from_flags() -> bool:
-    """Says whether prompts are written as the 0731 release's encoder writes them."""
-    if CHAT_ENCODER.value != "auto":
-        return CHAT_ENCODER.value == "0731"
-    return encoder.detect_encoder(MODEL.value, revision_from_flags()) == "0731"
+def chat_encoder_from_flags() -> configs.Encoder:
+    """Returns the release whose encoder writes the prompts."""
+    if CHAT_ENCODER.value == "auto":
+        return encoder.detect_encoder(MODEL.value, revision_from_flags())
+    return "0731" if CHAT_ENCODER.value == "0731" else "first"
 
 
 @functools.cache
@@ -231,6 +231,8 @@ def _check_against_config(
 ) -> None:
     if tokenizer is not None and tokenizer.get_vocab_size() > config.vocab_size:
         raise ValueError(f"--tokenizer has {tokenizer.get_vocab_size()} tokens, but the model only {config.vocab_size}")
+    if config.is_v41 and CHAT_ENCODER.value != "auto":
+        raise ValueError(f"--chat_encoder {CHAT_ENCODER.value} is one of V4's, and the model is DeepSeek-V4.1")
     if ADMISSION.value == "routing" and not config.num_hash_layers:
         raise ValueError("--admission routing needs a model with hash layers")
     draft_tokens = DRAFT_TOKENS.value or 0

@@ -22,7 +22,7 @@ def start_engine(metrics: Metrics, names: Sequence[str] = ()) -> tuple[Service, 
         metrics: Reports on the engine from now on.
         names: The model's names in requests. The default is `--model`.
     """
-    is_0731 = engine_flags.is_0731_from_flags()  # first, since it can fail and loading takes minutes
+    encoder = engine_flags.chat_encoder_from_flags()  # first, since it can fail and loading takes minutes
     engine = engine_flags.engine_from_flags()
     engine_flags.warm_up_from_flags(engine)
     _count_compilations(metrics)
@@ -30,7 +30,7 @@ def start_engine(metrics: Metrics, names: Sequence[str] = ()) -> tuple[Service, 
     engine.start()
     name, *aliases = names or [engine_flags.MODEL.value]
     service = Service(
-        engine, name, is_0731=is_0731, metrics=metrics, aliases=aliases, max_queue=engine_flags.MAX_QUEUE.value
+        engine, name, chat_encoder=encoder, metrics=metrics, aliases=aliases, max_queue=engine_flags.MAX_QUEUE.value
     )
     # Tracing leaves a great many objects; a full collection that walked them would pause every stream.
     gc.collect()

@@ -12,7 +12,7 @@ from dsv4jax.config.layers import CacheGroup, LayerSpec, cache_groups, layer_spe
 from dsv4jax.config.parsing import FIXED_FIELDS, read_fields, read_yarn
 from dsv4jax.config.units import MAX_DRAFT_TOKENS, PAGE_TOKENS
 
-type Encoder = Literal["first", "0731"]
+type Encoder = Literal["first", "0731", "v41"]  # a config names only V4's two, since its model_type tells V4.1
 
 DRAFTER = "drafter."  # begins the paths of a drafter's weights
 

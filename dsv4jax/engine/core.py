@@ -12,6 +12,7 @@ from concurrent.futures import CancelledError
 
 from tokenizers import Tokenizer
 
+from dsv4jax.config import Encoder
 from dsv4jax.engine.contract import Runner
 from dsv4jax.engine.frontend.intake import Intake, Prompt
 from dsv4jax.engine.frontend.output import OutputProcessor
@@ -43,6 +44,7 @@ class EngineCore:
         runner: Computes the steps.
         tokenizer: Without one, prompts are token ids and results have no text.
         eos_token_id: The token that ends a sequence.
+        chat_encoder: The release whose chat format the model was trained on.
         max_queue: How many requests may wait before `submit` refuses more.
         step_timeout_s: A step that takes longer, apart from compiling, fails the engine.
         prefix_cache: Whether requests reuse each other's prefixes.
@@ -56,6 +58,7 @@ class EngineCore:
         *,
         tokenizer: Tokenizer | None,
         eos_token_id: int,
+        chat_encoder: Encoder = "first",
         max_queue: int = 4096,
         step_timeout_s: float = 120,
         prefix_cache: bool = True,
@@ -69,6 +72,7 @@ class EngineCore:
         self.limits = runner.limits
         self.tokenizer = tokenizer
         self.eos_token_id = eos_token_id
+        self.chat_encoder = chat_encoder
         self._max_queue = max_queue
         self._step_timeout_s = step_timeout_s
         self._is_compiling = lambda: runner.compiling

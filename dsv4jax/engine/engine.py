@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Int64
 
 from dsv4jax import cost
+from dsv4jax.config import encoder_of
 from dsv4jax.config.units import PAGE_TOKENS
 from dsv4jax.engine.core import EngineCore
 from dsv4jax.engine.runner.runner import DeviceRunner
@@ -96,6 +97,7 @@ class Engine(EngineCore):
             self._runner,
             tokenizer=model.tokenizer,
             eos_token_id=model.config.eos_token_id,
+            chat_encoder=encoder_of(model.config),
             max_queue=max_queue,
             step_timeout_s=step_timeout_s,
             prefix_cache=prefix_cache,

@@ -40,7 +40,7 @@ def _settings() -> Settings:
         "random_weights": engine_flags.RANDOM_WEIGHTS.value,
         "config_overrides": engine_flags.overrides_from_flags() or None,
         "tokenizer": fingerprint.of_file(Path(tokenizer)) if tokenizer else None,
-        "chat_encoder": "0731" if engine_flags.is_0731_from_flags() else "first",
+        "chat_encoder": engine_flags.chat_encoder_from_flags(),
         "dtype": engine_flags.DTYPE.value,
         "quantize_cache": engine_flags.QUANTIZE_CACHE.value,
     }
@@ -60,7 +60,7 @@ def _run(results: ResultFile, settings: Settings) -> int:
         engine = stack.enter_context(contextlib.closing(engine_flags.engine_from_flags()))
         results.start(engine.limits.max_context)
         engine_flags.warm_up_from_flags(engine)
-        service = Service(engine, settings["model"], is_0731=settings["chat_encoder"] == "0731")
+        service = Service(engine, settings["model"], chat_encoder=settings["chat_encoder"])
         stack.callback(service.close)
         # Tracing leaves a great many objects, which every full collection would walk while the devices wait.
         gc.collect()

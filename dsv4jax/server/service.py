@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping, Sequence
 from typing import Any
 
+from dsv4jax.config import Encoder, choose_encoder
 from dsv4jax.engine.core import EngineCore
 from dsv4jax.engine.request import EngineFailed, InvalidRequest, Overloaded, SamplingParams
 from dsv4jax.server import large_json
@@ -43,7 +44,8 @@ class Service:
     Args:
         engine: An engine that has been started.
         model: The model's name in requests and replies.
-        is_0731: Whether the checkpoint is of the 0731 release, which words reasoning effort differently.
+        chat_encoder: The release whose chat format is used. The default is the one that the model's config tells.
+        is_0731: The same as `chat_encoder="0731"`.
         metrics: Where requests are counted and timed.
         aliases: Further names that requests may use.
         max_queue: The engine's `max_queue`. A request with more choices gets a 400, since it could never be queued.
@@ -54,6 +56,7 @@ class Service:
         engine: EngineCore,
         model: str,
         *,
+        chat_encoder: Encoder | None = None,
         is_0731: bool = False,
         metrics: Metrics | None = None,
         aliases: Sequence[str] = (),
@@ -67,7 +70,8 @@ class Service:
         self._metrics = metrics or Metrics()
         self._metrics.watch(engine.stats, model)
         self._vocabulary = Vocabulary(engine.tokenizer, engine.limits.vocab_size, engine.limits.max_context)
-        self._format = ChatFormat.of(model, self._vocabulary, is_0731)
+        encoder = choose_encoder(engine.chat_encoder, "0731" if is_0731 else chat_encoder)
+        self._format = ChatFormat.of(model, self._vocabulary, encoder)
         if engine.tokenizer is not None:
             # The engine indexes its vocabulary for the first grammar, holding the GIL. Better now than amid streams.
             engine.submit([0], SamplingParams(max_tokens=1, grammar="start: /./"), lambda result: None).cancel()
@@ -201,7 +205,7 @@ class Service:
 
     def _chat(self) -> ChatFormat:
         if self._format is None:
-            raise ApiError(400, "This model has no tokenizer with V4's chat markers; use /v1/completions")
+            raise ApiError(400, "This model has no tokenizer with the markers of its chat format; use /v1/completions")
         return self._format
 
     def _start_of_prompt(self, request: PreparedRequest, chars: int) -> str | None:

@@ -14,6 +14,7 @@ from dsv4jax.checkpoint.encoder import ENCODER_FILE, detect_encoder
 from dsv4jax.checkpoint.hub import resolve_revision
 from dsv4jax.checkpoint.load import open_checkpoint, read_config
 from dsv4jax.checkpoint.save import convert
+from dsv4jax.config import FLASH_41
 
 NANO = Path(dsv4jax.__file__).parent / "nano"
 REPO = "owner/name"
@@ -109,6 +110,14 @@ def test_the_encoder_is_told_by_its_text_and_else_by_the_config(tmp_path, caplog
     with caplog.at_level("INFO"):
         assert detect_encoder(tmp_path) == expected
     assert (f"has no {ENCODER_FILE}" in caplog.text) == (text is None)
+
+
+def test_v41s_encoder_is_told_by_the_config_alone(tmp_path):
+    folder = tmp_path / "DeepSeek-V4-Flash-0731"
+    (folder / ENCODER_FILE).parent.mkdir(parents=True)
+    (folder / ENCODER_FILE).write_text("REASONING_EFFORT_PROMPTS = {}\n")
+    (folder / "config.json").write_text(json.dumps(FLASH_41.to_json()))
+    assert [detect_encoder(source) for source in (folder, "flash-4.1", "flash")] == ["v41", "v41", "first"]
 
 
 def test_a_conversion_keeps_the_encoder(cached, tmp_path):

@@ -154,8 +154,8 @@ def test_a_branch_is_resolved_once_and_its_commit_goes_to_every_reader(parse, mo
     monkeypatch.setattr(dsv4jax, "load", reader(None))
     monkeypatch.setattr(engine_flags, "_configure_jax", lambda local_devices: None)
     engine_flags.model_from_flags()
-    assert engine_flags.is_0731_from_flags() and seen == ["first"] * 3
-    assert not parse("--chat_encoder first").is_0731_from_flags()
+    assert engine_flags.chat_encoder_from_flags() == "0731" and seen == ["first"] * 3
+    assert parse("--chat_encoder first").chat_encoder_from_flags() == "first"
 
 
 def test_hosts_at_different_commits_are_refused(parse, monkeypatch):

@@ -7,17 +7,19 @@ from dsv4jax.server.chat_format.prompt import ChatFormat
 from dsv4jax.server.routes import chat, completions, messages, responses
 from dsv4jax.server.wire.fields import parse_body
 from dsv4jax.server.wire.vocabulary import Vocabulary
+from tests.server.harness import v41_tokenizer
 
 TEXT, CHAT, RESPONSES, MESSAGES = "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"
 
 
 @functools.cache
-def chat_format(max_context=50_000):
-    return ChatFormat.of("test-model", Vocabulary(byte_tokenizer(), 384, max_context), is_0731=False)
+def chat_format(max_context=50_000, encoder="first"):
+    tokenizer = v41_tokenizer() if encoder == "v41" else byte_tokenizer()
+    return ChatFormat.of("test-model", Vocabulary(tokenizer, 384, max_context), encoder)
 
 
-def prepare(path, body, max_context=50_000):
-    form = chat_format(max_context)
+def prepare(path, body, max_context=50_000, encoder="first"):
+    form = chat_format(max_context, encoder)
     if path == TEXT:
         return completions.prepare(parse_body(body), form.model, form.vocabulary)
     if path == f"{MESSAGES}/count_tokens":

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import http.client
 import json
+import re
 import threading
 import time
 import warnings
@@ -42,6 +43,17 @@ def invoke(name, /, **arguments):
 
 def calls(*invokes):
     return f"\n\n<{DSML}tool_calls>\n{''.join(invokes)}</{DSML}tool_calls>"
+
+
+def as_v41(text):
+    """Respells V4's tags as V4.1's."""
+    return re.sub(f"{DSML}(?:tool_(?=calls)|(?=invoke|parameter))", f"{DSML} ", text)
+
+
+def v41_tokenizer():
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["<｜System｜>"])
+    return tokenizer
 
 
 def wait_until(condition, give_up_s=60, every_s=0.005):

@@ -21,7 +21,14 @@ def text(words, kind="text"):
     return {"type": kind, "text": words}
 
 
-def test_well_formed_requests_get_the_prompts_of_deepseeks_own_converter():
+@pytest.mark.parametrize(
+    ("encoder", "model", "encoding", "effort"),
+    [
+        ("first", "DeepSeek-V4-Pro", recipe.DeepseekV4Encoding, "low"),
+        ("v41", "DeepSeek-V4.1-Flash", recipe.DeepseekV41Encoding, "high"),
+    ],
+)
+def test_well_formed_requests_get_the_prompts_of_deepseeks_own_converter(encoder, model, encoding, effort):
     arguments = '{"city": "Oslo"}'
     call = {"id": "c", "type": "function", "function": {"name": "weather", "arguments": arguments}}
     use = {"type": "tool_use", "id": "c", "name": "weather", "input": {"city": "Oslo"}}
@@ -66,15 +73,17 @@ def test_well_formed_requests_get_the_prompts_of_deepseeks_own_converter():
             ],
             "tools": [
                 {"type": "namespace", "name": "sky", "tools": [member]},
+                {"type": "namespace", "name": "mcp__sea__", "tools": [member, member | {"name": "tide"}]}
+                | ({"description": "Sea"} if encoder == "v41" else {}),  # for V4, the package drops it
                 {"type": "custom", "name": "apply_patch"},
             ],
         },
     }
     for (path, protocol), body in bodies.items():
-        theirs = protocol(body | {"model": "DeepSeek-V4-Pro"}).convert(recipe.ConversionOptions()).conversation
-        theirs = recipe.Conversation(theirs.messages, tools=theirs.tools, reasoning_effort="low")
-        ours = chat_format().vocabulary.decode(prepare(path, body).sequences[0][0])
-        assert ours == recipe.DeepseekV4Encoding().render_conversation(theirs).prompt
+        theirs = protocol(body | {"model": model}).convert(recipe.ConversionOptions()).conversation
+        theirs = recipe.Conversation(theirs.messages, tools=theirs.tools, reasoning_effort=effort)
+        ours = chat_format(encoder=encoder).vocabulary.decode(prepare(path, body, encoder=encoder).sequences[0][0])
+        assert ours == encoding().render_conversation(theirs).prompt
 
 
 @pytest.mark.parametrize(("path", "key"), [(CHAT, "messages"), (RESPONSES, "input")])

@@ -1,6 +1,5 @@
 """Replies fed by hand, for exact control of how they are damaged, and of where they are split and cut."""
 
-import functools
 import itertools
 import json
 import random
@@ -13,7 +12,7 @@ from dsv4jax.server.routes.chat.reply import ChatReply
 from dsv4jax.server.routes.chat.request import read_prompt
 from dsv4jax.server.routes.chat.schema import ChatRequest
 from tests.server.by_hand import MESSAGES, RESPONSES, chat_format, prepare
-from tests.server.harness import DSML, HI, calls, events, invoke, summary, tool
+from tests.server.harness import DSML, HI, as_v41, calls, events, invoke, summary, tool
 
 
 def schema(**types):
@@ -30,35 +29,37 @@ PARAMS = SamplingParams()
 BOTH = [("ship", {"port": "Bergen", "day": "Monday"})]
 
 
-def encode(text):
-    return chat_format().vocabulary.encode(text)
+class Form:
+    """One release's format. Tests write V4's tags, which `spell` turns into the release's own."""
+
+    def __init__(self, encoder):
+        self.encoder = encoder
+        self.chat = chat_format(encoder=encoder)
+        self.prompt = read_prompt(ChatRequest(messages=HI, tools=TOOLS), self.chat)
+        self.spell = as_v41 if encoder == "v41" else str
+
+    def encode(self, text):
+        return self.chat.vocabulary.encode(text)
+
+    def new_reply(self, stream):
+        return ChatReply(ChatRequest(messages=HI, stream=stream), chat=self.chat, prompt=self.prompt, params=PARAMS)
+
+    def streamed(self, pieces, finish_reason="stop"):
+        reply = self.new_reply(stream=True)
+        results = [*(Result(list(piece)) for piece in pieces), Result(finish_reason=finish_reason)]
+        choices = [chunk["choices"][0] for result in results for chunk in events(reply.feed(0, result))]
+        return summary([choice["delta"] for choice in choices], choices[-1]["finish_reason"])
+
+    def whole(self, ids, finish_reason="stop"):
+        reply = self.new_reply(stream=False)
+        reply.feed(0, Result(ids, finish_reason=finish_reason))
+        (choice,) = reply.body()["choices"]
+        return summary([choice["message"]], choice["finish_reason"])
 
 
-@functools.cache
-def prompt():
-    return read_prompt(ChatRequest(messages=HI, tools=TOOLS), chat_format())
-
-
-def new_reply(stream):
-    request = ChatRequest(messages=HI, stream=stream)
-    return ChatReply(request, chat=chat_format(), prompt=prompt(), params=PARAMS)
-
-
-def results(pieces, finish_reason):
-    return [*(Result(list(piece)) for piece in pieces), Result(finish_reason=finish_reason)]
-
-
-def streamed(pieces, finish_reason="stop"):
-    reply = new_reply(stream=True)
-    choices = [chunk["choices"][0] for one in results(pieces, finish_reason) for chunk in events(reply.feed(0, one))]
-    return summary([choice["delta"] for choice in choices], choices[-1]["finish_reason"])
-
-
-def whole(ids, finish_reason="stop"):
-    reply = new_reply(stream=False)
-    reply.feed(0, Result(ids, finish_reason=finish_reason))
-    (choice,) = reply.body()["choices"]
-    return summary([choice["message"]], choice["finish_reason"])
+@pytest.fixture(scope="module", params=["first", "v41"])
+def form(request):
+    return Form(request.param)
 
 
 def parsed_calls(turn):
@@ -115,11 +116,13 @@ SLIPS = {
 
 
 @pytest.mark.parametrize(("text", "expected"), SLIPS.values(), ids=SLIPS)
-def test_a_slip_loses_no_argument(text, expected):
-    ids = encode("Hmm.</think>" + markup(text))
-    turn = whole(ids)
+def test_a_slip_loses_no_argument(form, text, expected):
+    expected = json.loads(form.spell(json.dumps(expected, ensure_ascii=False)))
+    expected = [tuple(call) for call in expected]
+    ids = form.encode("Hmm.</think>" + form.spell(markup(text)))
+    turn = form.whole(ids)
     assert (parsed_calls(turn), turn["finish_reason"]) == (expected, "tool_calls")
-    assert turn["content"] in ("", "Sure.") and turn == streamed([token] for token in ids)
+    assert turn["content"] in ("", "Sure.") and turn == form.streamed([token] for token in ids)
 
 
 MENTIONS = [
@@ -131,17 +134,19 @@ MENTIONS = [
     'A value follows {{parameter name="port" string="true"> and ends at {{/parameter>.',
     f"{DSML} is in every tag",
     '<invoke name="ship">\n<parameter name="port">XML</parameter>\n</invoke>',
+    "If retries < calls > 0, then <calls> or < invoke it.\n< parameter >",
 ]
 
 
-@pytest.mark.parametrize("mention", map(markup, MENTIONS), ids=range(len(MENTIONS)))
-def test_a_mention_stays_text(mention):
-    for call in ("", markup(block(f"{PORT}\n{DAY}"))):
-        ids = encode(f"{mention}</think>{mention}{call}")
-        turn = whole(ids)
+@pytest.mark.parametrize("mention", [*map(markup, MENTIONS)], ids=range(len(MENTIONS)))
+def test_a_mention_stays_text(form, mention):
+    mention = form.spell(mention)
+    for call in ("", form.spell(markup(block(f"{PORT}\n{DAY}")))):
+        ids = form.encode(f"{mention}</think>{mention}{call}")
+        turn = form.whole(ids)
         assert (turn["reasoning"], turn["content"].rstrip("\n")) == (mention, mention)
         assert (parsed_calls(turn), turn["finish_reason"]) == ((BOTH, "tool_calls") if call else ([], "stop"))
-        assert turn == streamed([token] for token in ids)
+        assert turn == form.streamed([token] for token in ids)
 
 
 @pytest.mark.parametrize(
@@ -156,11 +161,11 @@ def test_a_mention_stays_text(mention):
         ("Hmm.</think>" + block(PORT.replace("port", "quay"), ""), '{"quay": "Bergen"}', []),
     ],
 )
-def test_calls_and_markers_out_of_place(text, content, expected):
-    ids = encode(markup(text.replace("CALL", block(f"{PORT}\n{DAY}"))))
-    turn = whole(ids)
+def test_calls_and_markers_out_of_place(form, text, content, expected):
+    ids = form.encode(form.spell(markup(text.replace("CALL", block(f"{PORT}\n{DAY}")))))
+    turn = form.whole(ids)
     assert (turn["content"], parsed_calls(turn)) == (content, expected)
-    assert turn == streamed([token] for token in ids)
+    assert turn == form.streamed([token] for token in ids)
 
 
 TEXTS = ["Bergen", "北京 😀", "a < b, c > d", 'say "hi"\n\tthen\\stop', "</", " 007 ", "<b>x</b>"]
@@ -176,7 +181,7 @@ def random_call(rng):
 
 
 def misspell(rng, tag):
-    start, end = re.search(f"{DSML}([a-z_]+)", tag).span(1)
+    start, end = re.search(f"{DSML} ?([a-z_]+)", tag).span(1)
     index = rng.randrange(start, end)
     return rng.choice(
         [
@@ -184,6 +189,7 @@ def misspell(rng, tag):
             tag[:index] + "x" + tag[index:],
             tag[:start] + tag[start:end].upper() + tag[end:],
             tag.replace(DSML, ""),
+            tag.replace(f"{DSML} ", DSML) if f"{DSML} " in tag else tag.replace(DSML, f"{DSML} "),
             tag.replace(DSML, "|DSML|"),
             tag.replace("</", "<"),
             tag.replace('"', "'"),
@@ -202,13 +208,13 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("kind", [*DAMAGE, "mentioned"])
-def test_damaged_replies_cut_anywhere(kind):
+def test_damaged_replies_cut_anywhere(form, kind):
     for seed in range(SEEDS):
         rng = random.Random(f"{kind} {seed}")
         reasoning = rng.choice(["想 🤔", "First.\n\nIf a < b, ship."])
         answer = rng.choice(["", "好的", "One moment.\nThen <b>more</b>."])
         expected = [random_call(rng) for _ in range(rng.randint(1, 2))]
-        text = calls(*(invoke(name, **arguments) for name, arguments in expected))
+        text = form.spell(calls(*(invoke(name, **arguments) for name, arguments in expected)))
         tag = rng.choice(list(TAG.finditer(text)))
         if kind == "mentioned":
             reasoning += f" Is {tag[0]} right?"
@@ -216,16 +222,16 @@ def test_damaged_replies_cut_anywhere(kind):
         else:
             text = text[: tag.start()] + DAMAGE[kind](rng, tag[0]) + text[tag.end() :]
         text = f"{reasoning}</think>{answer}{text}"
-        ids = encode(text)
+        ids = form.encode(text)
 
-        turn = whole(ids)
+        turn = form.whole(ids)
         assert (turn["reasoning"], turn["content"], parsed_calls(turn)) == (reasoning, answer, expected), text
         assert turn["finish_reason"] == "tool_calls", text
 
         for cut, finish_reason in [(len(ids), "stop"), *((rng.randrange(len(ids)), end) for end in ("length", "stop"))]:
             splits = [0, *sorted(rng.sample(range(cut + 1), rng.choice([min(3, cut), cut // 4]))), cut]
-            short = streamed([ids[start:end] for start, end in itertools.pairwise(splits)], finish_reason)
-            assert short == whole(ids[:cut], finish_reason), (text, cut)
+            short = form.streamed([ids[start:end] for start, end in itertools.pairwise(splits)], finish_reason)
+            assert short == form.whole(ids[:cut], finish_reason), (text, cut)
             # Opening tags, then text or nothing, then the end of the turn: that is also how a mention looks.
             like_a_mention = finish_reason == "stop" and not short["calls"] and short["content"].count(DSML) <= 2
             check_cut(
@@ -244,34 +250,38 @@ def check_cut(short, full, finish_reason, may_mention):
     assert finish_reason == "stop" or short["finish_reason"] == "length"
 
 
-def test_any_jumble_of_tags_gives_valid_json_and_streams_as_it_comes_whole():
+def test_any_jumble_of_tags_gives_valid_json_and_streams_as_it_comes_whole(form):
     parts = [*TAG.findall(calls(invoke("ship", port=""), invoke("weigh", crates=[]))), *map(markup, ["{{>", "{{/>"])]
+    parts = [*map(form.spell, parts)]
     parts += ["</parameter>", "</think>", "\n", "\n\n", " ", "<", "x y", '["a', '"]', '{"a": 1}']
     rng = random.Random(0)
     for _ in range(JUMBLES):
         pieces = [rng.choice(parts) + rng.choice(["", "\n"]) for _ in range(rng.randint(1, 10))]
         text = rng.choice(["", "</think>", "</think>"]) + "".join(pieces)
-        ids = encode(text)
-        turn = whole(ids)
-        assert turn == streamed(itertools.batched(ids, 7)), text
+        ids = form.encode(text)
+        turn = form.whole(ids)
+        assert turn == form.streamed(itertools.batched(ids, 7)), text
         for _, arguments in turn["calls"] if turn["finish_reason"] == "tool_calls" else turn["calls"][:-1]:
             assert isinstance(json.loads(arguments), dict), text
 
 
 @pytest.mark.parametrize("finish_reason", ["length", "stop"])
-def test_a_cut_at_every_byte_of_a_well_formed_reply(finish_reason):
-    ids = encode("想 🤔</think>好的" + calls(invoke("weigh", label="北京 </", crates=[1]), invoke("ping")))
-    full = whole(ids)
+def test_a_cut_at_every_byte_of_a_well_formed_reply(form, finish_reason):
+    text = "想 🤔</think>好的" + calls(invoke("weigh", label="北京 </", crates=[1]), invoke("ping"))
+    ids = form.encode(form.spell(text))
+    full = form.whole(ids)
     assert full["calls"] == [("weigh", '{"label": "北京 </", "crates": [1]}'), ("ping", "{}")]
     for cut in range(len(ids)):
-        check_cut(whole(ids[:cut], finish_reason), full, finish_reason, may_mention=False)
+        check_cut(form.whole(ids[:cut], finish_reason), full, finish_reason, may_mention=False)
 
 
-def test_every_protocol_gives_the_mended_call():
-    ids = encode("Hmm.</think>" + markup(SLIPS["bare text as JSON"][0]))
+def test_every_protocol_gives_the_mended_call(form):
+    ids = form.encode("Hmm.</think>" + form.spell(markup(SLIPS["bare text as JSON"][0])))
     replies = [
-        prepare(MESSAGES, {"messages": HI, "max_tokens": 9, "tools": [{"name": "ship"}]}).reply,
-        prepare(RESPONSES, {"input": "Hi", "tools": [{"type": "function", "name": "ship"}]}).reply,
+        prepare(MESSAGES, {"messages": HI, "max_tokens": 9, "tools": [{"name": "ship"}]}, encoder=form.encoder).reply,
+        prepare(
+            RESPONSES, {"input": "Hi", "tools": [{"type": "function", "name": "ship"}]}, encoder=form.encoder
+        ).reply,
     ]
     for reply in replies:
         reply.feed(0, Result(ids, finish_reason="stop"))
@@ -279,16 +289,22 @@ def test_every_protocol_gives_the_mended_call():
     assert json.loads(replies[1].body()["output"][-1]["arguments"]) == BOTH[0][1]
 
 
-def test_long_arguments_stream_before_their_closing_tag():
+def test_long_arguments_stream_before_their_closing_tag(form):
     body = "\na line of the file" * 1100
-    opening = ("</think>" + calls(invoke("ship", port=body))).partition(body)[0]
-    reply = new_reply(stream=True)
+    opening = form.spell("</think>" + calls(invoke("ship", port=body))).partition(body)[0]
+    reply = form.new_reply(stream=True)
 
     def call_deltas(text):
-        chunks = events(reply.feed(0, Result(encode(text))))
+        chunks = events(reply.feed(0, Result(form.encode(text))))
         return [call for chunk in chunks for call in chunk["choices"][0]["delta"].get("tool_calls", ())]
 
     first = call_deltas(opening)[0]
     assert first["id"] and first["function"]["name"] == "ship"
     for half in (body[:10_000], body[10_000:]):
         assert "".join(delta["function"]["arguments"] for delta in call_deltas(half)) == json.dumps(half)[1:-1]
+
+
+def test_each_release_reads_the_others_tags(form):
+    text = calls(invoke("ship", **BOTH[0][1]))
+    other = text if form.encoder == "v41" else as_v41(text)
+    assert parsed_calls(form.whole(form.encode(f"Hmm.</think>{other}"))) == BOTH

@@ -68,7 +68,8 @@ def text_of(lexeme: Lexeme) -> str:
 def _unmarked_head(tags: TagNames) -> re.Pattern[str]:
     """Matches the start of a tag whose marker is missing or spelled out, such as `</parameter` or `<|DSML|invoke`."""
     names = "|".join(name.strip() for name in dataclasses.astuple(tags))
-    return re.compile(rf"</?(?:[|｜]{{0,2}}DSML[|｜]{{0,2}} ?)?(?=(?:{names})[ >]|>)")
+    lone_space = "| " if tags.call.startswith(" ") else ""  # what is left of V4.1's marker if it is missing
+    return re.compile(rf"</?(?:[|｜]{{0,2}}DSML[|｜]{{0,2}} ?{lone_space})?(?=(?:{names})[ >]|>)")
 
 
 class Lexer:

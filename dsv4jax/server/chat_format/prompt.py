@@ -8,15 +8,18 @@ from collections.abc import Mapping, Sequence
 
 import deepseek_recipe as recipe
 
+from dsv4jax.config import Encoder
 from dsv4jax.server import large_json
 from dsv4jax.server.chat_format import variant as variants
 from dsv4jax.server.chat_format.conversation import Conversation, Message, Tool
 from dsv4jax.server.chat_format.tool_grammar import Markers, ToolRule, reply_grammar
-from dsv4jax.server.chat_format.turn import Turn
+from dsv4jax.server.chat_format.turn import MAX_EFFORT, Thinking, Turn
 from dsv4jax.server.errors import ApiError, invalid
 from dsv4jax.server.wire.vocabulary import Vocabulary
 
 _DEFAULT_EFFORT = "high"
+_EFFORT_LINE = "Reasoning Effort: {}"  # how V4.1's first line begins
+_EFFORT_LINE_START = 2  # it follows BOS and the system's marker
 _GENERATION_PROMPT_TOKENS = 2  # the assistant's marker, then the start or the end of the reasoning
 _MIN_TOKENS_PER_TAG_PAIR = 8
 
@@ -61,9 +64,12 @@ class ChatFormat:
         self._encoding = variant.encoding().with_tokenizer(recipe.Tokenizer.from_str(tokenizer.to_str()))
 
     @classmethod
-    def of(cls, model: str, vocabulary: Vocabulary, is_0731: bool) -> "ChatFormat | None":
-        """Returns the format of the first release or of 0731, or None if there is no tokenizer with its markers."""
+    def of(cls, model: str, vocabulary: Vocabulary, encoder: Encoder) -> "ChatFormat | None":
+        """Returns the format of a release's encoder, or None if there is no tokenizer with its markers."""
         if not vocabulary.pieces:
+            return None
+        variant = variants.BY_ENCODER[encoder]
+        if variant.marks_system_messages and vocabulary.tokenizer.token_to_id(variants.SYSTEM) is None:
             return None
         think_end = vocabulary.tokenizer.token_to_id(variants.THINK_END)
         dsml = vocabulary.tokenizer.token_to_id(variants.DSML)
@@ -71,7 +77,7 @@ class ChatFormat:
         if think_end is None or dsml is None or end_of_turn is None:
             return None
         markers = Markers(think_end=think_end, dsml=dsml, end_of_turn=end_of_turn)
-        return cls(model, vocabulary, markers, variants.V4_0731 if is_0731 else variants.V4)
+        return cls(model, vocabulary, markers, variant)
 
     def prompt(self, conversation: Conversation, turn: Turn) -> Prompt:
         """Encodes a conversation. A marker that a message spells out stays text."""
@@ -142,25 +148,40 @@ class ChatFormat:
         self.vocabulary.check_texts(conversation.param, texts, tag_pairs * _MIN_TOKENS_PER_TAG_PAIR)
 
     def _encode(self, messages: Sequence[Message], tools: Sequence[Tool], turn: Turn, *, open_ended: bool) -> list[int]:
-        keeps_marker: list[bool] = []
-        if self.variant.hoists_system_messages:
-            messages, keeps_marker = _pin_system_messages(messages)
+        messages, keeps_marker = _place_reminders(messages, pins_system=not self.variant.marks_system_messages)
         converted = [_to_recipe(message) for message in messages]
         if open_ended:
             converted[-1] = recipe.AssistantMessage(messages[-1].content, messages[-1].reasoning, prefix=True)
-        effort = self.variant.efforts[turn.thinking.effort or _DEFAULT_EFFORT] if turn.thinks else None
         conversation = recipe.Conversation(
             converted,
             thinking_mode=turn.thinks,
             tools=[recipe.ToolDefinition(tool.name, tool.description, tool.parameters) for tool in tools],
-            reasoning_effort=effort,
+            reasoning_effort=self._encoder_effort(turn.thinking) if turn.thinks else None,
             response_schema=turn.constraint.schema if turn.constraint else None,
         )
         ids = self._encoding.encode(conversation)
+        if turn.thinks and isinstance(turn.thinking.effort, int):
+            self._restate_effort(ids, turn.thinking.effort)
         if all(keeps_marker):
             return ids
         keeps = iter(keeps_marker)
         return [token for token in ids if token != self._reminder_id or next(keeps)]
+
+    def _encoder_effort(self, thinking: Thinking) -> variants.EncoderEffort:
+        if not isinstance(thinking.effort, int):
+            return self.variant.efforts[thinking.effort or _DEFAULT_EFFORT]
+        if not self.variant.numbers_effort:
+            names = ", ".join(self.variant.efforts)
+            raise invalid(thinking.effort_param, f"may be a number only for V4.1; this model takes none, {names}")
+        return "max"  # deepseek-recipe takes no number, so `_restate_effort` replaces the one that this writes
+
+    def _restate_effort(self, ids: list[int], effort: int) -> None:
+        """Changes the number in a prompt that was encoded with the greatest effort."""
+        written = self.vocabulary.encode(_EFFORT_LINE.format(MAX_EFFORT))
+        line = slice(_EFFORT_LINE_START, _EFFORT_LINE_START + len(written))
+        if ids[line] != written:
+            raise RuntimeError("deepseek-recipe no longer states the effort at the start of V4.1's prompt")
+        ids[line] = self.vocabulary.encode(_EFFORT_LINE.format(effort))
 
 
 def _offered_tools(conversation: Conversation, turn: Turn) -> dict[str, Tool]:
@@ -174,11 +195,12 @@ def _offered_tools(conversation: Conversation, turn: Turn) -> dict[str, Tool]:
     return tools
 
 
-def _pin_system_messages(messages: Sequence[Message]) -> tuple[list[Message], list[bool]]:
-    """Keeps later system messages where they are, so that adding one leaves the prompt before it cached.
+def _place_reminders(messages: Sequence[Message], pins_system: bool) -> tuple[list[Message], list[bool]]:
+    """Joins reminders that follow each other. With `pins_system`, later system messages become reminders too.
 
-    DeepSeek's reference encoder writes such a message in place, with no marker. deepseek-recipe does that only for a
-    reminder, with the reminder's marker. So each goes in as a reminder, and its marker is removed afterwards.
+    That keeps them where they are, so that adding one leaves the prompt before it cached. V4's reference encoder writes
+    such a message in place, with no marker. deepseek-recipe does that only for a reminder, with the reminder's marker,
+    which is therefore removed afterwards.
 
     Returns:
         The messages, and for each reminder among them whether it keeps its marker.
@@ -188,7 +210,8 @@ def _pin_system_messages(messages: Sequence[Message]) -> tuple[list[Message], li
     for message in messages:
         previous = pinned[-1].role if pinned else "system"
         is_system = message.role == "system"
-        if message.role not in ("system", "latest_reminder") or (is_system and previous == "system"):
+        needs_pin = pins_system and is_system and previous != "system"
+        if message.role != "latest_reminder" and not needs_pin:
             pinned.append(message)
         elif previous == "latest_reminder":  # the encoder would keep only the first of two
             pinned[-1].texts += message.texts

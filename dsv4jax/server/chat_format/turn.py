@@ -1,8 +1,10 @@
 """What a request asks of the next assistant turn: whether it thinks, which tools it may call, and its form."""
 
 import dataclasses
+import reprlib
+import typing
 from collections.abc import Sequence
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 import pydantic
 
@@ -11,7 +13,24 @@ from dsv4jax.server.errors import invalid
 from dsv4jax.server.wire.constraints import Constraint, ConstraintOptions
 from dsv4jax.server.wire.validation import Hint, Options, agreed
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+MAX_EFFORT = 100
+
+_EffortName = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_EffortNumber = Annotated[int, pydantic.Field(ge=1, le=MAX_EFFORT)]
+
+
+def _check_effort(effort: Any) -> Any:
+    names = typing.get_args(_EffortName)
+    if effort in names or (type(effort) is int and 1 <= effort <= MAX_EFFORT):
+        return effort
+    expected = f"{', '.join(map(repr, names))} or an integer from 1 to {MAX_EFFORT}"
+    raise ValueError(f"must be {expected}, not {reprlib.repr(effort)}")
+
+
+# A plain union would report a fault once for each member, under a path that holds the member's name.
+Effort = Annotated[
+    _EffortName | int, pydantic.PlainValidator(_check_effort, json_schema_input_type=_EffortName | _EffortNumber)
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,13 +39,15 @@ class Thinking:
 
     Attributes:
         enabled: Whether the model thinks before it answers.
-        effort: How hard.
+        effort: How hard, as a name or a number.
         budget: The most tokens of reasoning.
+        effort_param: The field that gave the effort.
     """
 
     enabled: bool | None = None
     effort: Effort | None = None
     budget: int | None = None
+    effort_param: str = "reasoning_effort"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +132,9 @@ class TurnOptions(ConstraintOptions):
                 "chat_template_kwargs.enable_thinking": template.enable_thinking,
             }
         )
-        effort = agreed({effort_param: effort, "chat_template_kwargs.reasoning_effort": template.reasoning_effort})
+        efforts = {effort_param: effort, "chat_template_kwargs.reasoning_effort": template.reasoning_effort}
+        effort = agreed(efforts)
+        effort_param = next((param for param, given in efforts.items() if given is not None), effort_param)
         budget = agreed(
             {"thinking.budget_tokens": self.thinking.budget_tokens, "thinking_token_budget": self.thinking_token_budget}
         )
@@ -120,4 +143,4 @@ class TurnOptions(ConstraintOptions):
         if enabled is False and effort not in (None, "none"):
             # Anthropic's protocol allows the pair, and agents send their configured effort with every request.
             log_once(f"Requests turn thinking off, and also give '{effort_param}'. The effort has no effect on them.")
-        return Thinking(enabled, effort, budget)
+        return Thinking(enabled=enabled, effort=effort, budget=budget, effort_param=effort_param)

@@ -24,7 +24,7 @@ TYPE_NAMES = {
     list: "an array",
     dict: "an object",
 }
-TEXT_ONLY = "this model reads and writes text only"
+TEXT_ONLY = "this server reads and writes text only"
 NOT_STORED = "this server stores no conversations, so send the whole history"
 
 _EXPECTED_TYPES = {

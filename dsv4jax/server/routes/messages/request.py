@@ -7,6 +7,7 @@ from dsv4jax.server.chat_format import conversation as conversations
 from dsv4jax.server.chat_format.conversation import Call, Conversation, Tool, to_text
 from dsv4jax.server.chat_format.prompt import ChatFormat, Prompt
 from dsv4jax.server.chat_format.turn import ToolChoice, Turn
+from dsv4jax.server.chat_format.variant import Variant
 from dsv4jax.server.errors import invalid
 from dsv4jax.server.routes.messages import schema
 from dsv4jax.server.routes.messages.reply import MessagesReply
@@ -45,7 +46,7 @@ def _read_prompt(request: schema.CountTokensRequest, chat: ChatFormat) -> Prompt
     if system:
         conversation.add("system", system)
     for index, message in enumerate(request.messages):
-        _add_message(conversation, message, f"messages[{index}]")
+        _add_message(conversation, message, f"messages[{index}]", variant=chat.variant)
 
     thinking = request.read_thinking("output_config.effort", request.output_config.effort)
     last = conversation.messages[-1]
@@ -87,7 +88,7 @@ def _add_tools(conversation: Conversation, request: schema.CountTokensRequest) -
         conversation.add_tool(f"tools[{index}]", offered)
 
 
-def _add_message(conversation: Conversation, message: schema.Message, param: str) -> None:
+def _add_message(conversation: Conversation, message: schema.Message, param: str, *, variant: Variant) -> None:
     texts = []
     for index, block in enumerate(message.content):
         if isinstance(block, schema.Thinking | schema.ToolUse):
@@ -103,11 +104,12 @@ def _add_message(conversation: Conversation, message: schema.Message, param: str
         elif not isinstance(block, schema.Opaque):
             texts.append(_block_text(conversation, block))
 
+    at_top = all(last.role == "system" for last in conversation.messages[-1:])
     if message.role == "assistant":
         conversation.assistant_turn().texts += texts
-    elif message.role == "system" and all(last.role == "system" for last in conversation.messages[-1:]):
+    elif message.role == "system" and (at_top or variant.marks_system_messages):
         conversation.add("system", texts)
-    elif message.role == "system":  # as DeepSeek's own Messages endpoint writes it
+    elif message.role == "system":  # as DeepSeek's own Messages endpoint writes it for V4
         conversation.add("user", ["<system-reminder>\n" + "\n\n".join(texts) + "\n</system-reminder>"])
     elif texts or not any(isinstance(block, schema.ToolResult) for block in message.content):
         conversation.add("user", texts)

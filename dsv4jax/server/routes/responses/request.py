@@ -8,6 +8,7 @@ from dsv4jax.server.chat_format import conversation as conversations
 from dsv4jax.server.chat_format.conversation import FREEFORM_PARAMETER, Call, Conversation, Tool, to_text
 from dsv4jax.server.chat_format.prompt import ChatFormat
 from dsv4jax.server.chat_format.turn import ToolChoice, Turn
+from dsv4jax.server.chat_format.variant import Variant
 from dsv4jax.server.errors import invalid
 from dsv4jax.server.routes.responses import memory, schema
 from dsv4jax.server.routes.responses.reply import ResponsesReply
@@ -37,7 +38,7 @@ def prepare(fields: Fields, chat: ChatFormat) -> PreparedRequest:
     )
     turn = Turn(
         thinking=request.read_thinking("reasoning.effort", request.reasoning.effort),
-        tool_choice=_read_tool_choice(request),
+        tool_choice=_read_tool_choice(request, chat.variant),
         constraint=request.constraint({"text.format": request.text.format}),
         stop=request.stop,
     )
@@ -58,20 +59,23 @@ def prepare(fields: Fields, chat: ChatFormat) -> PreparedRequest:
     return PreparedRequest([(prompt.ids, params)], reply, request.stream, watch=bool(request.stop))
 
 
-def _qualified(namespace: str | None, name: str) -> str:
+def _qualified(variant: Variant, namespace: str | None, name: str) -> str:
     """Returns the name under which the model knows a tool, as DeepSeek's own Responses endpoint writes it."""
     if not namespace:
         return name
+    if variant.has_namespaces:
+        return f"{namespace}::{name}"
     return namespace + name if namespace.endswith("__") else f"{namespace}__{name}"
 
 
-def _read_tool_choice(request: schema.ResponsesRequest) -> ToolChoice:
+def _read_tool_choice(request: schema.ResponsesRequest, variant: Variant) -> ToolChoice:
     choice = request.tool_choice
     parallel = request.parallel_tool_calls
     if isinstance(choice, schema.NamedChoice):
-        return ToolChoice("required", [_qualified(choice.namespace, choice.name)], parallel)
+        return ToolChoice("required", [_qualified(variant, choice.namespace, choice.name)], parallel)
     if isinstance(choice, schema.AllowedChoice):
-        names = [_qualified(tool.namespace, tool.name) for tool in choice.tools if isinstance(tool, schema.NamedChoice)]
+        named = [tool for tool in choice.tools if isinstance(tool, schema.NamedChoice)]
+        names = [_qualified(variant, tool.namespace, tool.name) for tool in named]
         return ToolChoice(choice.mode, names, parallel)
     return ToolChoice("auto" if choice is None else choice.type, None, parallel)
 
@@ -107,9 +111,11 @@ class _HistoryReader:
                 if any(thoughts):
                     conversation.assistant_turn().thoughts += thoughts
             case schema.FunctionCall():
-                self._add_call(item.call_id, _qualified(item.namespace, item.name), item.arguments)
+                name = _qualified(self._chat.variant, item.namespace, item.name)
+                self._add_call(item.call_id, name, item.arguments)
             case schema.CustomCall():
-                self._add_call(item.call_id, _qualified(item.namespace, item.name), {FREEFORM_PARAMETER: item.input})
+                name = _qualified(self._chat.variant, item.namespace, item.name)
+                self._add_call(item.call_id, name, {FREEFORM_PARAMETER: item.input})
             case schema.ToolSearchCall():
                 self._add_call(item.call_id, _TOOL_SEARCH, item.arguments)
             case schema.CallOutput():
@@ -155,12 +161,15 @@ class _HistoryReader:
         if isinstance(tool, schema.Namespace):
             members = [member for definition in tool.tools for member in self._read_tool(definition)]
             for index, member in enumerate(members):
-                # The format has no groups, so the first member carries the group's description.
-                paragraphs = [tool.description if index == 0 else "", member.description]
+                if self._chat.variant.has_namespaces:
+                    description = "\n".join(filter(None, [tool.description, member.description]))
+                else:  # V4's format has no groups, so the first member carries the group's description
+                    paragraphs = [tool.description if index == 0 else "", member.description]
+                    description = "\n\n".join(filter(None, paragraphs))
                 yield dataclasses.replace(
                     member,
-                    name=_qualified(tool.name, member.name),
-                    description="\n\n".join(filter(None, paragraphs)),
+                    name=_qualified(self._chat.variant, tool.name, member.name),
+                    description=description,
                     namespace=(tool.name, member.name),
                 )
         elif isinstance(tool, schema.ToolSearch) and tool.execution == "client":
