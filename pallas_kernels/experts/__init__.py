@@ -8,6 +8,8 @@ Sending tokens between devices is the caller's job.
 import functools
 from collections.abc import Callable
 
+import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Float32, Int
 
 from pallas_kernels import gemm
@@ -18,7 +20,7 @@ __all__ = ["routed_experts"]
 
 
 def routed_experts(
-    x: Float[Array, "T D"],
+    x: Float[Array, "T D+extra"],
     choices: Float32[Array, "T fields k"],
     w13: gemm.Weight,
     w2: gemm.Weight,
@@ -26,12 +28,13 @@ def routed_experts(
     *,
     swiglu_limit: float,
     fill: float = 1.0,
+    passes: int = 1,
     backend: str | Backend = "auto",
 ) -> Float[Array, "T D"]:
     """Computes, for each token, the sum over its choices of `weight * w2[expert] @ swiglu(w13[expert] @ x)`.
 
     Args:
-        x: The tokens.
+        x: The tokens. Columns past D are ignored, so rows that a collective has delivered need no unpacking.
         choices: `choices[:, 0]` holds each token's experts, as ids below G or -1 for a choice to skip, and
             `choices[:, 1]` their weights. Further fields are ignored, so an all-to-all's buffer needs no unpacking.
         w13: The gate and up projections, [L, G, 2F, D].
@@ -39,6 +42,8 @@ def routed_experts(
         layer: The layer of both weights.
         swiglu_limit: Where SwiGLU clamps its inputs. `math.inf` clamps nothing.
         fill: The share of the choices that are expected to be valid. It only steers the tiling.
+        passes: Divides the row buffers, which otherwise have room for every choice. Each pass takes the next tokens
+            whose valid choices fit. So none is dropped, and if the first pass takes all, the others find no work.
         backend: The kernels to use.
 
     Returns:
@@ -46,12 +51,14 @@ def routed_experts(
     """
     if x.ndim != 2 or choices.ndim != 3 or len(choices) != len(x) or choices.shape[1] < 2 or choices.dtype != "float32":
         raise ValueError(f"expected x[T, D] and float32[T, 2, k], not {x.shape}, {choices.dtype}{list(choices.shape)}")
-    if len(w2.shape) != 4 or w13.shape != (*w2.shape[:2], 2 * w2.shape[3], x.shape[1]) or w2.shape[2] != x.shape[1]:
+    if len(w2.shape) != 4 or w13.shape != (*w2.shape[:2], 2 * w2.shape[3], w2.shape[2]) or w2.shape[2] > x.shape[1]:
         raise ValueError(f"expected w13[L, G, 2F, D] and w2[L, G, D, F], D = {x.shape[1]}, not {w13.shape}, {w2.shape}")
     if swiglu_limit is None:  # to a GEMM, that would mean no SwiGLU at all
         raise ValueError(
             "swiglu_limit must be a number, not None: the experts always apply SwiGLU; math.inf is no clamp"
         )
+    if passes < 1:
+        raise ValueError(f"passes must be at least 1, not {passes}")
     backend = resolve(backend)
     dispatch: Callable[..., tuple[Array, Array, Array]] = reference.dispatch
     combine: Callable[..., Array] = reference.combine
@@ -60,9 +67,29 @@ def routed_experts(
 
         dispatch = functools.partial(triton.dispatch, gpu=backend.require_gpu())
         combine = functools.partial(triton.combine, gpu=backend.require_gpu())
-    rows, row_of_choice, sizes = dispatch(x, choices, w13.shape[1])
-    hidden = gemm.grouped_matmul(
-        rows, w13, layer, group_sizes=sizes, swiglu_limit=swiglu_limit, fill=fill, backend=backend
-    )
-    results = gemm.grouped_matmul(hidden, w2, layer, group_sizes=sizes, fill=fill, backend=backend)
-    return combine(results, row_of_choice, choices)
+    _, groups, width, _ = w2.shape
+    tokens, _, k = choices.shape
+
+    def run_pass(choices: Array, capacity: int, earlier: Array | None = None) -> Array:
+        rows, row_of_choice, sizes = dispatch(x, choices, groups, shape=(capacity, width))
+        matmul = functools.partial(
+            gemm.grouped_matmul, group_sizes=sizes, fill=min(fill * (tokens * k / capacity), 1.0), backend=backend
+        )
+        hidden = matmul(rows, w13, layer, swiglu_limit=swiglu_limit)
+        return combine(matmul(hidden, w2, layer), row_of_choice, choices, earlier)
+
+    if passes == 1:
+        return run_pass(choices, tokens * k)
+
+    # A token belongs to the pass in whose share its first row falls, so its other rows can lie past that share.
+    share = -(-tokens * k // passes)
+    counts = jnp.sum(choices[:, 0] >= 0, axis=1)
+    pass_of_token = (jnp.cumsum(counts) - counts) // share
+    outputs = None
+    for number in range(passes):
+        own_choices = jnp.where((pass_of_token == number)[:, None, None], choices, -1)
+        outputs = run_pass(own_choices, share + k - 1, outputs)
+        # Without this, XLA could start the next pass early, and would need buffers for both.
+        outputs, pass_of_token = lax.optimization_barrier((outputs, pass_of_token))
+    assert outputs is not None
+    return outputs

@@ -5,9 +5,19 @@ from jaxtyping import Array, Float, Float32, Int
 
 
 def dispatch(
-    x: Float[Array, "T D"], choices: Float32[Array, "T fields k"], groups: int
-) -> tuple[Float[Array, "T*k D"], Int[Array, "T k"], Int[Array, " G"]]:
+    x: Float[Array, "T D+extra"],
+    choices: Float32[Array, "T fields k"],
+    groups: int,
+    *,
+    shape: tuple[int, int] | None = None,
+) -> tuple[Float[Array, "R D"], Int[Array, "T k"], Int[Array, " G"]]:
     """Copies each token once for every valid choice.
+
+    Args:
+        x: The tokens.
+        choices: As `routed_experts` takes them.
+        groups: The number of experts.
+        shape: The rows' shape, which must hold the valid choices. By default it holds every choice, and all of `x`.
 
     Returns:
         The rows, sorted by expert and then by token; each choice's row, or -1; and each expert's number of rows.
@@ -16,13 +26,18 @@ def dispatch(
     order = jnp.argsort(jnp.where(experts < 0, groups, experts).ravel(), stable=True)
     row_of_choice = jnp.zeros_like(order).at[order].set(jnp.arange(order.size)).reshape(experts.shape)
     sizes = jnp.sum(experts.reshape(-1, 1) == jnp.arange(groups), axis=0, dtype=jnp.int32)
-    return x[order // experts.shape[1]], jnp.where(experts < 0, -1, row_of_choice), sizes
+    capacity, width = shape or (experts.size, x.shape[1])
+    return x[order[:capacity] // experts.shape[1], :width], jnp.where(experts < 0, -1, row_of_choice), sizes
 
 
 def combine(
-    rows: Float[Array, "R D"], row_of_choice: Int[Array, "T k"], choices: Float32[Array, "T fields k"]
+    rows: Float[Array, "R D"],
+    row_of_choice: Int[Array, "T k"],
+    choices: Float32[Array, "T fields k"],
+    earlier: Float[Array, "T D"] | None = None,
 ) -> Float[Array, "T D"]:
-    """Returns each token's weighted sum of its rows, accumulated in float32."""
+    """Returns each token's weighted sum of its rows, accumulated in float32. One with no row keeps `earlier`."""
     valid = row_of_choice >= 0
     chosen = jnp.where(valid[..., None], rows[row_of_choice], 0).astype(jnp.float32)
-    return jnp.sum(chosen * jnp.where(valid, choices[:, 1], 0)[..., None], axis=1).astype(rows.dtype)
+    sums = jnp.sum(chosen * jnp.where(valid, choices[:, 1], 0)[..., None], axis=1).astype(rows.dtype)
+    return sums if earlier is None else jnp.where(valid.any(1, keepdims=True), sums, earlier)

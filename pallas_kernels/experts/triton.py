@@ -16,7 +16,7 @@ import triton.language as tl
 from jaxtyping import Array, Float, Float32, Int
 
 from pallas_kernels.backend import Gpu
-from pallas_kernels.triton_launch import launch
+from pallas_kernels.triton_launch import InPlace, launch
 
 _MAX_UNCHUNKED_TOKENS = 1024
 _CHUNK = 128
@@ -32,6 +32,7 @@ def load_experts(choices: tl.tensor, i: tl.tensor, mask: tl.tensor, K: tl.conste
 def dispatch_token(
     x: tl.tensor, choices: tl.tensor, offsets: tl.tensor, rows: tl.tensor, row_of_choice: tl.tensor, sizes: tl.tensor,
     T: tl.constexpr, K: tl.constexpr, FIELDS: tl.constexpr, D: tl.constexpr, GROUPS: tl.constexpr, CHUNK: tl.constexpr,
+    STRIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Copies one token to a row for each of its valid choices. Programs past the last token count one expert each."""
     token = tl.program_id(0)
@@ -46,7 +47,7 @@ def dispatch_token(
         own_rows = tl.full(k.shape, -1, tl.int32)
         if tl.max(own_experts, 0) >= 0:
             d = tl.arange(0, triton.next_power_of_2(D))
-            values = tl.load(x + token.to(tl.int64) * D + d, d < D)
+            values = tl.load(x + token.to(tl.int64) * STRIDE + d, d < D)
             choice = token // CHUNK * CHUNK * K + i
             chunk_experts = load_experts(choices, choice, (i < CHUNK * K) & (choice < T * K), K, FIELDS)
             for j in range(K):
@@ -80,6 +81,17 @@ def combine_token(
     tl.store(out + token * D + d, acc.to(out.dtype.element_ty), d < D)
 
 
+@triton.jit
+def combine_token_if_chosen(
+    rows: tl.tensor, row_of_choice: tl.tensor, choices: tl.tensor, out: tl.tensor,
+    K: tl.constexpr, FIELDS: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Does what `combine_token` does, but leaves `out` as it is for a token that has no row."""
+    k = tl.arange(0, triton.next_power_of_2(K))
+    if tl.max(tl.load(row_of_choice + tl.program_id(0) * K + k, k < K, -1), 0) >= 0:
+        combine_token(rows, row_of_choice, choices, out, K, FIELDS, D, BLOCK)
+
+
 def _count_chunks(choices: Array, groups: int) -> tuple[Int[Array, "chunks G"], Int[Array, " G"]]:
     """Returns the row at which each chunk's choices of each expert begin, and each expert's number of rows."""
     tokens, _, k = choices.shape
@@ -90,13 +102,18 @@ def _count_chunks(choices: Array, groups: int) -> tuple[Int[Array, "chunks G"], 
     return expert_starts + (jnp.cumsum(counts, 0) - counts), sizes
 
 
-@functools.partial(jax.jit, static_argnames=("groups", "gpu"))
+@functools.partial(jax.jit, static_argnames=("groups", "shape", "gpu"))
 def dispatch(
-    x: Float[Array, "T D"], choices: Float32[Array, "T fields k"], groups: int, *, gpu: Gpu
-) -> tuple[Float[Array, "T*k D"], Int[Array, "T k"], Int[Array, " G"]]:
+    x: Float[Array, "T D+extra"],
+    choices: Float32[Array, "T fields k"],
+    groups: int,
+    *,
+    shape: tuple[int, int] | None = None,
+    gpu: Gpu,
+) -> tuple[Float[Array, "R D"], Int[Array, "T k"], Int[Array, " G"]]:
     """Does what `reference.dispatch` does, but leaves the rows past the last valid choice unwritten."""
-    tokens, width = x.shape
-    _, fields, k = choices.shape
+    tokens, fields, k = choices.shape
+    capacity, width = shape or (tokens * k, x.shape[1])
     is_chunked = tokens > _MAX_UNCHUNKED_TOKENS
     offsets = choices  # a stand-in, which the kernel reads only if the batch is chunked
     if is_chunked:
@@ -107,7 +124,7 @@ def dispatch(
         choices,
         offsets,
         out=[
-            jax.ShapeDtypeStruct((tokens * k, width), x.dtype),
+            jax.ShapeDtypeStruct((capacity, width), x.dtype),
             jax.ShapeDtypeStruct((tokens, k), jnp.int32),
             jax.ShapeDtypeStruct((groups,), jnp.int32),
         ],
@@ -121,6 +138,7 @@ def dispatch(
         D=width,
         GROUPS=groups,
         CHUNK=_CHUNK if is_chunked else tokens,
+        STRIDE=x.shape[1],
     )
     return rows, row_of_choice, chunked_sizes if is_chunked else sizes
 
@@ -130,6 +148,7 @@ def combine(
     rows: Float[Array, "R D"],
     row_of_choice: Int[Array, "T k"],
     choices: Float32[Array, "T fields k"],
+    earlier: Float[Array, "T D"] | None = None,
     *,
     gpu: Gpu,
 ) -> Float[Array, "T D"]:
@@ -137,17 +156,12 @@ def combine(
     tokens, fields, k = choices.shape
     width = rows.shape[1]
     block = min(triton.next_power_of_2(width), 1024 if tokens <= 256 else 4096)
-    (out,) = launch(
-        combine_token,
-        rows,
-        row_of_choice,
-        choices,
-        out=[jax.ShapeDtypeStruct((tokens, width), rows.dtype)],
-        grid=(tokens, triton.cdiv(width, block)),
-        gpu=gpu,
-        K=k,
-        FIELDS=fields,
-        D=width,
-        BLOCK=block,
+    run = functools.partial(
+        launch, grid=(tokens, triton.cdiv(width, block)), gpu=gpu, K=k, FIELDS=fields, D=width, BLOCK=block
     )
+    if earlier is None:
+        sums = jax.ShapeDtypeStruct((tokens, width), rows.dtype)
+        (out,) = run(combine_token, rows, row_of_choice, choices, out=[sums])
+    else:
+        (out,) = run(combine_token_if_chosen, rows, row_of_choice, choices, InPlace(earlier))
     return out

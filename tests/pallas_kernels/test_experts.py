@@ -47,6 +47,31 @@ def test_routed_experts(backend, format, tokens, groups, width, fill):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("tokens", "fill"), [(7, 0.7), pytest.param(5000, 0.125, marks=gpu), pytest.param(5000, 1.0, marks=gpu)]
+)
+def test_smaller_buffers_drop_no_token(backend, tokens, fill):
+    """The rows also have columns of NaN past their width, as if a collective had carried something there."""
+    w13, exact13 = random_weight("dense", 1, 4, 256, 128)
+    w2, exact2 = random_weight("dense", 1, 4, 128, 128, seed=1)
+    x = normal(2, tokens, 128)
+    experts, weights = routing(tokens, 4, 3, fill)
+    experts[1] = -1
+    expected = np.zeros(x.shape)
+    for group in range(4):
+        token, choice = np.nonzero(experts == group)
+        hidden = swiglu(x[token].astype(np.float64) @ exact13[0, group].T, 10.0)
+        expected[token] += weights[token, choice, None] * (hidden @ exact2[0, group].T)
+    assert fill < 0.5 or (experts >= 0).sum() > experts.size / 3 + 3, "the first pass must not take every token"
+
+    wide = np.pad(x, ((0, 0), (0, 64)), constant_values=np.nan)
+    choices = np.stack([experts, weights], 1, dtype=np.float32)
+    got = run(routed_experts, wide, choices, w13, w2, 0, swiglu_limit=10.0, fill=fill, passes=3, backend=backend)
+    assert error(got, expected) < 6.7e-3
+    assert not got[1].any()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_no_valid_choice_gives_zeros(backend):
     (w13, _), (w2, _) = random_weight("mxfp4", 1, 2, 256, 128), random_weight("mxfp4", 1, 2, 128, 128)
     x, choices = np.full((1, 128), np.nan, jnp.bfloat16), np.float32([[[-1] * 6, [1] * 6]])
