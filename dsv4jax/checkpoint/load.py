@@ -29,6 +29,8 @@ from dsv4jax.checkpoint.stored import StoredWeights
 from dsv4jax.config import PRESETS, Config
 from dsv4jax.model.context import ModelContext
 from dsv4jax.model.model import Model
+from dsv4jax.parallel import DEFAULT_EXCHANGE
+from dsv4jax.parallel.dispatch import find_dispatcher
 from dsv4jax.parallel.mesh import TENSOR, make_mesh
 from dsv4jax.parallel.placement import Placement
 from dsv4jax.parallel.topology import Topology
@@ -66,6 +68,7 @@ def load(
     placement: Placement | str | os.PathLike[str] | None = None,
     progress: bool = False,
     revision: str | None = None,
+    exchange: str = DEFAULT_EXCHANGE,
 ) -> Model:
     """Loads DeepSeek-V4, with its weights packed as they are stored.
 
@@ -86,9 +89,11 @@ def load(
         placement: which device holds which experts, or a file of that. By default they are in order.
         progress: shows a progress bar.
         revision: a branch, a tag or a commit hash of a Hugging Face id. Every file comes from that one commit.
+        exchange: how tokens travel to their experts and back: `all_to_all`, `all_gather`, or `ring` for PCIe.
     """
     if type(spare_experts) is not int or spare_experts < 0:
         raise ValueError(f"spare_experts must be an integer from 0, not {spare_experts!r}")
+    dispatcher = find_dispatcher(exchange)
     if not isinstance(placement, Placement | None):
         placement = Placement.load(placement)
     setup, stored, tokenizer = open_checkpoint(
@@ -102,6 +107,7 @@ def load(
         drafter=drafter,
         revision=revision,
     )
+    setup = dataclasses.replace(setup, dispatcher=dispatcher)
     specs = list(weight_specs(setup.config))
     weights = stored
     if weight_format is not None:
@@ -171,7 +177,13 @@ def open_checkpoint(
 
 
 def make_context(
-    config: Config, mesh: int | str | Mesh, dtype: DTypeLike, quantize_cache: bool, backend: str | Backend
+    config: Config,
+    mesh: int | str | Mesh,
+    dtype: DTypeLike,
+    quantize_cache: bool,
+    backend: str | Backend,
+    *,
+    exchange: str = DEFAULT_EXCHANGE,
 ) -> ModelContext:
     """Checks `load`'s options against a config, and returns the context of a model with its experts in order."""
     if config.is_v41:
@@ -195,6 +207,7 @@ def make_context(
         dtype=jnp.dtype(dtype),
         quantize_cache=quantize_cache,
         backend=resolve(backend, mesh.local_devices[0]),
+        dispatcher=find_dispatcher(exchange),
     )
 
 

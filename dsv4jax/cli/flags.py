@@ -19,6 +19,7 @@ from absl import flags
 from etils import epy
 
 import dsv4jax
+from dsv4jax.parallel import DEFAULT_EXCHANGE
 
 # These take seconds to import. A command shows its help, refuses a misspelt flag and handles signals before that.
 with epy.lazy_imports():
@@ -51,6 +52,12 @@ QUANTIZE_CACHE = flags.DEFINE_bool("quantize_cache", True, "Keep an FP8 KV cache
 
 # Devices and hosts.
 MESH = flags.DEFINE_string("mesh", "1", "Devices: 8, or expert x tensor as in 2x4. With no GPU they are simulated.")
+EXCHANGE = flags.DEFINE_enum(
+    "exchange",
+    DEFAULT_EXCHANGE,
+    ["all_to_all", "all_gather", "ring"],
+    "How tokens travel to their experts and back. `dsv4jax check` says which form is fastest on a node.",
+)
 HOSTS = flags.DEFINE_integer("hosts", 1, "How many processes share the mesh, for serve and check.", lower_bound=1)
 HOST_INDEX = flags.DEFINE_integer("host_index", None, "Which of the --hosts this is. Host 0 takes the requests.")
 COORDINATOR = flags.DEFINE_string("coordinator", None, "With --hosts: host 0's address and a free port, as host:port.")
@@ -220,6 +227,7 @@ def model_from_flags() -> dsv4jax.Model:
         placement=PLACEMENT.value,
         progress=True,
         revision=revision_from_flags(),
+        exchange=EXCHANGE.value,
     )
     if tokenizer is not None:
         model.tokenizer = tokenizer
@@ -238,7 +246,7 @@ def _check_against_config(
     draft_tokens = DRAFT_TOKENS.value or 0
     if RANDOM_WEIGHTS.value or not draft_tokens:  # random weights can supply a drafter that the config lacks
         config = config.override({_DRAFTER_FIELD: int(draft_tokens > 0)})
-    context = load.make_context(config, MESH.value, DTYPE.value, QUANTIZE_CACHE.value, backend)
+    context = load.make_context(config, MESH.value, DTYPE.value, QUANTIZE_CACHE.value, backend, exchange=EXCHANGE.value)
     # This is the engine's own sizing. The weights only take memory away, so what it refuses now can never fit.
     sizing.plan_limits(context, **_sizes(), draft_tokens=draft_tokens)
 

@@ -13,6 +13,7 @@ from dsv4jax.checkpoint.load import make_context
 from dsv4jax.checkpoint.seeded import SeededWeights
 from dsv4jax.config import Config
 from dsv4jax.model.model import Model
+from dsv4jax.parallel import DEFAULT_EXCHANGE
 from dsv4jax.parallel.mesh import TENSOR, check_divides, partition_spec
 from dsv4jax.parallel.topology import Topology
 from pallas_kernels.backend import Backend
@@ -22,12 +23,14 @@ from pallas_kernels.backend import Backend
 class NoNetwork:
     """`Collectives` that transfer nothing, and give results of the right shapes.
 
-    The all-to-all returns the buffer meant for each peer as if that peer had sent it. The local experts therefore get
-    as many rows as on a full node, spread in the same way. A barrier stands where each transfer would be, so that XLA
-    does not fuse the work on either side of it.
+    The all-to-all returns the buffer meant for each peer as if that peer had sent it, and of the copies that
+    `gather_ranks` makes, each is read as another peer would read it. The local experts therefore get as many rows as on
+    a full node, spread in the same way. A barrier stands where each transfer would be, so that XLA does not fuse the
+    work on either side of it.
     """
 
     tp_size: int = 1
+    dp_size: int = 1
 
     def all_reduce(self, part: jax.Array) -> jax.Array:
         return lax.optimization_barrier(part)
@@ -38,8 +41,19 @@ class NoNetwork:
     def all_to_all(self, send_buffers: jax.Array) -> jax.Array:
         return lax.optimization_barrier(send_buffers)
 
+    def gather_ranks(self, own: jax.Array) -> jax.Array:
+        return lax.optimization_barrier(jnp.broadcast_to(own, (self.dp_size, *own.shape)))
 
-def one_rank(config: Config, ranks: int, backend: str | Backend = "auto", tensor: int = 1) -> Model:
+    def reduce_scatter(self, parts: jax.Array) -> jax.Array:
+        return lax.optimization_barrier(parts)[0]
+
+    def receiver(self) -> jax.Array:
+        return jnp.arange(self.dp_size)
+
+
+def one_rank(
+    config: Config, ranks: int, backend: str | Backend = "auto", tensor: int = 1, *, exchange: str = DEFAULT_EXCHANGE
+) -> Model:
     """Builds the part of a model that the first device of a node would hold. Its outputs mean nothing.
 
     Args:
@@ -47,10 +61,11 @@ def one_rank(config: Config, ranks: int, backend: str | Backend = "auto", tensor
         ranks: How many devices the node has.
         backend: The kernels to run.
         tensor: The length of the node's tensor axis.
+        exchange: The form of the exchange, of which only the local work remains.
     """
     check_divides(config, ranks // tensor, tensor)
-    topology = Topology(ranks, config.n_routed_experts // ranks, tensor, collectives=NoNetwork(tensor))
-    setup = make_context(config, mesh=1, dtype="bfloat16", quantize_cache=True, backend=backend)
+    topology = Topology(ranks, config.n_routed_experts // ranks, tensor, collectives=NoNetwork(tensor, ranks // tensor))
+    setup = make_context(config, mesh=1, dtype="bfloat16", quantize_cache=True, backend=backend, exchange=exchange)
     setup = dataclasses.replace(setup, topology=topology)
 
     local_specs = [dataclasses.replace(spec, experts=spec.experts // ranks) for spec in weight_specs(config)]

@@ -9,7 +9,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from dsv4jax.config import Config
-from dsv4jax.parallel.dispatch import AllToAllDispatcher, Dispatcher
+from dsv4jax.parallel import DEFAULT_EXCHANGE
+from dsv4jax.parallel.dispatch import DISPATCHERS, Dispatcher
 from dsv4jax.parallel.topology import Topology
 from pallas_kernels.backend import Backend
 
@@ -36,7 +37,7 @@ class ModelContext:
     dtype: np.dtype
     quantize_cache: bool
     backend: Backend
-    dispatcher: Dispatcher = dataclasses.field(default_factory=AllToAllDispatcher)
+    dispatcher: Dispatcher = DISPATCHERS[DEFAULT_EXCHANGE]
 
     @property
     def on_gpu(self) -> bool:

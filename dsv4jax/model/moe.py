@@ -132,6 +132,7 @@ class MoE(nnx.Module):
             layer=layer,
             swiglu_limit=setup.swiglu_limit,
             fill=1 / setup.topology.devices,
+            passes=setup.dispatcher.passes(setup.topology, dispatched.slots.size),
             backend=setup.backend,
         )
         return setup.dispatcher.combine(setup.topology, outputs, dispatched)

@@ -4,3 +4,6 @@
 `collectives` its means of communication. `dispatch` carries tokens to their experts and back. `placement` says which
 device holds which experts, `balance` plans that, and `relocate` moves their weights. `hosts` joins several hosts.
 """
+
+# The form of the exchange, of those in `dispatch.DISPATCHERS`. It is here so that the flags can read it without JAX.
+DEFAULT_EXCHANGE = "all_to_all"

@@ -21,6 +21,15 @@ class Collectives(Protocol):
     def all_to_all(self, send_buffers: Array) -> Array:
         """Sends `send_buffers[d]` to DP rank d, and returns what each DP rank sent to this one."""
 
+    def gather_ranks(self, own: Array) -> Array:
+        """Returns the `own` of every DP rank, stacked in their order."""
+
+    def reduce_scatter(self, parts: Array) -> Array:
+        """Returns the sum, over all DP ranks, of the entry of `parts` that has this DP rank's index."""
+
+    def receiver(self) -> Array:
+        """Returns the DP rank that `gather_ranks` delivers to: one for all its entries, or one for each."""
+
 
 @dataclasses.dataclass(frozen=True)
 class MeshCollectives:
@@ -34,3 +43,12 @@ class MeshCollectives:
 
     def all_to_all(self, send_buffers: Array) -> Array:
         return lax.all_to_all(send_buffers, EXPERT, split_axis=0, concat_axis=0)
+
+    def gather_ranks(self, own: Array) -> Array:
+        return lax.all_gather(own, EXPERT)
+
+    def reduce_scatter(self, parts: Array) -> Array:
+        return lax.psum_scatter(parts, EXPERT)
+
+    def receiver(self) -> Array:
+        return lax.axis_index(EXPERT)

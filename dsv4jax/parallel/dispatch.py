@@ -8,19 +8,24 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
+from dsv4jax.config.units import cdiv
 from dsv4jax.parallel.topology import Topology
+
+_PIECES = 3  # a float32 is exactly the sum of three bfloat16s
+_ROW_ALIGNMENT = 64  # in elements, so that every row starts on a cache line
+_MAX_PASSES = 4  # a pass that finds no work still costs its launches
 
 
 class Dispatched(NamedTuple):
     """The rows that a device has received, in the form that `pallas_kernels.experts.routed_experts` reads.
 
     Attributes:
-        x: One row for each token received.
+        x: One row for each token received. Whatever travelled with the token follows it in the row.
         choices: `slots` and `weights` in one array, which may have further fields. The kernels read it as it arrives,
             since unpacking it would cost a launch in every layer.
     """
 
-    x: Float[Array, "rows hidden"]
+    x: Float[Array, "rows hidden+extra"]
     choices: Float32[Array, "rows fields k"]
 
     @property
@@ -66,14 +71,69 @@ class Dispatcher(Protocol):
             dispatched: What `dispatch` returned.
         """
 
+    def passes(self, topology: Topology, choices: int) -> int:
+        """Returns the `passes` of `routed_experts`, for a device that receives this many choices, valid or not."""
+
+
+@dataclasses.dataclass(frozen=True)
+class AllGatherDispatcher:
+    """Gathers every DP rank's tokens on all of them, with the choices inside the rows: two collectives a layer.
+
+    Every shape is static, and a token travels to a device once however many of its experts live there. The devices of
+    one DP rank already hold the same tokens, so they only add up their outputs.
+
+    Attributes:
+        ring: Whether the outputs return by a reduce-scatter instead of an all-to-all. Each device then talks only to
+            its neighbours, which suits PCIe, but the sum is rounded to the activations' type at every hop.
+        rows_in_one_pass: The most choices for which the experts' buffers have room for all. More get smaller buffers.
+    """
+
+    ring: bool = False
+    rows_in_one_pass: int = 49_152  # 1,024 tokens of Flash from each of eight ranks
+
+    def dispatch(
+        self,
+        topology: Topology,
+        x: Float[Array, "tokens hidden"],
+        *,
+        slots: Int32[Array, "tokens k"],
+        weights: Float32[Array, "tokens k"],
+    ) -> Dispatched:
+        chex.assert_shape([slots, weights], (len(x), slots.shape[-1]))
+        chex.assert_type(slots, int)
+        if topology.dp_size == 1:
+            return Dispatched(x, jnp.stack([_renumber(topology, slots, dp_rank=0), weights], axis=1))
+
+        k = slots.shape[1]
+        rows = topology.gather_ranks(_pack(x, jnp.concatenate([slots.astype(jnp.float32), weights], axis=1)))
+        all_slots, all_weights = jnp.split(_unpack(rows, start=x.shape[1], count=2 * k), 2, axis=-1)
+        local_slots = _renumber(topology, all_slots, dp_rank=topology.collectives.receiver().reshape(-1, 1, 1))
+        choices = jnp.stack([local_slots, all_weights], axis=2)
+        return Dispatched(rows.reshape(-1, rows.shape[-1]), choices.reshape(-1, 2, k))
+
+    def combine(
+        self, topology: Topology, outputs: Float[Array, "rows hidden"], dispatched: Dispatched
+    ) -> Float32[Array, "tokens hidden"]:
+        chex.assert_equal_shape_prefix([outputs, dispatched.x], 1)
+        if topology.dp_size > 1:
+            by_rank = outputs.reshape(topology.dp_size, -1, outputs.shape[1])
+            if self.ring:
+                outputs = topology.reduce_scatter(by_rank)
+            else:
+                outputs = topology.all_to_all(by_rank).sum(0, dtype=jnp.float32)
+        return topology.all_reduce(outputs.astype(jnp.float32))
+
+    def passes(self, topology: Topology, choices: int) -> int:
+        # One pass holds at least twice a device's even share, so the others run empty unless routing is very skewed.
+        return max(min(cdiv(choices, self.rows_in_one_pass), topology.devices // 2, _MAX_PASSES), 1)
+
 
 @dataclasses.dataclass(frozen=True)
 class AllToAllDispatcher:
     """Sends every token to every DP rank, whether or not it has chosen an expert there.
 
-    A layer takes three all-to-alls: the tokens, their choices, and the outputs. Every shape is static, no routing can
-    overflow a buffer, and a token travels to a device once however many of its experts live there. The devices of one
-    DP rank already hold the same tokens, so they only add up their outputs.
+    A layer takes three all-to-alls: the tokens, their choices, and the outputs. The experts' buffers have room for
+    every choice. It moves the same data as `AllGatherDispatcher`, and is the form that has run on GPUs.
     """
 
     def dispatch(
@@ -86,7 +146,7 @@ class AllToAllDispatcher:
     ) -> Dispatched:
         chex.assert_shape([slots, weights], (len(x), slots.shape[-1]))
         chex.assert_type(slots, int)
-        local_slots = _local_slots(topology, slots)
+        local_slots = _renumber(topology, slots, dp_rank=jnp.arange(topology.dp_size)[:, None, None])
         if topology.dp_size == 1:
             return Dispatched(x, jnp.stack([local_slots[0], weights], axis=1))
 
@@ -108,9 +168,46 @@ class AllToAllDispatcher:
         returned = topology.all_to_all(outputs.reshape(topology.dp_size, -1, outputs.shape[1]))
         return topology.all_reduce(returned.sum(0, dtype=jnp.float32))
 
+    def passes(self, topology: Topology, choices: int) -> int:
+        return 1
 
-def _local_slots(topology: Topology, slots: Int32[Array, "tokens k"]) -> Int32[Array, "dp_size tokens k"]:
-    """Renumbers the slots for this device's peer in each DP rank: from 0 for the peer's own, and -1 for the others."""
-    peers = jnp.arange(topology.dp_size)[:, None, None] * topology.tp_size + topology.tp_rank()
-    local = slots - topology.expert_slots * peers
+
+DISPATCHERS: dict[str, Dispatcher] = {
+    "all_to_all": AllToAllDispatcher(),
+    "all_gather": AllGatherDispatcher(),
+    "ring": AllGatherDispatcher(ring=True),
+}
+
+
+def find_dispatcher(exchange: str) -> Dispatcher:
+    """Returns the dispatcher of the form that `load(exchange=...)` names."""
+    if not isinstance(exchange, str) or exchange not in DISPATCHERS:
+        raise ValueError(f"exchange must be one of {', '.join(DISPATCHERS)}, not {exchange!r}")
+    return DISPATCHERS[exchange]
+
+
+def _renumber(topology: Topology, slots: Array, *, dp_rank: Array | int) -> Array:
+    """Numbers the slots as this device's peer in `dp_rank` does: from 0 for the peer's own, and -1 for the others."""
+    local = slots - topology.expert_slots * (dp_rank * topology.tp_size + topology.tp_rank())
     return jnp.where((local >= 0) & (local < topology.expert_slots), local, -1)
+
+
+def _pack(x: Float[Array, "tokens hidden"], values: Float32[Array, "tokens count"]) -> Float[Array, "tokens width"]:
+    """Appends `values` to the rows without loss, each as pieces that add up to it.
+
+    A bit cast would have no gradient, and could give a NaN, whose bits XLA need not keep.
+    """
+    info = jnp.finfo(x.dtype)
+    pieces = []
+    for _ in range(_PIECES):
+        piece = lax.reduce_precision(values, info.nexp, info.nmant)  # XLA may drop a cast there and back
+        pieces.append(piece.astype(x.dtype))
+        values = values - piece
+    used = x.shape[1] + _PIECES * values.shape[1]
+    return jnp.concatenate([x, *pieces, jnp.zeros((len(x), -used % _ROW_ALIGNMENT), x.dtype)], axis=1)
+
+
+def _unpack(rows: Float[Array, "*rows width"], *, start: int, count: int) -> Float32[Array, "*rows count"]:
+    """Returns the `count` values that `_pack` appended at column `start`."""
+    high, middle, low = jnp.split(rows[..., start : start + _PIECES * count].astype(jnp.float32), _PIECES, axis=-1)
+    return high + (middle + low)

@@ -45,3 +45,11 @@ class Topology:
     def all_to_all(self, send_buffers: Array) -> Array:
         """Sends `send_buffers[d]` to the device with this TP rank in DP rank d, and returns what each sent here."""
         return self.collectives.all_to_all(send_buffers)
+
+    def gather_ranks(self, own: Array) -> Array:
+        """Stacks the `own` of the device with this TP rank in every DP rank."""
+        return self.collectives.gather_ranks(own)
+
+    def reduce_scatter(self, parts: Array) -> Array:
+        """Sums `parts[d]` over the devices with this TP rank, and gives that sum to the one in DP rank d."""
+        return self.collectives.reduce_scatter(parts)
