@@ -31,6 +31,7 @@ jax_triton = pytest.importorskip("jax_triton")
 pytestmark = pytest.mark.xdist_group("lowering")
 
 PACKAGES = tuple(f"{Path(package.__file__).parent}/" for package in (dsv4jax, pallas_kernels))
+LAUNCHER = jax.make_user_context()  # part of the key of JAX's caches
 THREE_KINDS = {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128]}
 
 
@@ -58,10 +59,8 @@ def without_the_plugin(*args, name, out_type, **_):
 @pytest.fixture(scope="module", autouse=True)
 def stand_in_for_triton():
     """JAX keeps the traces of jitted kernels, and no other test may find those of the stand-in."""
-    jax.clear_caches()
-    with mock.patch.object(jax_triton, "triton_call", without_the_plugin):
+    with LAUNCHER(without_the_plugin), mock.patch.object(jax_triton, "triton_call", without_the_plugin):
         yield
-    jax.clear_caches()
 
 
 @contextlib.contextmanager
