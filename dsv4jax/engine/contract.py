@@ -18,6 +18,7 @@ type DraftMasks = Callable[[Sequence[int]], Sequence[TokenMask]]
 _DRAFT_ROWS = 128  # checking more positions than this on a rank costs more than drafting gains
 # A ratio-4 compressor pools two groups of tokens, so a step reads this far back even when the window is shorter.
 _COMPRESSOR_REACH = 8
+_GUEST_SLOTS = 2  # so that a long prompt leaves room for a short one to be split too
 
 
 def pages_for(tokens: int) -> int:
@@ -53,12 +54,23 @@ class Limits:
     window: int  # a step at position p reads window blocks back to position p - window + 1
     vocab_size: int
     draft_tokens: int = 0
-    token_buckets: tuple[int, ...] = ()  # the sizes that steps are padded to, if not the default ones
+    token_buckets: tuple[int, ...] = ()  # the sizes that steps are padded to; if empty, the runner's defaults
+    context_parallel_buckets: tuple[int, ...] = ()  # those of the steps that can split a prompt; if empty, none is
 
     @property
     def rows(self) -> int:
-        """The most spans that a rank takes in one step."""
+        """The most spans of its own requests that a rank takes in one step."""
         return max(self.slots, min(self.slots * (1 + self.draft_tokens), _DRAFT_ROWS))
+
+    @property
+    def guest_slots(self) -> int:
+        """How many prompts of other ranks a rank can help to prefill. These slots' ids follow those of `slots`."""
+        return _GUEST_SLOTS if self.context_parallel_buckets else 0
+
+    @property
+    def max_slices(self) -> int:
+        """The most slices of split prompts in one step, over all ranks."""
+        return self.dp_size + 2 * self.guest_slots
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -75,11 +87,44 @@ class Admission:
     window_blocks: Sequence[int]
 
 
+@dataclasses.dataclass(frozen=True, slots=True)
+class Holder:
+    """A rank that holds some of a request's KV cache, and where. The fields are as in `Span`."""
+
+    dp_rank: int
+    slot: int
+    pages: Sequence[int]
+    window_blocks: Sequence[int]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Copy:
+    """Copies what some positions of a request have in one pool to other ranks, and enters it in their slots' tables."""
+
+    start: int  # this and `end` are multiples of WINDOW_BLOCK_TOKENS
+    end: int
+    source: Holder
+    targets: Sequence[Holder]
+
+
+@dataclasses.dataclass(slots=True)
+class Transfers:
+    """What must be copied between the ranks for one chunk that is split over them."""
+
+    pages_before: list[Copy] = dataclasses.field(default_factory=list)  # before the step
+    # In each layer of the step, that layer's rows are copied after they are written and before they are read.
+    pages_during: list[Copy] = dataclasses.field(default_factory=list)
+    window_during: list[Copy] = dataclasses.field(default_factory=list)
+    window_after: list[Copy] = dataclasses.field(default_factory=list)  # once the drafter has written its keys too
+
+
 @dataclasses.dataclass(slots=True)
 class Span:
     """Consecutive tokens of one request. The runner may read a span only during `launch`.
 
-    A step holds at most one span per slot, directly followed by one for each of its draft tokens.
+    A step holds at most one span per slot, directly followed by one for each of its draft tokens. A chunk of a prompt
+    may be split into slices, which are adjacent spans in order of position. The last is on the request's own rank, and
+    the others are whole window blocks, each in a guest slot of another rank.
     """
 
     dp_rank: int
@@ -99,6 +144,8 @@ class Span:
     # Set on the span of depth 0 if the request has a grammar and draft spans follow. Its masks stand in for their
     # `allowed`. The runner calls it during `launch`, once the drafter has run.
     allowed_after_drafts: DraftMasks | None = None
+    owner: Holder | None = None  # set on a slice in a guest slot: where its request runs
+    transfers: Transfers | None = None  # set on the last slice of a chunk that is split
 
     @property
     def length(self) -> int:

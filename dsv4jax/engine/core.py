@@ -20,6 +20,7 @@ from dsv4jax.engine.request import EngineFailed, InvalidRequest, Overloaded, Res
 from dsv4jax.engine.scheduler import Scheduler
 from dsv4jax.engine.scheduler.admission import AdmissionOrder
 from dsv4jax.engine.scheduler.draft_length import DraftLength
+from dsv4jax.engine.scheduler.step_size import PrefillDelay
 from dsv4jax.engine.step_thread import StepHooks, StepThread
 from dsv4jax.engine.stepper import Stepper, Update
 
@@ -50,6 +51,7 @@ class EngineCore:
         prefix_cache: Whether requests reuse each other's prefixes.
         draft_length: Chooses how many draft tokens a step checks. Without it, a step checks none.
         admission_order: A hook that may depart from the order of arrival.
+        prefill_delay: Bounds how long prefill may delay a running request's next token.
     """
 
     def __init__(
@@ -64,6 +66,7 @@ class EngineCore:
         prefix_cache: bool = True,
         draft_length: DraftLength | None = None,
         admission_order: AdmissionOrder | None = None,
+        prefill_delay: PrefillDelay | None = None,
     ):
         if max_queue < 1:
             raise ValueError(f"max_queue must be at least 1, got {max_queue}")
@@ -84,6 +87,7 @@ class EngineCore:
             prefix_cache=prefix_cache,
             draft_length=draft_length,
             admission_order=admission_order,
+            prefill_delay=prefill_delay,
         )
         self._stepper = Stepper(runner, self._scheduler)
 

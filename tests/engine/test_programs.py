@@ -14,10 +14,11 @@ import pytest
 import dsv4jax
 from dsv4jax.checkpoint.load import make_context
 from dsv4jax.config import FLASH
+from dsv4jax.engine.buckets import token_buckets
 from dsv4jax.engine.runner import compile_cache, sizing
 from dsv4jax.engine.runner.compiler import Compiler
 from dsv4jax.engine.runner.lowering import lower_step
-from dsv4jax.engine.runner.programs import empty_state, token_buckets
+from dsv4jax.engine.runner.programs import empty_state
 from dsv4jax.engine.runner.runner import GPU_WARM_UP_RUNS
 from dsv4jax.engine.runner.xla_options import compile_options
 from pallas_kernels.backend import H100, Backend

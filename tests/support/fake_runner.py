@@ -11,6 +11,7 @@ import numpy as np
 from dsv4jax.config.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS, cdiv
 from dsv4jax.engine.contract import (
     Admission,
+    Copy,
     Experts,
     Limits,
     Scores,
@@ -96,6 +97,9 @@ class FakeRunner:
 
     The drafter spoils one token in four, and knows only the first mask. With `record_experts`, each token "chooses"
     the expert of its own id.
+
+    A slice of a split prompt reads its own rank's memory, so it fails unless the transfers have brought all that it
+    needs, and have entered it in the slot's tables. The drafter's keys are a third memory, which no layer copies.
     """
 
     def __init__(
@@ -123,6 +127,8 @@ class FakeRunner:
         self._slots: dict[tuple[int, int], _Slot] = {}
         self._pages = np.full((limits.dp_size, limits.pages, PAGE_TOKENS), -1)
         self._blocks = np.full((limits.dp_size, limits.window_blocks, WINDOW_BLOCK_TOKENS), -1)
+        self._drafter_blocks = self._blocks.copy()
+        self._tables: dict[tuple[str, int, int, int], int] = {}  # the devices' copies: by pool, rank, slot and index
 
     def launch(self, admissions: Sequence[Admission], spans: Sequence[Span]) -> _Pending:
         self._check_shape(spans)
@@ -131,9 +137,13 @@ class FakeRunner:
             self._slots[admission.dp_rank, admission.slot] = _Slot(
                 admission, [*admission.prompt, *admission.output], script
             )
+            for pool in ("pages", "window_blocks"):
+                for index, item in enumerate(getattr(admission, pool)):
+                    self._tables[pool, admission.dp_rank, admission.slot, index] = item
         groups = []  # each request's span, its slot and its draft spans
         for span in spans:
-            slot = self._slots[span.dp_rank, span.slot]
+            home = span.owner or span
+            slot = self._slots[home.dp_rank, home.slot]
             if span.draft_depth:
                 _, own_slot, draft_spans = groups[-1]
                 draft_spans.append(span)
@@ -146,14 +156,22 @@ class FakeRunner:
         self.unread += 1
 
         # A rank runs its spans at once: none may rely on another's writes, or overwrite what another reads.
+        transfers = [span.transfers for span in spans if span.transfers]
+        self._copy([part for each in transfers for part in each.pages_before], "pages", self._pages)
         for span, slot, _ in groups:
+            is_first = slot.position is None
             self._take(span, slot)
-            self._check_memory(span, slot, span.start)
+            if not (span.owner or span.transfers):
+                self._check_memory(span, slot, span.start)
+                if is_first:
+                    self._check_drafter(span, slot, span.start)
         for span, slot, _ in groups:
             self._write(span, slot)
+        self._copy([part for each in transfers for part in each.pages_during], "pages", self._pages)
+        self._copy([part for each in transfers for part in each.window_during], "window_blocks", self._blocks)
         sampled, targets, kept, experts = [], {}, [], []
         for span, slot, draft_spans in groups:
-            self._check_memory(span, slot, slot.position)
+            self._check_memory(span, slot, span.start + span.length)
             if len(span.targets):
                 pairs = zip(slot.states[span.start + 1 :], span.targets, strict=False)
                 targets[len(sampled)] = self._scores(list(pairs))
@@ -167,8 +185,34 @@ class FakeRunner:
                 kept.append(kept[-1] and draft == slot.tokens[-1])
                 sampled.append(self._accept(draft_span, slot, mask) if kept[-1] else self._reject(draft_span))
                 experts.append(self._experts(slot))
+        after = [part for each in transfers for part in each.window_after]
+        self._copy(after, "window_blocks", self._blocks, self._drafter_blocks)
+        for span, slot, _ in groups:
+            if span.transfers:
+                self._check_drafter(span, slot, slot.position)
         output = StepOutput(self._scores(sampled), targets, experts if self.record_experts else (), kept)
         return _Pending(self, output)
+
+    def _copy(self, copies: Sequence[Copy], pool: str, *memories: np.ndarray) -> None:
+        """Reads every source before it writes any target, as one collective does."""
+        writes = {}
+        size = memories[0].shape[-1]
+        for each in copies:
+            assert each.start < each.end and each.start % WINDOW_BLOCK_TOKENS == each.end % WINDOW_BLOCK_TOKENS == 0
+            ranks = [holder.dp_rank for holder in (each.source, *each.targets)]
+            assert len(set(ranks)) == len(ranks) > 1
+            for position in range(each.start, each.end, WINDOW_BLOCK_TOKENS):
+                index, row = divmod(position, size)
+                source = getattr(each.source, pool)[index]
+                rows = [m[each.source.dp_rank, source, row : row + WINDOW_BLOCK_TOKENS].copy() for m in memories]
+                for target in each.targets:
+                    item = getattr(target, pool)[index]
+                    assert min(source, item) >= 0 and (target.dp_rank, item, row) not in writes
+                    writes[target.dp_rank, item, row] = rows
+                    self._tables[pool, target.dp_rank, target.slot, index] = item
+        for (rank, item, row), rows in writes.items():
+            for memory, values in zip(memories, rows, strict=True):
+                memory[rank, item, row : row + WINDOW_BLOCK_TOKENS] = values
 
     def _resolve(self, span: Span, reached: bool = True) -> Span:
         """Moves a span to where its request really stands."""
@@ -216,11 +260,18 @@ class FakeRunner:
         distinct = {(span.dp_rank, span.slot, span.draft_depth or 0) for span in spans}
         assert len(distinct) == len(spans), "two spans share a slot"
         for span in spans:
-            assert 0 <= span.dp_rank < self.limits.dp_size and 0 <= span.slot < self.limits.slots
+            assert 0 <= span.dp_rank < self.limits.dp_size
+            if span.owner is None:
+                assert 0 <= span.slot < self.limits.slots
+            else:
+                assert 0 <= span.slot - self.limits.slots < self.limits.guest_slots and not span.sample
+                assert span.length % WINDOW_BLOCK_TOKENS == 0
+            assert not (span.owner or span.transfers) or span.start % WINDOW_BLOCK_TOKENS == 0
             assert span.start < span.start + span.length <= self.limits.max_context
         for rank in range(self.limits.dp_size):
             assert sum(span.length for span in spans if span.dp_rank == rank) <= self.limits.chunk_size
-            assert sum(span.dp_rank == rank for span in spans) <= self.limits.rows
+            assert sum(span.dp_rank == rank and not span.owner for span in spans) <= self.limits.rows
+        assert sum(bool(span.owner or span.transfers) for span in spans) <= self.limits.max_slices
 
     def _take(self, span: Span, slot: _Slot) -> None:
         assert span.start == slot.position or (slot.position is None and span.start % PAGE_TOKENS == 0)
@@ -229,32 +280,43 @@ class FakeRunner:
         assert tokens == slot.tokens[span.start : end], "the span does not continue the slot's request"
         assert span.draft_depth is None or end > len(slot.admission.prompt) + len(slot.admission.output)
         assert not span.sample or end == len(slot.tokens)
+        assert end == len(slot.tokens) or span.following == slot.tokens[end]
         for token in slot.tokens[len(slot.states) - 1 : end]:
             slot.states.append(_mix(slot.states[-1], token))
 
     def _write(self, span: Span, slot: _Slot) -> None:
-        for memory, table in ((self._pages, span.pages), (self._blocks, span.window_blocks)):
+        end = span.start + span.length
+        for pool, memory in (
+            ("pages", self._pages),
+            ("window_blocks", self._blocks),
+            ("window_blocks", self._drafter_blocks),
+        ):
             size = memory.shape[-1]
-            for index in range(span.start // size, cdiv(slot.position, size)):
+            for index in range(span.start // size, cdiv(end, size)):
+                item = self._tables[pool, span.dp_rank, span.slot, index] = getattr(span, pool)[index]
                 start = max(span.start, index * size)
-                states = slot.states[start + 1 : min(slot.position, (index + 1) * size) + 1]
-                memory[span.dp_rank, table[index], start % size : start % size + len(states)] = states
+                states = slot.states[start + 1 : min(end, (index + 1) * size) + 1]
+                memory[span.dp_rank, item, start % size : start % size + len(states)] = states
 
     def _check_memory(self, span: Span, slot: _Slot, end: int) -> None:
         reach = max(span.start - window_reach(self.limits.window), 0)
-        for name, memory, table, start in (
-            ("page", self._pages, span.pages, 0),
-            ("window block", self._blocks, span.window_blocks, reach),
-        ):
-            size = memory.shape[-1]
-            for index in range(start // size, cdiv(end, size)):
-                # A hash covers all before it, so the last row written vouches for the item.
-                last = min((index + 1) * size, end) - 1
-                item = table[index]
-                assert item >= 0 and memory[span.dp_rank, item, last % size] == slot.states[last + 1], (
-                    f"{name} {item} does not hold position {last} of slot {span.slot} on rank {span.dp_rank}"
+        self._check_rows(span, slot, "pages", self._pages, 0, end)
+        self._check_rows(span, slot, "window_blocks", self._blocks, reach, end)
+
+    def _check_drafter(self, span: Span, slot: _Slot, end: int) -> None:
+        reach = max(end - window_reach(self.limits.window), 0)
+        self._check_rows(span, slot, "window_blocks", self._drafter_blocks, reach, end)
+
+    def _check_rows(self, span: Span, slot: _Slot, pool: str, memory: np.ndarray, start: int, end: int) -> None:
+        """A hash covers all before it, so a first and a last row vouch for the least that is ever copied at once."""
+        size = memory.shape[-1]
+        for first in range(start - start % WINDOW_BLOCK_TOKENS, end, WINDOW_BLOCK_TOKENS):
+            item = getattr(span, pool)[first // size]
+            assert item >= 0 and self._tables[pool, span.dp_rank, span.slot, first // size] == item, "a stale table"
+            for position in (first, min(first + WINDOW_BLOCK_TOKENS, end) - 1):
+                assert memory[span.dp_rank, item, position % size] == slot.states[position + 1], (
+                    f"{item} of the {pool} does not hold position {position} of slot {span.slot} on rank {span.dp_rank}"
                 )
-                assert memory[span.dp_rank, item, 0] == slot.states[index * size + 1], f"{name} {item} was overwritten"
 
     def _sample(self, slot: _Slot, mask: np.ndarray | None) -> int:
         params = slot.admission.params

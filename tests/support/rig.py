@@ -59,11 +59,17 @@ class Request:
 class Rig:
     """A scheduler and a stepper with no thread. With `draft_tokens` in its limits, it drafts as much as fits."""
 
-    def __init__(self, limits, prefix_cache=True, admission_order=None, tokenizer=None, **runner_options):
+    def __init__(
+        self, limits, prefix_cache=True, admission_order=None, tokenizer=None, prefill_delay=None, **runner_options
+    ):
         self.runner = FakeRunner(limits, **runner_options)
         drafts = DraftLength(limits.draft_tokens, lambda *_: 1.0) if limits.draft_tokens else None
         self.scheduler = Scheduler(
-            limits, prefix_cache=prefix_cache, draft_length=drafts, admission_order=admission_order
+            limits,
+            prefix_cache=prefix_cache,
+            draft_length=drafts,
+            admission_order=admission_order,
+            prefill_delay=prefill_delay,
         )
         self.stepper = Stepper(self.runner, self.scheduler)
         self.intake = Intake(limits, tokenizer, eos_token_id=EOS, prefix_cache=prefix_cache)
@@ -107,7 +113,12 @@ class Rig:
                 if not self.runner.limits.draft_tokens:  # an accepted draft token moves a request between two plans
                     behind = request.num_computed - window_reach(self.runner.limits.window)
                     assert table.first_window_block == max(behind, 0) // WINDOW_BLOCK_TOKENS
-            tables = rank.kv_cache.block_tables.values()
+            guest_slots = rank.free_guest_slots + [guest.slot for guest in rank.guests.values()]
+            assert sorted(guest_slots) == [len(slots) + i for i in range(self.runner.limits.guest_slots)]
+            assert rank.kv_cache.guest_tables.keys() == rank.guests.keys()
+            for guest in rank.guests:
+                assert guest.status is RequestStatus.RUNNING and guest.dp_rank != rank.index and not guest.has_sampled
+            tables = [*rank.kv_cache.block_tables.values(), *rank.kv_cache.guest_tables.values()]
             _check_pool(rank.kv_cache.page_pool, [table.pages for table in tables])
             _check_pool(rank.kv_cache.window_pool, [t.window_blocks[t.first_window_block :] for t in tables])
 

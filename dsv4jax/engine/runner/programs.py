@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from jaxtyping import Int32
 
 from dsv4jax.cache.cache import Capacity
 from dsv4jax.config.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS, cdiv
+from dsv4jax.engine.buckets import token_buckets
 from dsv4jax.engine.contract import Limits
 from dsv4jax.engine.device import inputs, speculation, step
 from dsv4jax.engine.device.outputs import KEY_WRITES, Outputs
@@ -72,22 +73,6 @@ class Program:
 def program_name(key: ProgramKey) -> str:
     """Returns the name that logs, profiles and the compile cache use for a program, such as `step_16`."""
     return "_".join(map(str, key)) if isinstance(key, tuple) else key
-
-
-def token_buckets(largest: int, on_gpu: bool, chosen: Sequence[int] = ()) -> list[int]:
-    """Returns the sizes that a step is padded to: `largest`, and the smaller of those `chosen` or else the defaults.
-
-    On a CPU the defaults are few, since compiling costs more than padding.
-    """
-    if chosen:
-        return [*(size for size in chosen if size < largest), largest]
-    size = 1 if on_gpu else 8
-    growth = 2 if on_gpu else 8
-    buckets = []
-    while size < largest:
-        buckets.append(size)
-        size *= growth
-    return [*buckets, largest]
 
 
 def draft_buckets(limits: Limits, on_gpu: bool) -> list[int]:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Int32
 
+from dsv4jax.engine.buckets import token_buckets
 from dsv4jax.engine.contract import Admission, Limits, Span
 from dsv4jax.engine.device.inputs import SCORE_TOKENS
 from dsv4jax.engine.device.outputs import StepOutputs
@@ -18,7 +19,7 @@ from dsv4jax.engine.runner.expert_log import ExpertLog
 from dsv4jax.engine.runner.input_builder import InputBuilder, PackedStep
 from dsv4jax.engine.runner.multihost import MultiHostTransport
 from dsv4jax.engine.runner.pending import Pending, PendingPromptLogprobs
-from dsv4jax.engine.runner.programs import num_sample_rows, num_top_logprobs, token_buckets
+from dsv4jax.engine.runner.programs import num_sample_rows, num_top_logprobs
 from dsv4jax.engine.runner.transport import LocalTransport, Transport
 from dsv4jax.model.model import Model
 

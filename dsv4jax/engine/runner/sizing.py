@@ -8,7 +8,8 @@ from jax.sharding import Mesh
 
 from dsv4jax.cache.cache import Capacity
 from dsv4jax.config import Config
-from dsv4jax.config.units import MAX_DRAFT_TOKENS, PAGE_TOKENS, cdiv
+from dsv4jax.config.units import MAX_DRAFT_TOKENS, PAGE_TOKENS, WINDOW_BLOCK_TOKENS, cdiv
+from dsv4jax.engine import buckets
 from dsv4jax.engine.contract import Limits, min_window_blocks, pages_for
 from dsv4jax.engine.device.state import State
 from dsv4jax.model.context import ModelContext
@@ -19,6 +20,7 @@ PAGES_PER_SPARE_BLOCK = 16  # the prefix cache can resume only where it has kept
 MEMORY_SHARE = 0.92  # the share of a GPU's memory that the commands give to JAX
 
 GPU_CHUNK = 4096
+_CONTEXT_PARALLEL_BY_DEFAULT = False  # it has not run on GPUs
 _GPU_SLOTS = 128
 _CPU_CHUNK = 256
 _CPU_SLOTS = 8
@@ -35,6 +37,7 @@ def plan_limits(
     draft_tokens: int = 0,
     free_bytes: int | None = None,
     token_buckets: Sequence[int] | None = None,
+    context_parallel: bool | None = None,
 ) -> Limits:
     """Returns an engine's sizes, with a default for each that is None. On a GPU, the pages take the free memory.
 
@@ -47,6 +50,7 @@ def plan_limits(
         draft_tokens: The most draft tokens that a step verifies for one request.
         free_bytes: If given, plans for a GPU with this much free memory, whatever the mesh holds.
         token_buckets: The sizes that steps are padded to, beside the chunk size.
+        context_parallel: Whether a prompt may be split over the DP ranks, if there are several.
     """
     config = setup.config
     _check_draft_tokens(config, draft_tokens)
@@ -70,6 +74,14 @@ def plan_limits(
             raise ValueError(
                 f"each of token_buckets must be an integer from 1 to the chunk size, {chunk}, not {size!r}"
             )
+    chosen = sorted(set(token_buckets or ()))
+    if context_parallel and chunk < WINDOW_BLOCK_TOKENS:
+        raise ValueError(f"context_parallel needs a chunk_size of at least {WINDOW_BLOCK_TOKENS}, not {chunk}")
+    if context_parallel is None:
+        context_parallel = _CONTEXT_PARALLEL_BY_DEFAULT
+    split_buckets = []
+    if context_parallel and dp_size > 1:
+        split_buckets = buckets.context_parallel_buckets(chunk, on_gpu, chosen, slots=slots)
 
     def window_blocks(pages: int) -> int:
         spare = max(slots, 16) + pages // PAGES_PER_SPARE_BLOCK
@@ -109,7 +121,8 @@ def plan_limits(
         window=window,
         vocab_size=config.vocab_size,
         draft_tokens=draft_tokens,
-        token_buckets=tuple(sorted(set(token_buckets or ()))),
+        token_buckets=tuple(buckets.token_buckets(chunk, on_gpu, chosen)),
+        context_parallel_buckets=tuple(split_buckets),
     )
 
 

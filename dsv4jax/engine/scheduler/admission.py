@@ -90,6 +90,10 @@ class AdmissionQueue:
             self._order.on_release(request)
         self._changed = True
 
+    def on_pages_freed(self) -> None:
+        """Learns that a rank has pages again which it had lent to another rank's request."""
+        self._changed = True
+
     def on_prefix_cache_dropped(self) -> None:
         """Learns that the running prefills will not reach the prefix cache."""
         self._inflight_prefixes.clear()

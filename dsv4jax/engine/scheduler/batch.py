@@ -4,8 +4,9 @@ import dataclasses
 import itertools
 import operator
 from collections.abc import Callable
+from typing import NamedTuple
 
-from dsv4jax.config.units import PAGE_TOKENS
+from dsv4jax.config.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS
 from dsv4jax.engine.contract import Admission, Limits, Span, TokenMask
 from dsv4jax.engine.request import MAX_TOP_LOGPROBS
 from dsv4jax.engine.scheduler.dp_rank import DPRank
@@ -33,6 +34,31 @@ class DraftBudget:
     with_grammar: int = 0
 
 
+class Runnable(NamedTuple):
+    """The requests of one rank that can join a step."""
+
+    decodes: list[RequestState]
+    prefills: list[RequestState]
+
+
+@dataclasses.dataclass(slots=True)
+class Room:
+    """What is left for prefill of one rank's part of a step."""
+
+    tokens: int
+    alternatives: int  # of prompt logprobs
+
+    def fit(self, request: RequestState, tokens: int) -> int:
+        """Returns how many of these tokens of the request there is room for."""
+        per_token = _alternatives_per_token(request)
+        return min(tokens, self.tokens, self.alternatives // per_token if per_token else tokens)
+
+    def take(self, request: RequestState, tokens: int) -> None:
+        """Uses up the room for tokens that fit."""
+        self.tokens -= tokens
+        self.alternatives -= tokens * _alternatives_per_token(request)
+
+
 class BatchBuilder:
     """Fills one rank's part of each step with decodes, draft tokens and chunks of prompts.
 
@@ -46,14 +72,16 @@ class BatchBuilder:
         self._rank = rank
         self._kv_cache = rank.kv_cache
         self._chunk_size = limits.chunk_size
+        # A chunk can be split over the ranks only if it starts where a window block does.
+        self._unit = WINDOW_BLOCK_TOKENS if limits.context_parallel_buckets else 1
         self._max_alternatives = max(_MAX_PROMPT_ALTERNATIVES // limits.dp_size, PAGE_TOKENS * MAX_TOP_LOGPROBS)
         self._on_pages_filled = on_pages_filled
         self._turns = itertools.count()
         self._prefill_steps = 0
         self._to_advance: list[RequestState] = []  # those in the step whose block tables may have to follow them
 
-    def fill(self, step: Step, step_number: int, drafts: DraftBudget) -> None:
-        """Adds the rank's spans to the step. Every request that can run already has a page for its next token."""
+    def runnable(self, step_number: int) -> Runnable:
+        """Returns the requests that can join the step. Each already has a page for its next token."""
         decodes: list[RequestState] = []
         prefills: list[RequestState] = []
         for request in self._rank.running:
@@ -68,16 +96,10 @@ class BatchBuilder:
         room = self._chunk_size - min(sum(request.num_schedulable for request in prefills), quarter)
         if len(decodes) > room:
             decodes = sorted(decodes, key=operator.attrgetter("last_turn"))[:room]
+        return Runnable(decodes, prefills)
 
-        # A prefill makes better use of the room than draft tokens do.
-        self._add_decodes(step, decodes, DraftBudget() if prefills else drafts)
-        if prefills and len(decodes) < self._chunk_size:
-            self._add_prefills(step, prefills, self._chunk_size - len(decodes))
-        # This comes last, so that nothing which a span writes or reads is given to another span of the same step.
-        self._kv_cache.advance(self._to_advance)
-        self._to_advance.clear()
-
-    def _add_decodes(self, step: Step, decodes: list[RequestState], drafts: DraftBudget) -> None:
+    def add_decodes(self, step: Step, decodes: list[RequestState], drafts: DraftBudget) -> None:
+        """Adds a span for each of these requests' next token, and for its draft tokens."""
         for request in decodes:
             span = request.decode_span
             if request.drafts_in_flight or (drafts.plain and request.has_sampled):
@@ -91,15 +113,39 @@ class BatchBuilder:
                 request.num_computed += 1
                 request.last_turn = next(self._turns)
             else:
-                self._add_span(step, request, 1)
+                self.add_span(step, request, 1)
 
-    def _add_prefills(self, step: Step, prefills: list[RequestState], budget: int) -> None:
-        alternatives_left = self._max_alternatives
+    def reserve_prefills(self, prefills: list[RequestState], budget: int) -> tuple[dict[RequestState, int], Room]:
+        """Shares this many tokens among the rank's prompts, and gives each the window blocks for its share.
+
+        Returns:
+            The tokens of each prompt that gets any, and what is left of the rank's part of the step.
+        """
+        room = Room(budget, self._max_alternatives)
+        shares: dict[RequestState, int] = {}
+        if not (prefills and budget):
+            return shares, room
         for request, tokens in self._share_prefill(prefills, budget).items():
-            if request.needs_prompt_logprobs and request.params.prompt_logprobs:
-                tokens = min(tokens, alternatives_left // request.params.prompt_logprobs)
-                alternatives_left -= tokens * request.params.prompt_logprobs
-            self._add_span(step, request, tokens)
+            tokens = self._kv_cache.grow_window(request, self._align(request, room.fit(request, tokens)))
+            if tokens:
+                shares[request] = tokens
+                room.take(request, tokens)
+        return shares, room
+
+    def advance(self) -> None:
+        """Lets the block tables follow the step's spans.
+
+        It comes after all spans of all ranks, so that nothing which one writes or reads is given to another.
+        """
+        self._kv_cache.advance(self._to_advance)
+        self._to_advance.clear()
+
+    def _align(self, request: RequestState, tokens: int) -> int:
+        """Shortens a chunk that does not end its prompt to a multiple of the unit, if it reaches one."""
+        if tokens == request.num_schedulable:
+            return tokens
+        overhang = (request.num_computed + tokens) % self._unit
+        return tokens - overhang if overhang < tokens else tokens
 
     def _share_prefill(self, prefills: list[RequestState], budget: int) -> dict[RequestState, int]:
         """Gives half to the first in order, so that it cannot starve, and the rest to those nearest their end.
@@ -108,7 +154,8 @@ class BatchBuilder:
         """
         self._prefill_steps += 1
         first = prefills[0]
-        half = (budget + self._prefill_steps % 2) // 2
+        unit = self._unit if budget >= self._unit else 1
+        half = (budget // unit + self._prefill_steps % 2) // 2 * unit
         shares = {first: min(first.num_schedulable, half)}
         budget -= shares[first]
         for request in sorted(prefills, key=operator.attrgetter("params.priority", "num_schedulable")):
@@ -119,7 +166,7 @@ class BatchBuilder:
             budget -= shares[request] - share
         return shares
 
-    def _add_span(self, step: Step, request: RequestState, tokens: int) -> None:
+    def add_span(self, step: Step, request: RequestState, tokens: int) -> None:
         """Adds one span of the request's next tokens, or of as many as the window pool has room for."""
         tokens = self._kv_cache.grow_window(request, tokens)
         if not tokens:
@@ -214,6 +261,10 @@ class BatchBuilder:
             pages=table.pages,
             window_blocks=table.window_blocks,
         )
+
+
+def _alternatives_per_token(request: RequestState) -> int:
+    return (request.params.prompt_logprobs or 0) if request.needs_prompt_logprobs else 0
 
 
 def _min_length(request: RequestState) -> int:

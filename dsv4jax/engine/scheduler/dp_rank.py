@@ -1,11 +1,20 @@
 """What the scheduler keeps for each DP rank."""
 
 import bisect
+import dataclasses
 
 from dsv4jax.config.units import PAGE_TOKENS
-from dsv4jax.engine.contract import Limits
+from dsv4jax.engine.contract import Holder, Limits, pages_for
 from dsv4jax.engine.scheduler.kv_cache_manager import KVCacheManager, PrefixMatch
 from dsv4jax.engine.scheduler.state import RequestState, RequestStatus, by_order
+
+
+@dataclasses.dataclass(slots=True)
+class Guest:
+    """A request of another rank, whose prompt this rank helps to prefill."""
+
+    slot: int
+    num_copied: int = 0  # this rank's pages hold the positions before this one
 
 
 class DPRank:
@@ -17,6 +26,8 @@ class DPRank:
         self.free_slots = list(reversed(range(limits.slots)))
         self.running: list[RequestState] = []  # by priority, and then by arrival
         self.num_with_grammar = 0
+        self.guests: dict[RequestState, Guest] = {}
+        self.free_guest_slots = list(range(limits.slots, limits.slots + limits.guest_slots))
 
     def add(self, request: RequestState, match: PrefixMatch) -> None:
         """Gives a waiting request a slot and its pages. It starts after the prefix that `match` found."""
@@ -37,6 +48,30 @@ class DPRank:
         self.running.remove(request)
         self.free_slots.append(request.slot)
         self.num_with_grammar -= request.has_grammar
+
+    def can_help(self, request: RequestState) -> bool:
+        """Tells whether a running request is a guest here, or could become one."""
+        if request in self.guests:
+            return True
+        if request.dp_rank == self.index or not self.free_guest_slots:
+            return False
+        # A guest is sent away as soon as one of the rank's own requests lacks a page, so each is left one.
+        return pages_for(len(request.tokens)) + len(self.running) <= self.kv_cache.page_pool.num_available
+
+    def add_guest(self, request: RequestState) -> None:
+        """Lends a guest slot and pages to another rank's request."""
+        self.kv_cache.lend_pages(request)
+        self.guests[request] = Guest(self.free_guest_slots.pop())
+
+    def remove_guest(self, request: RequestState) -> None:
+        """Takes back what `add_guest` lent. The request loses nothing, since its owner has all that it has computed."""
+        self.kv_cache.take_back_pages(request)
+        self.free_guest_slots.append(self.guests.pop(request).slot)
+
+    def guest_holder(self, request: RequestState) -> Holder:
+        """Returns where this rank holds a guest's KV cache."""
+        table = self.kv_cache.guest_tables[request]
+        return Holder(self.index, self.guests[request].slot, table.pages, table.window_blocks)
 
     def prefill_backlog(self) -> int:
         """Returns how many tokens the running requests have yet to prefill."""

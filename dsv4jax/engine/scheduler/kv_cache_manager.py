@@ -51,6 +51,7 @@ class KVCacheManager:
         self.page_pool = BlockPool(limits.pages)
         self.window_pool = BlockPool(limits.window_blocks)
         self.block_tables: dict[RequestState, BlockTable] = {}
+        self.guest_tables: dict[RequestState, BlockTable] = {}  # of other ranks' requests, which this one helps
         self._prefix_cache = prefix_cache
         self._reach = window_reach(limits.window)
 
@@ -133,6 +134,45 @@ class KVCacheManager:
                 self.page_pool.insert(table.pages[index], request.page_digests[index], EvictionPriority.USEFUL)
             self.page_pool.release(table.pages[index])
 
+    def window_before(self, position: int) -> range:
+        """Returns the indices of the earlier window blocks that the token at this position reads."""
+        return range(max(position - self._reach, 0) // WINDOW_BLOCK_TOKENS, position // WINDOW_BLOCK_TOKENS)
+
+    def window_blocks_to_keep(self, request: RequestState, start: int) -> set[int]:
+        """Returns the indices of the blocks that the request or the prefix cache needs, after a chunk from `start`."""
+        kept = set(self.window_before(request.num_computed))
+        if self.block_tables[request].cacheable:
+            for page in range(start // PAGE_TOKENS, request.num_computed // PAGE_TOKENS):
+                kept.update(self._window_after(page + 1))
+        return kept
+
+    def lend_pages(self, request: RequestState) -> None:
+        """Makes a guest table, with pages for all the request's tokens. None of them will enter the prefix cache."""
+        pages = [self.page_pool.allocate() for _ in range(pages_for(len(request.tokens)))]
+        self.guest_tables[request] = BlockTable(
+            pages=pages, window_blocks=[], first_window_block=0, cacheable=False, num_inserted_pages=0
+        )
+
+    def lend_window(self, request: RequestState, start: int, end: int) -> None:
+        """Gives a guest the window blocks that its slice from `start` to `end` reads and writes, for one step."""
+        table = self.guest_tables[request]
+        first = self.window_before(start).start
+        blocks = [self.window_pool.allocate() for _ in range(first, end // WINDOW_BLOCK_TOKENS)]
+        table.first_window_block = first
+        table.window_blocks = [-1] * first + blocks
+
+    def take_back_window(self, request: RequestState) -> None:
+        """Releases a guest's window blocks."""
+        table = self.guest_tables[request]
+        for block in table.window_blocks[table.first_window_block :]:
+            self.window_pool.release(block)
+        table.first_window_block = len(table.window_blocks)
+
+    def take_back_pages(self, request: RequestState) -> None:
+        """Releases a guest's pages, and drops its table. Its window blocks have been taken back."""
+        for page in self.guest_tables.pop(request).pages:
+            self.page_pool.release(page)
+
     def drop_prefix_cache(self) -> None:
         """Forgets every prefix. Running requests insert nothing more, since they build on what was dropped."""
         self.page_pool.forget_all()
@@ -149,8 +189,7 @@ class KVCacheManager:
 
     def _window_after(self, pages: int) -> range:
         """Returns the indices of the window blocks that the token after this many pages reads."""
-        first = max(pages * PAGE_TOKENS - self._reach, 0) // WINDOW_BLOCK_TOKENS
-        return range(first, pages * _BLOCKS_PER_PAGE)
+        return self.window_before(pages * PAGE_TOKENS)
 
     def _insert_full_pages(self, request: RequestState, table: BlockTable) -> None:
         request.hash_pages()

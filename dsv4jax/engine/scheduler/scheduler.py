@@ -2,15 +2,18 @@
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
 
-from dsv4jax.config.units import PAGE_TOKENS
+from dsv4jax.config.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS
 from dsv4jax.engine.contract import Limits, min_window_blocks, pages_for
 from dsv4jax.engine.request import Stats
 from dsv4jax.engine.scheduler.admission import AdmissionOrder, AdmissionQueue
-from dsv4jax.engine.scheduler.batch import BatchBuilder, DraftBudget, Step
+from dsv4jax.engine.scheduler.batch import BatchBuilder, DraftBudget, Runnable, Step
+from dsv4jax.engine.scheduler.context_parallel import PromptSplitter
 from dsv4jax.engine.scheduler.dp_rank import DPRank
 from dsv4jax.engine.scheduler.draft_length import DraftLength
 from dsv4jax.engine.scheduler.state import RequestState, RequestStatus
+from dsv4jax.engine.scheduler.step_size import PrefillDelay, StepSizer
 
 # The host computes the masks after draft tokens one by one during the forward pass, at about 0.3 ms each.
 # More than this many in a step would keep the devices waiting.
@@ -28,6 +31,7 @@ class Scheduler:
         prefix_cache: Whether requests reuse each other's prefixes.
         draft_length: Chooses how many draft tokens a step checks. Without it, a step checks none.
         admission_order: A hook that may depart from the order of arrival.
+        prefill_delay: Bounds how long prefill may delay a running request's next token.
     """
 
     def __init__(
@@ -37,6 +41,7 @@ class Scheduler:
         prefix_cache: bool = True,
         draft_length: DraftLength | None = None,
         admission_order: AdmissionOrder | None = None,
+        prefill_delay: PrefillDelay | None = None,
     ):
         _check_limits(limits)
         self._limits = limits
@@ -44,6 +49,8 @@ class Scheduler:
         self._ranks = [DPRank(index, limits, prefix_cache) for index in range(limits.dp_size)]
         self._queue = AdmissionQueue(self._ranks, prefix_cache, admission_order)
         self._builders = [BatchBuilder(rank, limits, self._queue.on_computed) for rank in self._ranks]
+        self._sizer = StepSizer(limits, prefill_delay)
+        self._splitter = PromptSplitter(self._ranks, limits) if limits.context_parallel_buckets else None
         self._arrivals = itertools.count()
         self._steps = 0
         self._preemptions = 0
@@ -76,10 +83,21 @@ class Scheduler:
         """Returns the next step. It has no spans if nothing can run until a step is read or a mask is ready."""
         self._queue.admit()
         drafts = self._choose_drafts()
-        step = Step()
-        for rank, builder in zip(self._ranks, self._builders, strict=True):
+        for rank in self._ranks:
             self._grow_pages(rank)
-            builder.fill(step, self._steps, drafts)
+        runnable = [builder.runnable(self._steps) for builder in self._builders]
+        prefills = [request for _, requests in runnable for request in requests]
+
+        # A prefill makes better use of the room than draft tokens do: on its own rank, or on all if it can be split.
+        if self._splitter and any(request.num_schedulable > WINDOW_BLOCK_TOKENS for request in prefills):
+            drafts = DraftBudget()
+        step = Step()
+        for builder, requests in zip(self._builders, runnable, strict=True):
+            builder.add_decodes(step, requests.decodes, DraftBudget() if requests.prefills else drafts)
+        if prefills:
+            self._add_prefills(step, runnable)
+        for builder in self._builders:
+            builder.advance()
         self._steps += bool(step.spans)
         return step
 
@@ -138,6 +156,43 @@ class Scheduler:
     def _num_running(self) -> int:
         return sum(len(rank.running) for rank in self._ranks)
 
+    def _add_prefills(self, step: Step, runnable: Sequence[Runnable]) -> None:
+        """Gives each rank's room to its own prompts first, and what is left of it to slices of the other ranks'."""
+        size = self._choose_size(runnable)
+        shares: dict[RequestState, int] = {}
+        rooms = []
+        for builder, (decodes, prefills) in zip(self._builders, runnable, strict=True):
+            own_shares, room = builder.reserve_prefills(prefills, size - len(decodes))
+            shares |= own_shares
+            rooms.append(room)
+        if self._splitter is None:
+            for request, share in shares.items():
+                self._builders[request.dp_rank].add_span(step, request, share)
+            return
+
+        for request in sorted(shares, key=lambda request: (request.params.priority, request.num_schedulable)):
+            slices = self._splitter.deal(request, shares[request], rooms)
+            tokens = min(shares[request] + sum(tokens for _, tokens in slices), request.num_schedulable)
+            self._builders[request.dp_rank].add_span(step, request, tokens)
+            if slices:
+                step.spans += self._splitter.cut(request, step.spans.pop(), slices)
+                step.requests += [request] * len(slices)
+        if self._splitter.end_step():
+            self._queue.on_pages_freed()
+
+    def _choose_size(self, runnable: Sequence[Runnable]) -> int:
+        prefills = [requests.prefills for requests in runnable]
+        if self._splitter is None:
+            prefill_tokens = max(sum(request.num_schedulable for request in requests) for requests in prefills)
+        else:
+            prefill_tokens = self._splitter.busiest_share(prefills)
+        return self._sizer.choose(
+            prefill_tokens=prefill_tokens,
+            # This also counts those that sit the step out, as for a grammar's mask. They have to wait for it too.
+            decodes=max(len(rank.running) - len(own) for rank, own in zip(self._ranks, prefills, strict=True)),
+            context=max(request.num_computed for requests in prefills for request in requests),
+        )
+
     def _choose_drafts(self) -> DraftBudget:
         """Chooses one draft length for all ranks, since every rank waits for the busiest."""
         busiest = max(len(rank.running) for rank in self._ranks)
@@ -149,25 +204,33 @@ class Scheduler:
         return DraftBudget(plain=drafts, with_grammar=min(drafts, _MAX_DRAFT_MASKS // max(num_with_grammar, 1)))
 
     def _grow_pages(self, rank: DPRank) -> None:
-        """Gives a page to each request that has filled its last one. If there is none, the last in order is preempted.
+        """Gives a page to each request that has filled its last one.
 
-        The first in order is never preempted, and the pool holds a whole context, so some request always finishes.
+        If there is none, a guest is sent away, or else the last request in order is preempted. The first in order is
+        never preempted, and the pool holds a whole context, so some request always finishes.
         """
         at_page_end = [request for request in rank.running if request.num_computed % PAGE_TOKENS == 0]
         for request in at_page_end:
             if not request.num_schedulable:
                 continue
             while request.status is RequestStatus.RUNNING and not rank.kv_cache.grow_pages(request, 1):
-                self.preempt(rank.running[-1])
+                if rank.guests:
+                    rank.remove_guest(next(reversed(rank.guests)))
+                    self._queue.on_pages_freed()
+                else:
+                    self.preempt(rank.running[-1])
 
     def _release(self, request: RequestState) -> None:
         self._queue.on_release(request)
         self._ranks[request.dp_rank].remove(request)
+        for rank in self._ranks:
+            if request in rank.guests:
+                rank.remove_guest(request)
 
 
 def _check_limits(limits: Limits) -> None:
     for name, value in dataclasses.asdict(limits).items():
-        if name not in ("draft_tokens", "token_buckets") and value < 1:
+        if name not in ("draft_tokens", "token_buckets", "context_parallel_buckets") and value < 1:
             raise ValueError(f"{name} must be at least 1, got {value}")
     pages = pages_for(limits.max_context)
     if limits.pages < pages:
