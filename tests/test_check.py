@@ -1,5 +1,6 @@
 """The checks of a node must pass what is right, and fail what is not."""
 
+import dataclasses
 import threading
 import types
 from unittest import mock
@@ -12,9 +13,10 @@ from flax import nnx
 from jax import lax
 
 from dsv4jax import Result, load
-from dsv4jax.check import answers, exchange, kernels, programs
+from dsv4jax.check import answers, exchange, forms, kernels, programs
 from dsv4jax.config import FLASH
 from dsv4jax.engine.runner.xla_options import compile_options
+from dsv4jax.parallel.dispatch import DISPATCHERS
 from dsv4jax.parallel.mesh import TENSOR, make_mesh
 from dsv4jax.parallel.topology import Topology
 from pallas_kernels.backend import Backend, resolve
@@ -63,6 +65,32 @@ def test_buffers_that_stay_at_home_fail():
         outcome = next(exchange_outcomes(2, graph_collectives=False))
     assert outcome.passed is False and "5 of 5 runs failed" in outcome.detail
     assert "--nograph_collectives" not in outcome.detail
+
+
+def test_a_form_that_loses_outputs_fails_and_the_others_are_compared(capsys):
+    with (
+        mock.patch.object(forms, "FLASH", dataclasses.replace(FLASH, hidden_size=128)),
+        mock.patch.object(Topology, "reduce_scatter", lambda _, parts: parts[0]),
+    ):
+        assert in_process.run("dsv4jax.check", "--mesh=2", "--only=forms") == 2
+    *lines, advice = capsys.readouterr().out.splitlines()
+    assert [line.split(":")[0] for line in lines] == [
+        f"{'FAILED' if form == 'ring' else 'ok':8}Form {form}, {tokens} tokens"
+        for form in DISPATCHERS
+        for tokens in (16, 64)
+    ]
+    assert "--exchange all_" in advice and "ring" not in advice
+
+
+@pytest.mark.extra
+def test_the_exchange_check_covers_the_form_that_will_serve(capsys):
+    assert in_process.run("dsv4jax.check", "--mesh=2x2", "--only=exchange", "--exchange=ring") == 0
+    assert capsys.readouterr().out.splitlines()[-1].startswith("ok      Form ring, 64 tokens")
+
+
+def test_the_form_to_use_is_the_quickest_over_decode_and_prefill_together():
+    times = {"a": forms.FormTimes(1, 100), "b": forms.FormTimes(2, 34), "c": forms.FormTimes(6, 4)}
+    assert forms.recommend(times).detail == "--exchange b; a takes 1.35x its time; c takes 2.00x its time"
 
 
 def test_a_collective_that_replays_stale_values_fails_and_names_the_switch():

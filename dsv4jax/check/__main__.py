@@ -14,6 +14,7 @@ from dsv4jax.check.exchange import ExchangeCheck
 from dsv4jax.check.outcome import Outcome
 from dsv4jax.cli import flags as engine_flags
 from dsv4jax.cli.command import command, run
+from dsv4jax.parallel.dispatch import DISPATCHERS
 from dsv4jax.parallel.mesh import make_mesh
 
 _CHECKS = ("kernels", "exchange", "answers")
@@ -22,7 +23,9 @@ _RECALL_WORDS_FOR_NANO = 560
 _FAILED = 2
 
 flags.adopt_module_key_flags(engine_flags)
-_ONLY = flags.DEFINE_multi_enum("only", list(_CHECKS), _CHECKS, "Which checks to run; repeatable.")
+_ONLY = flags.DEFINE_multi_enum(
+    "only", list(_CHECKS), [*_CHECKS, "forms"], "Which checks to run; repeatable. forms compares those of --exchange."
+)
 _RECALL_WORDS = flags.DEFINE_integer(
     "recall_words",
     None,
@@ -38,14 +41,18 @@ def _outcomes() -> Iterator[Outcome]:
     mesh = make_mesh(engine_flags.MESH.value, engine_flags.config_from_flags())
     if "kernels" in _ONLY.value:
         yield from kernels.check(backend)
+    exchange = ExchangeCheck(
+        mesh=mesh,
+        graph_collectives=engine_flags.GRAPH_COLLECTIVES.value,
+        timeout_s=engine_flags.STEP_TIMEOUT_S.value,
+        on_fatal=_abort,
+    )
     if "exchange" in _ONLY.value:
-        exchange = ExchangeCheck(
-            mesh=mesh,
-            graph_collectives=engine_flags.GRAPH_COLLECTIVES.value,
-            timeout_s=engine_flags.STEP_TIMEOUT_S.value,
-            on_fatal=_abort,
-        )
         yield from exchange.outcomes()
+    if "forms" in _ONLY.value:
+        yield from exchange.compare_forms(list(DISPATCHERS))
+    elif "exchange" in _ONLY.value and engine_flags.EXCHANGE.value != "all_to_all":  # it has further collectives
+        yield from exchange.compare_forms([engine_flags.EXCHANGE.value])
     if "answers" in _ONLY.value:
         yield from _answers()
 

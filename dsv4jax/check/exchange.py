@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -20,10 +20,12 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int32, UInt16
 
+from dsv4jax.check.forms import FormTimes, form_layer, recommend
 from dsv4jax.check.outcome import Outcome
-from dsv4jax.check.programs import RUNS, by_device, compile_program, name_devices
+from dsv4jax.check.programs import RUNS, by_device, compile_program, name_devices, scrambled
 from dsv4jax.config import FLASH
 from dsv4jax.parallel import hosts
+from dsv4jax.parallel.dispatch import DISPATCHERS
 from dsv4jax.parallel.mesh import BY_EXPERT, EXPERT, TENSOR, put
 from dsv4jax.parallel.topology import Topology
 
@@ -33,7 +35,7 @@ _PREFILL_TOKENS = {"gpu": 4096, "cpu": 64}
 _TIMED_DECODE_COLLECTIVES = 16
 _TIMED_PREFILL_COLLECTIVES = 4
 _GEMM_WIDTH = 256
-_ODD_MULTIPLIER = np.uint32(0x9E3779B1)
+_EXPERT_SLOTS = 32
 _ADVICE = "the collectives ran inside CUDA graphs, so try --nograph_collectives, and if that passes serve with it too"
 
 # Runs one layer's collectives on the values that a seed stands for, and counts the wrong ones that arrive.
@@ -64,37 +66,69 @@ class ExchangeCheck:
             yield Outcome("Exchange", None, "the mesh has one device")
         if topology.dp_size > 1:
             yield self._check_all_to_all(_DECODE_TOKENS, _TIMED_DECODE_COLLECTIVES)
-            prefill_tokens = _PREFILL_TOKENS[self.mesh.devices.flat[0].platform]
-            yield self._check_all_to_all(prefill_tokens, _TIMED_PREFILL_COLLECTIVES)
+            yield self._check_all_to_all(self._prefill_tokens, _TIMED_PREFILL_COLLECTIVES)
         if topology.tp_size > 1:
-            yield self._check("All-reduce and all-gather", functools.partial(_tensor_axis_layer, topology))
+            yield self._check("All-reduce and all-gather", functools.partial(_tensor_axis_layer, topology))[0]
+
+    def compare_forms(self, forms: Sequence[str]) -> Iterator[Outcome]:
+        """Yields outcomes with the times of these forms of the exchange, and if there are several, which to use."""
+        if self._topology.dp_size == 1:
+            yield Outcome("Forms", None, "the mesh has one DP rank, so no token leaves it")
+            return
+        sizes = {_DECODE_TOKENS: _TIMED_DECODE_COLLECTIVES, self._prefill_tokens: _TIMED_PREFILL_COLLECTIVES}
+        times = {}
+        for form in forms:
+            seconds = []
+            for tokens, layers in sizes.items():
+                layer = functools.partial(form_layer, DISPATCHERS[form], self._topology, tokens)
+                outcome, layer_s = self._check(f"Form {form}, {tokens} tokens", layer, layers)
+                if outcome.passed:
+                    seconds.append(layer_s)
+                    outcome = outcome._replace(detail=f"{outcome.detail}; {layer_s * 1e6:,.0f} us a layer")
+                yield outcome
+            if len(seconds) == len(sizes):
+                times[form] = FormTimes(*seconds)
+        if len(forms) > 1:
+            yield recommend(times)
+
+    @property
+    def _prefill_tokens(self) -> int:
+        return _PREFILL_TOKENS[self.mesh.devices.flat[0].platform]
 
     @property
     def _topology(self) -> Topology:
-        return Topology(devices=self.mesh.size, expert_slots=1, tp_size=self.mesh.shape[TENSOR])
+        return Topology(devices=self.mesh.size, expert_slots=_EXPERT_SLOTS, tp_size=self.mesh.shape[TENSOR])
 
     def _check_all_to_all(self, tokens: int, timed_collectives: int) -> Outcome:
         name = f"All-to-all of {tokens} tokens"
-        outcome = self._check(name, functools.partial(_all_to_all_layer, self._topology, tokens))
+        outcome, _ = self._check(name, functools.partial(_all_to_all_layer, self._topology, tokens))
         seconds = self._time_all_to_all(name, tokens, timed_collectives)
         sent_bytes = (self._topology.dp_size - 1) * tokens * FLASH.hidden_size * 2
         speed = f"{seconds * 1e6:,.0f} us, {sent_bytes / seconds / 1e9:.1f} GB/s out of each device"
         return outcome._replace(detail=f"{outcome.detail}; {speed}") if outcome.passed else outcome
 
-    def _check(self, name: str, layer: _Layer) -> Outcome:
-        """Makes every run even after a wrong one, because a host that found nothing wrong would wait for this one."""
+    def _check(self, name: str, layer: _Layer, layers: int = _LAYERS) -> tuple[Outcome, float]:
+        """Returns the outcome, and the seconds of a layer in the quickest run.
+
+        It makes every run even after a wrong one, because a host that found nothing wrong would wait for this one.
+        """
         runs = [put(np.array(run, np.int32), NamedSharding(self.mesh, PartitionSpec())) for run in range(RUNS)]
-        program = self._compile(f"the check ({name})", functools.partial(_step, layer), runs[0], spec=PartitionSpec())
+        step = functools.partial(_step, layer, layers)
+        program = self._compile(f"the check ({name})", step, runs[0], spec=PartitionSpec())
         failures = []
+        seconds = []
         for number, run in enumerate(runs, 1):
             with self._guarded(name):
+                start_s = time.perf_counter()
                 counts, _ = jax.block_until_ready(program(run))
+                seconds.append(time.perf_counter() - start_s)
             wrong = {device: int(count.sum()) for device, count in by_device(counts).items() if count.any()}
             if wrong:
                 failures.append(f"{sum(wrong.values()):,} wrong values on {name_devices(list(wrong))} in run {number}")
+        outcome = Outcome(name, True, f"no wrong value in {RUNS} runs")
         if failures:
-            return self._failure(name, f"{len(failures)} of {RUNS} runs failed, first with {failures[0]}")
-        return Outcome(name, True, f"no wrong value in {RUNS} runs")
+            outcome = self._failure(name, f"{len(failures)} of {RUNS} runs failed, first with {failures[0]}")
+        return outcome, min(seconds) / layers
 
     def _time_all_to_all(self, name: str, tokens: int, count: int) -> float:
         """Returns the seconds that one all-to-all takes, from `count` in a row."""
@@ -141,7 +175,7 @@ class ExchangeCheck:
         return Outcome(name, False, f"{problem}; {_ADVICE}" if self.graph_collectives else problem)
 
 
-def _step(layer: _Layer, run: Int32[Array, ""]) -> tuple[Int32[Array, "1"], Array]:
+def _step(layer: _Layer, layers: int, run: Int32[Array, ""]) -> tuple[Int32[Array, "1"], Array]:
     """Runs the layers on one device, and returns its count of wrong values.
 
     It also returns the GEMMs' result, or XLA would drop them. They share no buffer with the collectives, so in a CUDA
@@ -150,10 +184,10 @@ def _step(layer: _Layer, run: Int32[Array, ""]) -> tuple[Int32[Array, "1"], Arra
 
     def body(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         wrong, hidden = carry
-        return wrong + layer(run * _LAYERS + index), jnp.tanh(hidden @ hidden)
+        return wrong + layer(run * layers + index), jnp.tanh(hidden @ hidden)
 
     hidden = jnp.full((_GEMM_WIDTH, _GEMM_WIDTH), run, jnp.bfloat16)
-    wrong, hidden = lax.fori_loop(0, _LAYERS, body, (jnp.int32(0), hidden))
+    wrong, hidden = lax.fori_loop(0, layers, body, (jnp.int32(0), hidden))
     return wrong[None], hidden
 
 
@@ -164,7 +198,7 @@ def _all_to_all_layer(topology: Topology, tokens: int, seed: Int32[Array, ""]) -
 
     def buffer(sender: Array, receiver: Array) -> UInt16[Array, "tokens hidden"]:
         pair = (seed * topology.dp_size + sender) * topology.dp_size + receiver
-        return _scrambled_rows(pair * topology.tp_size + topology.tp_rank(), tokens)
+        return scrambled(pair * topology.tp_size + topology.tp_rank(), (tokens, FLASH.hidden_size))
 
     sent = jax.vmap(lambda peer: buffer(dp_rank, peer))(peers)
     expected = jax.vmap(lambda peer: buffer(peer, dp_rank))(peers)
@@ -178,7 +212,7 @@ def _tensor_axis_layer(topology: Topology, seed: Int32[Array, ""]) -> Int32[Arra
     first_seed = (seed * topology.dp_size + lax.axis_index(EXPERT)) * topology.tp_size
 
     def rows(tp_rank: Array | int) -> Array:
-        return _scrambled_rows(first_seed + tp_rank, _DECODE_TOKENS).astype(jnp.float32)
+        return scrambled(first_seed + tp_rank, (_DECODE_TOKENS, FLASH.hidden_size)).astype(jnp.float32)
 
     own = rows(topology.tp_rank())
     everyones = jax.vmap(rows)(jnp.arange(topology.tp_size))
@@ -188,10 +222,3 @@ def _tensor_axis_layer(topology: Topology, seed: Int32[Array, ""]) -> Int32[Arra
     gathered = topology.all_gather(total + own)
     expected_gathered = jnp.concatenate(list(expected_total + everyones), axis=-1)
     return (total != expected_total).sum() + (gathered != expected_gathered).sum()
-
-
-def _scrambled_rows(seed: Array, tokens: int) -> UInt16[Array, "tokens hidden"]:
-    """Returns values that differ by seed and by position. This hash compiles far more quickly than `jax.random`."""
-    positions = jnp.arange(tokens * FLASH.hidden_size, dtype=jnp.uint32).reshape(tokens, -1)
-    mixed = (positions + seed.astype(jnp.uint32) * _ODD_MULTIPLIER) * _ODD_MULTIPLIER
-    return ((mixed ^ (mixed >> 15)) * _ODD_MULTIPLIER >> 16).astype(jnp.uint16)

@@ -1,17 +1,21 @@
-"""Compiles the checks' programs as the engine compiles its own, and reads their results device by device."""
+"""Compiles the checks' programs as the engine compiles its own, makes their values and reads their results."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
+from jaxtyping import Array, UInt16
 
 from dsv4jax.engine.runner.xla_options import compile_options
 from dsv4jax.progress import progress_bar
 
 # XLA runs a program's kernels one by one at first, then records its CUDA graphs, and only after that replays them.
 RUNS = 5
+_ODD_MULTIPLIER = np.uint32(0x9E3779B1)
 
 
 def compile_program(
@@ -41,3 +45,10 @@ def by_device(array: jax.Array) -> dict[int, np.ndarray]:
 def name_devices(ids: Sequence[int]) -> str:
     """Returns a phrase such as `device 3` or `devices 3, 5`."""
     return f"{'device' if len(ids) == 1 else 'devices'} {', '.join(map(str, sorted(ids)))}"
+
+
+def scrambled(seed: Array, shape: tuple[int, int]) -> UInt16[Array, "rows columns"]:
+    """Returns values that differ by seed and by position. This hash compiles far more quickly than `jax.random`."""
+    positions = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+    mixed = (positions + seed.astype(jnp.uint32) * _ODD_MULTIPLIER) * _ODD_MULTIPLIER
+    return ((mixed ^ (mixed >> 15)) * _ODD_MULTIPLIER >> 16).astype(jnp.uint16)

@@ -47,11 +47,18 @@ def measure(client, case):
 
 @pytest.mark.gpu
 @pytest.mark.xdist_group("eight ranks")
-@pytest.mark.parametrize("mesh", ["8x1", "2x4", "1x8"])
-def test_wide(golden, mesh, tmp_path):
+@pytest.mark.parametrize(
+    ("mesh", "exchange"),
+    [
+        *((mesh, "all_to_all") for mesh in ("8x1", "2x4", "1x8")),
+        *((mesh, exchange) for mesh in ("8x1", "2x4") for exchange in ("all_gather", "ring")),
+    ],
+)
+def test_wide(golden, mesh, exchange, tmp_path):
     case = golden("wide")
     flags = [f"--model={case.folder}", f"--mesh={mesh}", "--backend=pallas", "--compilation_cache_dir="]
     flags += ["--max_context=4096", "--cache_tokens=65536", "--max_batch_size=16", "--chunk_size=1024"]
+    flags += [f"--exchange={exchange}"]
     with ranks.serving(8, [*flags, "--token_buckets=16"], tmp_path) as client:
         prefills, decodes = measure(client, case)
     print(f"{mesh}: prefill medians {[round(np.median(e), 4) for e in prefills]}, decode {np.median(decodes):.4f}")
