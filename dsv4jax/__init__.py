@@ -3,20 +3,22 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from dsv4jax.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from dsv4jax.checkpoint.load import load
     from dsv4jax.checkpoint.save import save
     from dsv4jax.config import Config
-    from dsv4jax.engine.engine import Engine
     from dsv4jax.engine.request import EngineFailed, InvalidRequest, Overloaded, Result, SamplingParams
+    from dsv4jax.entrypoint import Engine
     from dsv4jax.model.lora import add_lora
     from dsv4jax.model.model import Model
     from dsv4jax.model.sequences import Output
     from dsv4jax.parallel.placement import Placement
-
-__version__ = "0.1.0"
+    from dsv4jax.server.in_process import ChatResult
 
 __all__ = [
+    "ChatResult",
     "Config",
     "Engine",
     "EngineFailed",
@@ -34,8 +36,9 @@ __all__ = [
 
 # Each name is imported on first use, so that the scheduler and the server can be imported without JAX.
 _MODULES = {
+    "ChatResult": "server.in_process",
     "Config": "config",
-    "Engine": "engine.engine",
+    "Engine": "entrypoint",
     "EngineFailed": "engine.request",
     "InvalidRequest": "engine.request",
     "Model": "model.model",

@@ -5,7 +5,6 @@ import functools
 import itertools
 import logging
 import queue
-import reprlib
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError
@@ -14,7 +13,7 @@ from tokenizers import Tokenizer
 
 from dsv4jax.config import Encoder
 from dsv4jax.engine.contract import Runner
-from dsv4jax.engine.frontend.intake import Intake, Prompt
+from dsv4jax.engine.frontend.intake import Intake, Prompt, pair_with_params
 from dsv4jax.engine.frontend.output import OutputProcessor
 from dsv4jax.engine.request import EngineFailed, InvalidRequest, Overloaded, Result, SamplingParams, Stats
 from dsv4jax.engine.scheduler import Scheduler
@@ -121,35 +120,48 @@ class EngineCore:
 
         Args:
             prompts: Each is a string or a list of token ids.
-            params: One for all prompts, or one for each.
+            params: One for all prompts, or one for each. With `n`, a prompt has that many results in a row.
 
         Raises:
             InvalidRequest: Some request is invalid, and none has run.
             EngineFailed: A step raised or hung.
         """
-        if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
-            raise InvalidRequest(f"prompts must be a list of strings or of token-id lists, got {reprlib.repr(prompts)}")
-        prompts = list(prompts)
-        if not isinstance(params, Sequence):
-            params = [SamplingParams() if params is None else params] * len(prompts)
-        if len(params) != len(prompts):
-            raise InvalidRequest(f"got {len(prompts)} prompts but {len(params)} SamplingParams")
+        return self.complete("prompts", pair_with_params("prompts", prompts, params, default=SamplingParams()))
 
-        results = [Result() for _ in prompts]
+    def complete(
+        self,
+        name: str,
+        requests: Sequence[tuple[Prompt, SamplingParams]],
+        is_over: Callable[[int, Result], bool] | None = None,
+    ) -> list[Result]:
+        """Does the work of `generate` and `chat`.
+
+        Args:
+            name: What errors call the requests.
+            requests: Each prompt with its parameters.
+            is_over: Gets a result's index and its next piece, on the engine's thread. True cancels that sequence.
+        """
+        results: list[Result] = []
+        processors: list[OutputProcessor] = []
         ended: queue.SimpleQueue[None] = queue.SimpleQueue()
 
-        def collect(result: Result, delta: Result) -> None:
-            result.extend(delta)
-            if delta.finish_reason:
-                ended.put(None)
-
-        processors = []
-        for index, (prompt, options, result) in enumerate(zip(prompts, params, results, strict=True)):
+        def collect(index: int, delta: Result) -> None:
+            results[index].extend(delta)
             try:
-                processors.append(self._intake.prepare(prompt, options, functools.partial(collect, result)))
-            except InvalidRequest as error:
-                error.args = (f"prompts[{index}]: {error}",)
-                raise
+                if is_over is not None and is_over(index, delta):
+                    self._cancel([processors[index]])
+            finally:
+                if delta.finish_reason:
+                    ended.put(None)
+
+        for number, (prompt, params) in enumerate(requests):
+            for choice in params.choices():
+                try:
+                    processors.append(self._intake.prepare(prompt, choice, functools.partial(collect, len(results))))
+                except InvalidRequest as error:
+                    error.args = (f"{name}[{number}]: {error}",)
+                    raise
+                results.append(Result())
         try:
             with self._lock:
                 self._enqueue(processors)

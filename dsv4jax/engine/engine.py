@@ -1,4 +1,4 @@
-"""`dsv4jax.Engine`, which joins the scheduler to the devices."""
+"""Joins the scheduler to the devices. With `chat`, which `dsv4jax.entrypoint` adds, this is `dsv4jax.Engine`."""
 
 import logging
 import os

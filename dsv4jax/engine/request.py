@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from jaxtyping import Int16
 
+MAX_N = 1024
 MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIAS = 1024  # entries
 MAX_STOPS = 64  # stop strings, and stop token ids
@@ -145,6 +146,7 @@ class SamplingParams:
     cache_salt: str | None = None  # only requests with the same salt share the prefix cache
     skip_special_tokens: bool = True  # leaves special tokens out of the text
     include_stop_str_in_output: bool = False  # keeps the stop string, or the stop token's text, in the text
+    n: int = 1  # how many completions `generate` and `chat` return for the prompt
 
     def __post_init__(self) -> None:
         temperature = _number("temperature", self.temperature, 0, 1000)
@@ -160,6 +162,7 @@ class SamplingParams:
             "stop_token_ids": _stop_token_ids(self.stop_token_ids),
             "logit_bias": _logit_bias(self.logit_bias),
             "min_tokens": _integer("min_tokens", self.min_tokens, 0, _INT32_MAX),
+            "n": _integer("n", self.n, 1, MAX_N),
             "priority": _integer("priority", self.priority, -(2**63), 2**63 - 1),
             "cache_salt": _cache_salt(self.cache_salt),
             "max_tokens": _optional_integer("max_tokens", self.max_tokens, 0, _INT32_MAX),
@@ -178,6 +181,14 @@ class SamplingParams:
             raise _refuse("grammar", "a string", self.grammar)
         for field, value in checked.items():
             object.__setattr__(self, field, value)
+
+    def choices(self) -> list["SamplingParams"]:
+        """Returns the parameters of each completion. Number i draws with seed + i, so that they differ and repeat."""
+        if self.n == 1:
+            return [self]
+        if self.seed is None:
+            return [dataclasses.replace(self, n=1)] * self.n
+        return [dataclasses.replace(self, n=1, seed=(self.seed + index) % 2**64) for index in range(self.n)]
 
 
 @dataclasses.dataclass(slots=True)

@@ -12,7 +12,6 @@ import prometheus_client
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-import dsv4jax
 from dsv4jax.server import large_json, openapi, sse
 from dsv4jax.server.access import ApiKeys, Cors
 from dsv4jax.server.errors import ApiError
@@ -20,6 +19,7 @@ from dsv4jax.server.metrics import Metrics
 from dsv4jax.server.request_log import RequestLog, RequestTrace, request_id
 from dsv4jax.server.service import LOOP_TURN_S, PATHS, Service
 from dsv4jax.server.wire.limits import MAX_BODY_BYTES
+from dsv4jax.version import __version__
 
 logger = logging.getLogger(__name__)
 
@@ -158,7 +158,7 @@ class Server:
         return web.Response(body=self._metrics.render(), headers=headers)
 
     async def _version(self, request: web.Request) -> web.Response:
-        return _json({"version": dsv4jax.__version__})
+        return _json({"version": __version__})
 
     async def _openapi(self, request: web.Request) -> web.Response:
         document = await asyncio.to_thread(lambda: self._openapi_document)  # deriving the schemas is slow

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-import dsv4jax
 from dsv4jax.server import routes
+from dsv4jax.version import __version__
 
 _JSON = "application/json"
 _GET_SUMMARIES = {
@@ -49,7 +49,7 @@ def document(*, needs_key: bool, open_paths: frozenset[str]) -> dict[str, Any]:
         paths[path] = {"post": {"operationId": name, "requestBody": body, "responses": _RESPONSES}}
     return {
         "openapi": "3.1.0",
-        "info": {"title": "dsv4jax", "version": dsv4jax.__version__},
+        "info": {"title": "dsv4jax", "version": __version__},
         "paths": paths,
         "components": {"schemas": schemas, "securitySchemes": _KEY_SCHEMES},
         "security": [{scheme: []} for scheme in _KEY_SCHEMES] if needs_key else [],

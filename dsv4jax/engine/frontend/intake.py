@@ -7,7 +7,7 @@ import secrets
 import threading
 import time
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError
 from typing import Any
 
@@ -93,6 +93,8 @@ class Intake:
     def _check_params(self, params: Any) -> None:
         if not isinstance(params, SamplingParams):
             raise InvalidRequest(f"params must be a SamplingParams, got {reprlib.repr(params)}")
+        if params.n > 1:
+            raise InvalidRequest("submit streams one completion, so n must be 1; submit the prompt once for each")
         self._check_vocabulary("stop_token_ids", params.stop_token_ids)
         self._check_vocabulary("logit_bias", list(params.logit_bias))
         if params.stop and self._tokenizer is None:
@@ -156,6 +158,23 @@ class Intake:
             raise InvalidRequest(f"grammar is too complex: {error}") from None
         except GrammarError as error:
             raise InvalidRequest(f"grammar is invalid: {error}") from None
+
+
+def pair_with_params[T](
+    name: str, inputs: Iterable[T], params: SamplingParams | Sequence[SamplingParams] | None, *, default: SamplingParams
+) -> list[tuple[T, SamplingParams]]:
+    """Gives each input of a batch its parameters. `name` is what errors call the inputs."""
+    if isinstance(inputs, str | bytes | dict) or not isinstance(inputs, Iterable):
+        raise InvalidRequest(f"{name} must be a list, even for one, got {reprlib.repr(inputs)}")
+    inputs = list(inputs)
+    if not isinstance(params, Sequence):
+        params = [default if params is None else params] * len(inputs)
+    if len(params) != len(inputs):
+        raise InvalidRequest(f"got {len(inputs)} {name} but {len(params)} SamplingParams")
+    for one in params:
+        if not isinstance(one, SamplingParams):
+            raise InvalidRequest(f"params must be a SamplingParams, got {reprlib.repr(one)}")
+    return list(zip(inputs, params, strict=True))
 
 
 def _to_python(value: Any) -> Any:

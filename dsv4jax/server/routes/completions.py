@@ -19,7 +19,7 @@ from dsv4jax.server.wire import logprobs
 from dsv4jax.server.wire.constraints import ConstraintOptions, ResponseFormat
 from dsv4jax.server.wire.fields import Fields
 from dsv4jax.server.wire.limits import MAX_CHOICES, MAX_ECHOED_TOKENS
-from dsv4jax.server.wire.options import ChoiceCount, SamplingOptions, StopStrings, StreamOptions, TopCount, fan_out
+from dsv4jax.server.wire.options import ChoiceCount, SamplingOptions, StopStrings, StreamOptions, TopCount
 from dsv4jax.server.wire.reply import PreparedRequest, large_event, usage
 from dsv4jax.server.wire.validation import Hint, agreed
 from dsv4jax.server.wire.vocabulary import Vocabulary
@@ -83,6 +83,7 @@ def prepare(fields: Fields, model: str, vocabulary: Vocabulary) -> PreparedReque
         raise invalid("prompt", problem)
     constraint = request.constraint({"response_format": request.response_format})
     params = request.sampling_params(
+        n=request.n,
         max_tokens=request.max_tokens,
         stop=request.stop,
         logprobs=request.logprobs,
@@ -97,7 +98,7 @@ def prepare(fields: Fields, model: str, vocabulary: Vocabulary) -> PreparedReque
         param = "prompt" if len(request.prompt) == 1 else f"prompt[{index}]"
         ids = _encode(param, prompt, vocabulary, request.max_tokens)
         echo = _echo_text(param, prompt, vocabulary) if request.echo else None
-        for choice_params in fan_out(params, request.n):
+        for choice_params in params.choices():
             choices.append(_Choice(ids, echo))
             sequences.append((ids, choice_params))
     _check_reply_size(request, params, choices)

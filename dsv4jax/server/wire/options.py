@@ -3,7 +3,6 @@
 # pydantic copies a mutable default for each instance.
 # ruff: noqa: RUF012
 
-import dataclasses
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -112,10 +111,3 @@ class StreamOptions(Options):
     @property
     def in_every_chunk(self) -> bool:
         return self.include_usage and self.continuous_usage_stats
-
-
-def fan_out(params: SamplingParams, n: int) -> list[SamplingParams]:
-    """Returns the parameters of `n` choices. Choice i draws with seed + i, so that they differ and still repeat."""
-    if params.seed is None:
-        return [params] * n
-    return [dataclasses.replace(params, seed=(params.seed + index) % _SEEDS) for index in range(n)]

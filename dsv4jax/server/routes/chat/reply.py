@@ -71,6 +71,10 @@ class ChatReply:
     def finished(self, index: int) -> bool:
         return self._choices[index].parser.finished
 
+    def met_stop_string(self, index: int) -> bool:
+        """Tells whether a stop string has ended a choice, which the engine does not know of."""
+        return self._choices[index].parser.stop_string is not None
+
     def last_events(self) -> str:
         if not self._request.stream_options.include_usage:
             return sse.DONE

@@ -13,7 +13,6 @@ from dsv4jax.server.routes.chat.reply import ChatReply
 from dsv4jax.server.wire import logprobs
 from dsv4jax.server.wire.fields import Fields
 from dsv4jax.server.wire.limits import MAX_CHAT_LOGPROBS
-from dsv4jax.server.wire.options import fan_out
 from dsv4jax.server.wire.reply import PreparedRequest
 from dsv4jax.server.wire.validation import agreed
 
@@ -25,6 +24,7 @@ def prepare(fields: Fields, chat: ChatFormat) -> PreparedRequest:
     if request.top_logprobs and not request.logprobs:
         raise invalid("top_logprobs", "needs 'logprobs' to be true")
     params = request.sampling_params(
+        n=request.n,
         max_tokens=agreed({"max_completion_tokens": request.max_completion_tokens, "max_tokens": request.max_tokens}),
         logprobs=request.top_logprobs if request.logprobs else None,
         prompt_logprobs=request.prompt_logprobs,
@@ -44,7 +44,7 @@ def prepare(fields: Fields, chat: ChatFormat) -> PreparedRequest:
     )
     params = dataclasses.replace(params, grammar=chat.grammar(prompt, params.max_tokens))
     return PreparedRequest(
-        sequences=[(prompt.ids, choice_params) for choice_params in fan_out(params, request.n)],
+        sequences=[(prompt.ids, choice_params) for choice_params in params.choices()],
         reply=ChatReply(request, chat=chat, prompt=prompt, params=params),
         stream=request.stream,
         watch=bool(request.stop) or request.logprobs,  # these parse token by token, which is too slow in large batches
