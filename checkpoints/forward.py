@@ -131,6 +131,7 @@ def _attention(
     spec: LayerSpec,
     index: LayerIndex,
     selected_rows: None,
+    shared: None,
 ) -> tuple[Float[Array, "tokens hidden"], Losses, None]:
     """Stands in for `Attention.__call__`. In the einsums, r is a row, b a block, t a token, h a head and k a key."""
     config = attn.setup.config
@@ -152,6 +153,7 @@ def _attention(
 
     if spec.is_compressed:
         long_range = attn.long_range[str(spec.ratio)]
+        assert isinstance(long_range, CompressedAttention)
         projected = long_range.projection(x, index.cache, dtype=jnp.float32)
         entries = _compress(long_range.compressor, projected, meta, layer=index.cache, dtype=x.dtype)
         entries = _as_cached(attn.setup, entries).reshape(rows, 1, -1, width)

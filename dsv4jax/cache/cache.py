@@ -12,7 +12,7 @@ from dsv4jax.config import Config
 from dsv4jax.config.layers import CacheGroup
 from dsv4jax.config.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS, cdiv
 from dsv4jax.parallel.mesh import BY_CACHE_ROW, BY_REQUEST
-from pallas_kernels.pools import IndexPool, LatentPool
+from pallas_kernels.pools import IndexPool, LatentPool, RowFormat
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,10 +32,16 @@ class Capacity:
     max_context: int
 
 
-def latent_pool(config: Config, layers: int, rows: int, dtype: DTypeLike, quantized: bool, packed: bool) -> LatentPool:
-    """Returns an empty pool of attention keys. `Cache.zeros` explains `quantized` and `packed`."""
+def latent_pool(
+    config: Config, layers: int, rows: int, dtype: DTypeLike, quantized: bool, packed: bool, *, entries: bool = False
+) -> LatentPool:
+    """Returns an empty pool of sliding-window keys, or of `entries`. `Cache.zeros` explains the other arguments."""
+    format: RowFormat = "fp8_bf16"
+    if config.architecture.narrow_cache:
+        format = "nvfp4" if entries else "mxfp8"
+    rotary = config.qk_rope_head_dim
     return LatentPool.zeros(
-        layers, rows, config.head_dim, dtype, rotary=config.qk_rope_head_dim, quantized=quantized, packed=packed
+        layers, rows, config.head_dim, dtype, rotary=rotary, quantized=quantized, packed=packed, format=format
     )
 
 
@@ -48,12 +54,12 @@ class Compressed:
         entries: The compressed entries. Page p owns n = `PAGE_TOKENS // ratio` rows, from row p n.
         index_keys: The indexer's key for each entry, at the same row, if the group has an indexer.
         state: The values and gates of tokens that an entry has yet to pool. First come `ring_rows` rows for each
-            request slot, and then `carried_rows` rows for each window block.
+            request slot, and then `carried_rows` rows for each window block. None if the group has no gates.
     """
 
     entries: LatentPool
     index_keys: IndexPool | None
-    state: Float32[Array, "layers rows columns"]
+    state: Float32[Array, "layers rows columns"] | None
 
     @classmethod
     def zeros(
@@ -62,13 +68,15 @@ class Compressed:
         """Returns the empty caches of `group`. The other arguments are those of `Cache.zeros`."""
         layers = len(group.layers)
         rows = capacity.pages * PAGE_TOKENS // group.ratio
+        storage: dict[str, Any] = {"dtype": dtype, "quantized": quantized, "packed": packed}
         index_keys = None
         if group.has_index_keys:
-            index_keys = IndexPool.zeros(layers, rows, config.index_head_dim, dtype, quantized=quantized, packed=packed)
+            hadamard = not config.architecture.narrow_cache
+            index_keys = IndexPool.zeros(layers, rows, config.index_head_dim, hadamard=hadamard, **storage)
         state_rows = capacity.slots * group.ring_rows + capacity.window_blocks * group.carried_rows
         state_columns = group.state_columns(config.head_dim, config.index_head_dim)
-        state = jnp.zeros((layers, state_rows, state_columns), jnp.float32)
-        entries = latent_pool(config, layers, rows, dtype=dtype, quantized=quantized, packed=packed)
+        state = jnp.zeros((layers, state_rows, state_columns), jnp.float32) if group.has_gates else None
+        entries = latent_pool(config, layers, rows, entries=True, **storage)
         return cls(entries, index_keys, state)
 
 
@@ -82,12 +90,15 @@ class Cache:
         window_table: For each request slot, the window block that holds each run of `WINDOW_BLOCK_TOKENS` positions.
         window: The sliding-window keys of every layer. Block b owns `WINDOW_BLOCK_TOKENS` rows, from b times that.
         compressed: The caches of each `CacheGroup`, by its ratio.
+        token_ids: The token at each row of `window`, if the model has Engram. Its n-grams therefore follow the window
+            blocks, and are right after a prefix hit or a rejected draft token.
     """
 
     page_table: Int32[Array, "slots pages"]
     window_table: Int32[Array, "slots blocks"]
     window: LatentPool
     compressed: dict[int, Compressed]
+    token_ids: Int32[Array, "1 rows 1"] | None = None
 
     @classmethod
     def zeros(cls, config: Config, capacity: Capacity, dtype: DTypeLike, *, quantized: bool, packed: bool) -> Self:
@@ -97,7 +108,7 @@ class Cache:
             config: The model.
             capacity: The cache's size.
             dtype: The type of the model's activations.
-            quantized: Whether keys are rounded to FP8, and the indexer's to FP4.
+            quantized: Whether keys are rounded to FP8 or FP4, as in the release.
             packed: Whether they are also stored in those types. The values are the same either way, but only a cache
                 that is not packed passes gradients.
         """
@@ -109,6 +120,7 @@ class Cache:
             window_table=jnp.zeros((capacity.slots, cdiv(capacity.max_context, WINDOW_BLOCK_TOKENS)), jnp.int32),
             window=latent_pool(config, config.num_hidden_layers, window_rows, **storage),
             compressed={ratio: Compressed.zeros(config, group, capacity, **storage) for ratio, group in groups.items()},
+            token_ids=jnp.zeros((1, window_rows, 1), jnp.int32) if config.engram else None,
         )
 
     def specs(self) -> Any:

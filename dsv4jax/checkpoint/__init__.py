@@ -5,7 +5,8 @@ describes them.
 
 - Sources: `stored` (safetensors), `orbax`, `seeded` (random), and `resident` (a loaded model). `quantize` and `placed`
   wrap another source.
-- To the devices: `assemble`, with `stream` as its fast path and `packing` as its device programs.
+- To the devices: `assemble`, with `stream` as its fast path and `packing` as its device programs. `tables` brings
+  Engram's tables there, or to host memory.
 - To files: `export` (safetensors) and `orbax`, inside a `folder`.
 - Before any weight is read: `hub`, `metadata`, `encoder`, `safetensors`, `names`, `matrices` and `foreign`.
 """

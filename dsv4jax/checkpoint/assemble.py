@@ -1,5 +1,6 @@
 """Builds a model's weights on their devices from a source. The host never holds more than a small part of them."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,9 +9,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
+from dsv4jax.checkpoint import tables
 from dsv4jax.checkpoint.layout import WeightSpec
 from dsv4jax.checkpoint.packing import Packing, Stacked, allocate, fill
 from dsv4jax.checkpoint.placed import Placed, expert_slots
+from dsv4jax.checkpoint.seeded import SeededWeights
 from dsv4jax.checkpoint.source import Source, Streamable, layer_sharding
 from dsv4jax.checkpoint.stream import StreamOptions, stream
 from dsv4jax.parallel.mesh import partition_spec, put
@@ -27,6 +30,7 @@ def assemble(
     progress: bool = False,
     placement: Placement | None = None,
     options: StreamOptions | None = None,
+    table_location: tables.Location = "devices",
 ) -> dict[str, Any]:
     """Returns each weight by its path, packed and sharded as the model holds it.
 
@@ -38,6 +42,7 @@ def assemble(
         progress: shows a progress bar.
         placement: says which expert each slot holds. By default the experts are in order.
         options: the sizes of the fast path's pipeline.
+        table_location: where Engram's tables go.
     """
     specs = list(weight_specs)
     if placement is not None:
@@ -45,9 +50,7 @@ def assemble(
     sizes = {spec.path: math.prod(spec.layer_shape) * (expert_slots(spec, placement) or 1) for spec in specs}
     total = sum(sizes[spec.path] * len(spec.layers) for spec in specs)
 
-    def packing_of(spec: WeightSpec) -> Packing:
-        format = source.format(spec) if spec.kind == "matrix" else "dense"
-        return Packing.of(spec, format, mesh=mesh, dtype=dtype, slots=expert_slots(spec, placement))
+    packing_of = functools.partial(_packing, source=source, mesh=mesh, dtype=dtype, placement=placement)
 
     weights: dict[str, Any] = {}
     streamed = []
@@ -57,6 +60,8 @@ def assemble(
                 streamed.append((spec, packing_of(spec)))
             elif spec.kind == "matrix":
                 weights[spec.path] = _matrix_by_layers(spec, source, packing=packing_of(spec), advance=advance)
+            elif spec.kind == "table":
+                weights[spec.path] = _table(spec, source, mesh=mesh, location=table_location, advance=advance)
             else:
                 sharding = NamedSharding(mesh, partition_spec(spec.path))
                 weights[spec.path] = put(_stack_arrays(spec, source, dtype), sharding)
@@ -65,6 +70,37 @@ def assemble(
             assert isinstance(source, Streamable)
             weights |= stream(source, streamed, options=options or StreamOptions(), advance=advance)
     return {spec.path: weights[spec.path] for spec in specs}
+
+
+def bytes_per_device(
+    weight_specs: Iterable[WeightSpec], source: Source, mesh: Mesh, dtype: np.dtype, placement: Placement | None = None
+) -> int:
+    """Returns the memory that `assemble` would take on each device, apart from Engram's tables."""
+    total = 0
+    for spec in weight_specs:
+        if spec.kind in ("matrix", "embedding"):
+            packing = _packing(spec, source=source, mesh=mesh, dtype=dtype, placement=placement)
+            for leaf in jax.tree.leaves(packing.stacked):
+                total += math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
+        elif spec.kind != "table":
+            total += 4 * len(spec.layers) * math.prod(spec.layer_shape)
+    return total
+
+
+def _packing(spec: WeightSpec, *, source: Source, mesh: Mesh, dtype: np.dtype, placement: Placement | None) -> Packing:
+    format = source.format(spec) if spec.kind == "matrix" else "dense"
+    return Packing.of(spec, format, mesh=mesh, dtype=dtype, slots=expert_slots(spec, placement))
+
+
+def _table(
+    spec: WeightSpec, source: Source, *, mesh: Mesh, location: tables.Location, advance: Callable[[int], None]
+) -> Any:
+    if location == "host":
+        return tables.load_to_host(spec, source, advance)
+    if isinstance(source, SeededWeights):
+        advance(math.prod(spec.layer_shape))
+        return source.table(spec, mesh)
+    return tables.load_to_devices(spec, source, mesh, advance=advance)
 
 
 def _matrix_by_layers(spec: WeightSpec, source: Source, *, packing: Packing, advance: Callable[[int], None]) -> Stacked:

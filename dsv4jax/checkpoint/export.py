@@ -1,5 +1,7 @@
 """Writes weights under the release's names, in its safetensors formats."""
 
+import dataclasses
+import json
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,7 +18,10 @@ from dsv4jax.checkpoint.folder import write_json
 from dsv4jax.checkpoint.layout import WeightSpec
 from dsv4jax.checkpoint.safetensors import INDEX
 from dsv4jax.checkpoint.source import Source, layer_sharding
-from pallas_kernels.gemm import BLOCK, Format
+from dsv4jax.checkpoint.tables import read_pieces, table_bytes
+from dsv4jax.config import Config
+from dsv4jax.config.engram import SCALE_BLOCK
+from pallas_kernels.gemm import Format
 
 type NamedTensor = tuple[str, np.ndarray]
 
@@ -26,7 +31,41 @@ _E4M3 = ml_dtypes.float8_e4m3fn
 _E8M0 = ml_dtypes.float8_e8m0fnu
 
 
-def config_fields(specs: Sequence[WeightSpec], source: Source) -> dict[str, Any]:
+@dataclasses.dataclass(frozen=True)
+class TableFile:
+    """One of Engram's tables, which fills a shard of its own and is never in memory whole."""
+
+    spec: WeightSpec
+    source: Source
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the table's values and of its scales."""
+        (name,) = self.spec.parts
+        return [f"{name.format(l=self.spec.layers[0])}.{suffix}" for suffix in ("weight", "scale")]
+
+    def write(self, file: Path) -> None:
+        """Writes the shard a piece at a time, which the safetensors package cannot do."""
+        rows, width = self.spec.layer_shape
+        values, scales = self.names
+        split = rows * width
+        end = table_bytes(self.spec)
+        header = {
+            "__metadata__": {"format": "pt"},
+            values: {"dtype": "F8_E4M3", "shape": [rows, width], "data_offsets": [0, split]},
+            scales: {"dtype": "F8_E8M0", "shape": [rows, width // SCALE_BLOCK], "data_offsets": [split, end]},
+        }
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        with file.open("wb") as stream:
+            data_start = stream.write(len(text).to_bytes(8, "little") + text)
+            for first, piece in read_pieces(self.spec, self.source):
+                for start, array in zip((0, split), piece, strict=True):
+                    stream.seek(data_start + start + first * array.shape[1])
+                    stream.write(array.data)
+
+
+def config_fields(config: Config, specs: Sequence[WeightSpec], source: Source) -> dict[str, Any]:
     """Returns what the release's config.json says about formats. `load` goes by the tensors, but other programs not."""
     if all(source.format(spec) == "dense" for spec in specs if spec.kind == "matrix"):
         return {}
@@ -34,19 +73,21 @@ def config_fields(specs: Sequence[WeightSpec], source: Source) -> dict[str, Any]
         "quant_method": "fp8",
         "fmt": "e4m3",
         "scale_fmt": "ue8m0",
-        "weight_block_size": [BLOCK, BLOCK],
+        "weight_block_size": [config.architecture.fp8_block] * 2,
         "activation_scheme": "dynamic",
     }
     experts = _expert_format(specs, source)
     if experts == "nvfp4":
         scheme |= {"moe_quant_algo": "NVFP4", "quant_algo": "MIXED_PRECISION"}
-    expert_dtype = {"dense": "bf16", "fp8": "fp8"}.get(experts, "fp4")
+    expert_dtype = {"dense": "bf16", "fp8": "fp8", "fp8_32": "fp8"}.get(experts, "fp4")
+    if config.is_v41:
+        return {"quantization_config": scheme | {"expert_dtype": expert_dtype}}
     return {"quantization_config": scheme, "expert_dtype": expert_dtype}
 
 
 def release_tensors(
     specs: Sequence[WeightSpec], source: Source, mesh: Mesh, advance: Callable[[int], None] = lambda _: None
-) -> Iterator[NamedTensor]:
+) -> Iterator[NamedTensor | TableFile]:
     """Yields the release's tensors, and reads the source only as far as it is iterated.
 
     Args:
@@ -59,24 +100,24 @@ def release_tensors(
                 arrays = [np.asarray(array) for array in source.matrix(spec, layer, layer_sharding(spec, mesh))]
                 for name, part in _parts(spec, layer, arrays):
                     yield from _matrix_tensors(name, part, format=source.format(spec), float_scales=float_scales)
+            elif spec.kind == "table":
+                yield TableFile(spec, source)
             else:
                 (name,) = spec.parts
                 values = np.asarray(source.array(spec, layer)).astype(np.int64 if spec.kind == "ids" else np.float32)
-                yield name.format(l=layer), _narrow(values, _BF16) if name.endswith(".weight") else values
+                yield name.format(l=layer), _narrow(values, _BF16) if name.endswith("weight") else values
             advance(1)
 
 
-def write_shards(folder: Path, tensors: Iterable[NamedTensor]) -> None:
+def write_shards(folder: Path, tensors: Iterable[NamedTensor | TableFile]) -> None:
     """Writes tensors as safetensors shards, with their index. No `.partial` file outlives the call."""
     names_by_file: dict[Path, list[str]] = {}
     total_bytes = 0
     try:
         for shard in _fill_shards(tensors):
             partial = folder / f"model-{len(names_by_file) + 1:05d}.partial"
-            names_by_file[partial] = list(shard)
-            total_bytes += sum(values.nbytes for values in shard.values())
-            _write_shard(partial, shard)
-            shard.clear()  # frees its memory before the next one fills
+            names_by_file[partial] = shard.names if isinstance(shard, TableFile) else list(shard)
+            total_bytes += _write_shard(partial, shard)
         weight_map: dict[str, str] = {}
         for partial, names in names_by_file.items():  # a shard's name holds the count, which is known only now
             file = partial.rename(folder / f"{partial.stem}-of-{len(names_by_file):05d}.safetensors")
@@ -122,6 +163,9 @@ def _matrix_tensors(
         case "fp8":
             yield f"{name}.weight", values.view(_E4M3)
             yield f"{name}.scale", scales[0] if float_scales else _narrow(scales[0], _E8M0)
+        case "fp8_32":
+            yield f"{name}.weight", values.view(_E4M3)
+            yield f"{name}.scale", scales[0].view(_E8M0)
         case "mxfp4":
             yield f"{name}.weight", values.view(np.int8)
             yield f"{name}.scale", scales[0].view(_E8M0)
@@ -131,10 +175,14 @@ def _matrix_tensors(
             yield f"{name}.weight_scale_2", np.asarray(scales[1][0])
 
 
-def _fill_shards(tensors: Iterable[NamedTensor]) -> Iterator[dict[str, np.ndarray]]:
+def _fill_shards(tensors: Iterable[NamedTensor | TableFile]) -> Iterator[dict[str, np.ndarray] | TableFile]:
     shard: dict[str, np.ndarray] = {}
     size = 0
-    for name, values in tensors:
+    for tensor in tensors:
+        if isinstance(tensor, TableFile):
+            yield tensor
+            continue
+        name, values = tensor
         if shard and size + values.nbytes > SHARD_BYTES:
             yield shard
             shard = {}
@@ -144,10 +192,18 @@ def _fill_shards(tensors: Iterable[NamedTensor]) -> Iterator[dict[str, np.ndarra
     yield shard
 
 
-def _write_shard(file: Path, tensors: dict[str, np.ndarray]) -> None:
+def _write_shard(file: Path, shard: dict[str, np.ndarray] | TableFile) -> int:
+    """Writes one shard, and returns the size of its tensors."""
     try:
-        save_file(tensors, file, metadata={"format": "pt"})
+        if isinstance(shard, TableFile):
+            size = table_bytes(shard.spec)
+            shard.write(file)
+        else:
+            size = sum(values.nbytes for values in shard.values())
+            save_file(shard, file, metadata={"format": "pt"})
+            shard.clear()  # frees its memory before the next one fills
         with file.open("rb") as stream:
             os.fsync(stream.fileno())
     except (SafetensorError, OSError) as error:
         raise OSError(f"{file} cannot be written: {error}") from None
+    return size

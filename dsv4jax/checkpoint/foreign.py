@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 _READABLE = (
-    "dsv4jax reads floats, FP8 with a scale per 128 x 128 block or per matrix, MXFP4 and NVFP4, "
+    "dsv4jax reads floats, FP8 with a scale per 128 x 128 block, 32 x 32 block or matrix, MXFP4 and NVFP4, "
     "as DeepSeek, ModelOpt and compressed-tensors store them"
 )
 _BY_QUANT_METHOD = {
@@ -61,7 +61,7 @@ def explain(error: ValueError, raw: Mapping[str, Any], tensor_names: Iterable[st
     blocks = scheme.get("weight_block_size") or [128, 128]
     if method not in (None, "fp8"):
         return ValueError(f"{error}. The checkpoint is in a {method} format, and {_READABLE}")
-    if blocks != [128, 128]:
+    if blocks not in ([128, 128], [32, 32]):
         return ValueError(f"{error}. The checkpoint's weight_block_size is {blocks}, and {_READABLE}")
     if "weight_scale" in suffixes and "weight_scale_2" not in suffixes:
         return ValueError(f"{error}. The checkpoint has the tensors of compressed-tensors or Quark, and {_READABLE}")

@@ -13,8 +13,8 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from tokenizers import Tokenizer
 
-from dsv4jax.checkpoint import foreign, safetensors
-from dsv4jax.checkpoint.assemble import assemble
+from dsv4jax.checkpoint import foreign, safetensors, tables
+from dsv4jax.checkpoint.assemble import assemble, bytes_per_device
 from dsv4jax.checkpoint.encoder import ENCODER_FILE, bundled_encoder
 from dsv4jax.checkpoint.folder import CONFIG, MANIFEST, ORBAX_FOLDER, TOKENIZER
 from dsv4jax.checkpoint.hub import fetch, resolve_revision
@@ -29,6 +29,7 @@ from dsv4jax.checkpoint.stored import StoredWeights
 from dsv4jax.config import PRESETS, Config
 from dsv4jax.model.context import ModelContext
 from dsv4jax.model.model import Model
+from dsv4jax.model.token_classes import token_classes
 from dsv4jax.parallel import DEFAULT_EXCHANGE
 from dsv4jax.parallel.dispatch import find_dispatcher
 from dsv4jax.parallel.mesh import TENSOR, make_mesh
@@ -69,15 +70,16 @@ def load(
     progress: bool = False,
     revision: str | None = None,
     exchange: str = DEFAULT_EXCHANGE,
+    engram_tables: str = "auto",
 ) -> Model:
-    """Loads DeepSeek-V4, with its weights packed as they are stored.
+    """Loads DeepSeek-V4 or V4.1, with its weights packed as they are stored.
 
     Args:
         source: a folder, a Hugging Face id, or `nano`, the bundled model. An Orbax checkpoint may be a `gs://` URL.
-            With `random_weights`, it may also be `flash` or `pro`.
+            With `random_weights`, it may also be `flash`, `pro` or `flash-4.1`.
         mesh: a device count, expert x tensor as in "2x4", or a mesh.
         dtype: of the activations, `bfloat16` or `float32`.
-        quantize_cache: True is the released model, with an FP8 KV cache and an FP4 indexer.
+        quantize_cache: True is the released model, whose KV cache and indexer are rounded to FP8 and FP4.
         backend: `auto`, `pallas`, `triton` or `xla`.
         random_weights: makes seeded weights on the devices, and reads only the config and the tokenizer.
         config_overrides: fields of config.json to replace.
@@ -90,7 +92,10 @@ def load(
         progress: shows a progress bar.
         revision: a branch, a tag or a commit hash of a Hugging Face id. Every file comes from that one commit.
         exchange: how tokens travel to their experts and back: `all_to_all`, `all_gather`, or `ring` for PCIe.
+        engram_tables: where V4.1's tables go: `devices`, `host`, or `auto` for the devices if they have room.
     """
+    if engram_tables not in ("auto", "devices", "host"):
+        raise ValueError(f"engram_tables must be auto, devices or host, not {engram_tables!r}")
     if type(spare_experts) is not int or spare_experts < 0:
         raise ValueError(f"spare_experts must be an integer from 0, not {spare_experts!r}")
     dispatcher = find_dispatcher(exchange)
@@ -116,10 +121,22 @@ def load(
         placement = _fit_placement(setup, placement, spare_experts)
         topology = dataclasses.replace(setup.topology, expert_slots=placement.experts.shape[2])
         setup = dataclasses.replace(setup, topology=topology)
+    location: tables.Location = "devices"
+    if setup.config.engram:
+        other_bytes = bytes_per_device(specs, weights, mesh=setup.mesh, dtype=setup.dtype, placement=placement)
+        location = tables.choose_location(engram_tables, specs, mesh=setup.mesh, other_bytes=other_bytes)
 
     logger.info("Loading %s on %d devices, with the %s backend", source, setup.mesh.size, setup.backend.name)
     start = time.perf_counter()
-    arrays = assemble(specs, weights, mesh=setup.mesh, dtype=setup.dtype, progress=progress, placement=placement)
+    arrays = assemble(
+        specs,
+        weights,
+        mesh=setup.mesh,
+        dtype=setup.dtype,
+        progress=progress,
+        placement=placement,
+        table_location=location,
+    )
     if isinstance(stored, FileWeights):
         gigabytes = stored.bytes_read / 1e9
         logger.info("Loaded %.3f GB of weights, at %.2f GB/s", gigabytes, gigabytes / (time.perf_counter() - start))
@@ -157,6 +174,10 @@ def open_checkpoint(
     draft_layers = config.num_nextn_predict_layers or (1 if random_weights else 0)
     config = config.override({**overrides, _DRAFTER_FIELD: draft_layers if wants_drafter else 0})
     setup = make_context(config, mesh=mesh, dtype=dtype, quantize_cache=quantize_cache, backend=backend)
+    if config.engram and tokenizer is not None:
+        token_classes(config, tokenizer)  # A wrong tokenizer is refused before any weight is fetched.
+    elif config.engram and not random_weights:
+        raise FileNotFoundError(f"{source} has no {TOKENIZER}, from which Engram derives its token classes")
 
     weights: Source
     if random_weights:
@@ -186,8 +207,6 @@ def make_context(
     exchange: str = DEFAULT_EXCHANGE,
 ) -> ModelContext:
     """Checks `load`'s options against a config, and returns the context of a model with its experts in order."""
-    if config.is_v41:
-        raise ValueError("DeepSeek-V4.1 cannot be loaded yet")
     if dtype not in ("bfloat16", "float32", jnp.bfloat16, jnp.float32):
         raise ValueError(f"dtype must be bfloat16 or float32, not {dtype!r}")
     if quantize_cache:
@@ -226,8 +245,9 @@ def check_tensors(
         kept = tuple(f"layers.{layer.index}." for layer in setup.config.layers)
         unused = [name for name in unused if name.startswith(kept) or not name.startswith("layers.")]
     if unused:
+        model = setup.config.architecture.name
         examples = ", ".join(unused[:5])
-        raise ValueError(f"DeepSeek-V4 with this config has no place for {len(unused)} tensors: {examples}")
+        raise ValueError(f"{model} with this config has no place for {len(unused)} tensors: {examples}")
     return stored
 
 
@@ -249,6 +269,11 @@ def _open_safetensors(
 
 
 def _check_cache_blocks(config: Config) -> None:
+    if config.architecture.narrow_cache:
+        if config.head_dim % 64 or config.index_head_dim % 64:
+            widths = f"{config.head_dim} and {config.index_head_dim}"
+            raise ValueError(f"quantize_cache needs head_dim and index_head_dim in blocks of 64, not {widths}")
+        return
     unrotated = config.head_dim - config.qk_rope_head_dim
     if unrotated < FP8_BLOCK or unrotated % FP8_BLOCK:
         raise ValueError(f"quantize_cache needs head_dim - qk_rope_head_dim in blocks of {FP8_BLOCK}, not {unrotated}")

@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from dsv4jax.checkpoint.safetensors import Tensor
+from dsv4jax.config.engram import SCALE_BLOCK
+from dsv4jax.model.engram_tables import Rows
 from pallas_kernels import gemm
 from pallas_kernels.gemm import BLOCK
 
@@ -90,6 +92,9 @@ class TensorFinder:
 
         scale = self._first_present(f"{name}.scale", f"{name}.weight_scale")
         if dtype == "F8_E4M3":
+            fine_blocks = (rows // 32, columns // 32)
+            if scale in self._tensors and self._tensors[scale].shape == fine_blocks:
+                return StoredMatrix("fp8_32", values, self.tensor(scale, _E8M0, fine_blocks))
             blocks = (rows // BLOCK, columns // BLOCK)
             return StoredMatrix("fp8", values, self.tensor(scale, (*_E8M0, *FLOATS), blocks, *_SCALAR))
 
@@ -105,6 +110,11 @@ class TensorFinder:
             global_scale=self.tensor(global_scale, FLOATS, *_SCALAR),
             divides=divides,
         )
+
+    def table(self, name: str, rows: int, width: int) -> Rows[Tensor]:
+        """Returns the tensors of one of Engram's tables."""
+        values = self.tensor(f"{name}.weight", ["F8_E4M3"], (rows, width))
+        return Rows(values, self.tensor(f"{name}.scale", _E8M0, (rows, width // SCALE_BLOCK)))
 
     def _first_present(self, usual: str, other: str) -> str:
         return other if usual not in self._tensors and other in self._tensors else usual

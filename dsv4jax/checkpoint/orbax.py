@@ -2,6 +2,7 @@
 
 A layer's checkpoint maps each weight's path to its arrays: one, or for a packed matrix the arguments of `gemm.pack`.
 Orbax writes them. They are read with TensorStore, Orbax's storage layer, which can fill a given buffer from any thread.
+An Engram table is too large to hand to Orbax, so TensorStore also writes that, in pieces, to a folder of its own.
 """
 
 import collections
@@ -20,7 +21,9 @@ from dsv4jax.checkpoint.folder import MANIFEST, ORBAX_FOLDER, Folder, write_json
 from dsv4jax.checkpoint.layout import WeightSpec, weight_specs
 from dsv4jax.checkpoint.safetensors import read_json
 from dsv4jax.checkpoint.source import FileWeights, Source, layer_sharding
+from dsv4jax.checkpoint.tables import read_pieces
 from dsv4jax.config import Config
+from dsv4jax.model.engram_tables import Rows
 from pallas_kernels import gemm
 
 logger = logging.getLogger(__name__)
@@ -29,11 +32,14 @@ VERSION = 1  # changes when stored arrays change their meaning; adding a weight 
 _ARRAYS = {
     "dense": ("values",),
     "fp8": ("values", "scales"),
+    "fp8_32": ("values", "scales"),
+    "table": ("values", "scales"),
     "mxfp4": ("values", "scales"),
     "nvfp4": ("values", "scales", "global_scale"),
 }
 # A storage chunk is compressed, and so is read whole. Each expert has its own, and other arrays are cut to this size.
 _STORAGE_CHUNK_BYTES = 4 * 2**20
+_TABLE_CHUNK_ROWS = 2**14
 
 
 def write(
@@ -42,9 +48,14 @@ def write(
     """Writes the weights and the manifest. `advance` is told how many more layers of weights are done."""
     import orbax.checkpoint as ocp  # takes seconds to import
 
-    formats = {spec.path: source.format(spec) if spec.kind == "matrix" else "dense" for spec in specs}
+    formats: dict[str, str] = {spec.path: source.format(spec) if spec.kind == "matrix" else "dense" for spec in specs}
     members_by_name = collections.defaultdict(list)
     for spec in specs:
+        if spec.kind == "table":
+            formats[spec.path] = "table"
+            _write_table(folder / ORBAX_FOLDER / spec.path, spec, source)
+            advance(1)
+            continue
         for layer in spec.layers:
             members_by_name[_checkpoint_name(spec, layer)].append((spec, layer))
 
@@ -108,6 +119,9 @@ class OrbaxWeights(FileWeights):
             self._check_routing_table(f"{spec.path} of layer {layer}", values)
         return values
 
+    def read_rows(self, spec: WeightSpec, first: int, out: Rows[np.ndarray]) -> None:
+        self.read_into(spec, spec.layers[0], range(first, first + len(out.values)), out)
+
     def streams(self, spec: WeightSpec) -> bool:
         """Older checkpoints keep all of a device's experts, or a whole table, in one storage chunk."""
         store = self._stores(spec, spec.layers[0])[0]
@@ -117,9 +131,9 @@ class OrbaxWeights(FileWeights):
         return not spec.over_vocabulary or math.prod(chunk) * store.dtype.numpy_dtype.itemsize <= _STORAGE_CHUNK_BYTES
 
     def read_into(self, spec: WeightSpec, layer: int, indices: Sequence[int] | None, out: Sequence[np.ndarray]) -> None:
-        selection: Any = ... if indices is None else list(indices)
-        if isinstance(indices, range):
-            selection = slice(indices.start, indices.stop)
+        selection: Any = ...
+        if indices is not None:
+            selection = slice(indices.start, indices.stop) if isinstance(indices, range) else list(indices)
         for store, array in zip(self._stores(spec, layer), out, strict=True):
             try:
                 selected = ts.cast(store[selection].translate_to[0], array.dtype)
@@ -140,11 +154,7 @@ class OrbaxWeights(FileWeights):
         return [self._open(_checkpoint_name(spec, layer), spec.path, name) for name in _ARRAYS[self.format(spec)]]
 
     def _open_array(self, checkpoint: str, path: str, array: str) -> ts.TensorStore:
-        folder = self._folder / checkpoint
-        base = {"driver": "file", "path": f"{folder}/"} if isinstance(folder, Path) else f"{folder}/"
-        spec = {
-            "driver": "zarr",
-            "kvstore": {"driver": "ocdbt", "base": base, "path": f"{path}.{array}/"},
+        spec = _array_spec(self._folder / checkpoint, path, array) | {
             "fill_missing_data_reads": False,  # or lost data would be read as zeros
             "recheck_cached_data": False,
         }
@@ -155,6 +165,29 @@ class OrbaxWeights(FileWeights):
 
     def _unreadable(self, path: str, checkpoint: str, error: Exception) -> ValueError:
         return ValueError(f"{path} cannot be read from {self._folder / checkpoint}: {_brief(error)}")
+
+
+def _array_spec(folder: Folder, path: str, array: str) -> dict[str, Any]:
+    """Tells TensorStore where Orbax keeps one array of a weight."""
+    base = {"driver": "file", "path": f"{folder}/"} if isinstance(folder, Path) else f"{folder}/"
+    return {"driver": "zarr", "kvstore": {"driver": "ocdbt", "base": base, "path": f"{path}.{array}/"}}
+
+
+def _write_table(folder: Folder, spec: WeightSpec, source: Source) -> None:
+    rows = spec.layer_shape[0]
+
+    @functools.cache
+    def create(name: str, width: int) -> ts.TensorStore:
+        metadata = {"shape": [rows, width], "chunks": [min(rows, _TABLE_CHUNK_ROWS), width], "compressor": None}
+        options = {"metadata": metadata, "store_data_equal_to_fill_value": True}
+        return ts.open(_array_spec(folder, spec.path, name) | options, create=True, dtype=ts.uint8).result()
+
+    for first, piece in read_pieces(spec, source):
+        try:
+            for name, array in zip(_ARRAYS["table"], piece, strict=True):
+                create(name, array.shape[1])[first : first + len(array)].write(array).result()
+        except ValueError as error:
+            raise OSError(f"{folder} cannot be written: {_brief(error)}") from error
 
 
 def _read_manifest(folder: Folder) -> dict[str, Any]:
@@ -169,6 +202,8 @@ def _read_manifest(folder: Folder) -> dict[str, Any]:
 
 def _checkpoint_name(spec: WeightSpec, layer: int) -> str:
     """Names the Orbax checkpoint that holds this layer of a weight: `layers.3`, say, or `top` if it is in no layer."""
+    if spec.kind == "table":
+        return spec.path
     prefix, numbered, _ = next(iter(spec.parts)).partition("{l}")
     return f"{prefix}{layer}" if numbered else "top"
 

@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding
 from dsv4jax.checkpoint.layout import WeightSpec
 from dsv4jax.checkpoint.source import Source, Streamable
 from dsv4jax.config import DRAFTER
+from dsv4jax.model.engram_tables import Rows
 from dsv4jax.parallel import relocate
 from dsv4jax.parallel.placement import Placement
 from pallas_kernels.gemm import Format
@@ -32,6 +33,9 @@ class Placed:
 
     def array(self, spec: WeightSpec, layer: int) -> np.ndarray | jax.Array:
         return self.source.array(spec, layer)
+
+    def read_rows(self, spec: WeightSpec, first: int, out: Rows[np.ndarray]) -> None:
+        self.source.read_rows(spec, first, out)
 
     def matrix(self, spec: WeightSpec, layer: int, sharding: NamedSharding) -> tuple[jax.Array, ...]:
         arrays = self.source.matrix(spec, layer, sharding)

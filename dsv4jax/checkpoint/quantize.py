@@ -1,8 +1,7 @@
 """Changes the format of a source's matrices, a layer at a time."""
 
 import functools
-import typing
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +13,11 @@ from jaxtyping import Array, Float
 from dsv4jax.checkpoint.layout import WeightSpec
 from dsv4jax.checkpoint.source import Source, Streamable
 from dsv4jax.config import DRAFTER
+from dsv4jax.model.engram_tables import Rows
 from pallas_kernels import gemm, quantizers
 from pallas_kernels.gemm import BLOCK
 
-FORMATS = typing.get_args(gemm.Format.__value__)
+FORMATS = ("dense", "fp8", "mxfp4", "nvfp4")  # `fp8` has the blocks of the model's own release
 _FP8_MAX = 448.0
 _FP4_MAX = 6.0
 _NVFP4_BLOCK = 16
@@ -29,11 +29,12 @@ class Requantized:
     `dense` expands them all. A matrix that already has its format is passed on untouched, and only those stream.
     """
 
-    def __init__(self, source: Source, weight_specs: Iterable[WeightSpec], format: gemm.Format, dtype: np.dtype):
+    def __init__(self, source: Source, weight_specs: Sequence[WeightSpec], format: gemm.Format, dtype: np.dtype):
         if format not in FORMATS:
             raise ValueError(f"weight_format must be one of {', '.join(FORMATS)}, not {format!r}")
         self._source = source
-        self._format = format
+        self._fp8: gemm.Format = "fp8_32" if any(spec.released_as == "fp8_32" for spec in weight_specs) else "fp8"
+        self._format = self._fp8 if format == "fp8" else format
         self._dtype = dtype
         for spec in weight_specs:
             if spec.kind == "matrix" and self.format(spec) != "dense":
@@ -44,10 +45,13 @@ class Requantized:
             return "dense"
         if self._format == "nvfp4" and spec.experts and spec.path.startswith(DRAFTER):
             return "mxfp4"  # as in NVIDIA's release
-        return self._format if spec.experts else "fp8"
+        return self._format if spec.experts else self._fp8
 
     def array(self, spec: WeightSpec, layer: int) -> np.ndarray | jax.Array:
         return self._source.array(spec, layer)
+
+    def read_rows(self, spec: WeightSpec, first: int, out: Rows[np.ndarray]) -> None:
+        self._source.read_rows(spec, first, out)
 
     def matrix(self, spec: WeightSpec, layer: int, sharding: NamedSharding) -> tuple[jax.Array, ...]:
         arrays = self._source.matrix(spec, layer, sharding)
@@ -100,25 +104,29 @@ def quantize(matrix: Float[Array, "rows columns"], format: gemm.Format) -> tuple
 
     Args:
         matrix: both of its sides must be multiples of 128.
-        format: `fp8`, `mxfp4` or `nvfp4`.
+        format: `fp8`, `fp8_32`, `mxfp4` or `nvfp4`.
     """
     matrix = matrix.astype(jnp.float32)
     if format == "fp8":
-        return _quantize_fp8(matrix)
+        codes, exponents = _quantize_fp8(matrix, BLOCK)
+        return codes, quantizers.power_of_two(exponents)
+    if format == "fp8_32":
+        return _quantize_fp8(matrix, 32)
     if format == "mxfp4":
         codes, exponents = quantizers.encode_fp4(matrix)
         return codes[:, 0::2] | codes[:, 1::2] << 4, exponents
     return _quantize_nvfp4(matrix)
 
 
-def _quantize_fp8(matrix: Array) -> tuple[Array, Array]:
+def _quantize_fp8(matrix: Array, block: int) -> tuple[Array, Array]:
+    """Returns E4M3 bytes, and an E8M0 scale for each square block of them."""
     rows, columns = matrix.shape
-    blocks = matrix.reshape(rows // BLOCK, BLOCK, columns // BLOCK, BLOCK)
+    blocks = matrix.reshape(rows // block, block, columns // block, block)
     least_scales = jnp.maximum(jnp.abs(blocks).max((1, 3)) / _FP8_MAX, 2.0**-126)
     exponents = (least_scales.view(jnp.uint32) + 0x7FFFFF) >> 23  # any mantissa bit carries, which rounds up
     scales = quantizers.power_of_two(exponents)
     scaled = jnp.clip(blocks / scales[:, None, :, None], -_FP8_MAX, _FP8_MAX)
-    return scaled.astype(jnp.float8_e4m3fn).view(jnp.uint8).reshape(rows, columns), scales
+    return scaled.astype(jnp.float8_e4m3fn).view(jnp.uint8).reshape(rows, columns), exponents.astype(jnp.uint8)
 
 
 def _quantize_nvfp4(matrix: Array) -> tuple[Array, Array, Array]:

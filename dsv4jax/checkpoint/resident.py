@@ -8,6 +8,8 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from dsv4jax.checkpoint.layout import WeightSpec
+from dsv4jax.checkpoint.tables import copy_rows
+from dsv4jax.model.engram_tables import Rows
 from dsv4jax.model.lora import Adapted
 from dsv4jax.model.model import Model
 from dsv4jax.parallel import relocate
@@ -27,6 +29,9 @@ class ResidentWeights:
     def array(self, spec: WeightSpec, layer: int) -> jax.Array:
         values = self._find(spec.path)[...]
         return values if spec.kind == "embedding" else values[spec.layers.index(layer)]
+
+    def read_rows(self, spec: WeightSpec, first: int, out: Rows[np.ndarray]) -> None:
+        copy_rows(self._find(spec.path).get_value(), first, out)
 
     def matrix(self, spec: WeightSpec, layer: int, sharding: NamedSharding) -> tuple[jax.Array, ...]:
         linear = self._find(spec.path)

@@ -87,7 +87,8 @@ def _write(
     specs = list(weight_specs(setup.config))
     if weight_format is not None:
         source = Requantized(source, specs, format=weight_format, dtype=setup.dtype)
-    config = setup.config.to_json() | export.config_fields(specs, source) | {"torch_dtype": setup.dtype.name}
+    formats = export.config_fields(setup.config, specs, source)
+    config = setup.config.to_json() | formats | {"torch_dtype": setup.dtype.name}
     total = sum(len(spec.layers) for spec in specs)
     with new_checkpoint(folder, config, tokenizer), progress_bar("Saving weights", total, progress) as advance:
         if format == "safetensors":

@@ -7,17 +7,31 @@ import zlib
 
 import jax
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 
 from dsv4jax.checkpoint.layout import WeightSpec
 from dsv4jax.checkpoint.source import matrix_arrays
+from dsv4jax.checkpoint.tables import device_shapes
+from dsv4jax.config.engram import SCALE_BLOCK
+from dsv4jax.model.engram_tables import Rows
+from dsv4jax.parallel.mesh import BY_EXPERT, DEVICES
 from pallas_kernels.gemm import Format
 
 # The mean and deviation of an array, by the end of its path. Any other weight keeps the size of its input.
-_SPREADS = {"norm": (1.0, 0.1), "scale": (0.8, 0.2), "bias": (0.0, 0.01), "base": (0, 1), "ape": (0, 1), "sink": (2, 1)}
+_SPREADS = {
+    "norm": (1.0, 0.1),
+    "scale": (0.8, 0.2),
+    "bias": (0.0, 0.01),
+    "base": (0, 1),
+    "ape": (0, 1),
+    "sink": (2, 1),
+    "_weight": (1, 0.4),
+}
 _FP4_RMS = 2.93  # of uniformly random codes
 _FP8_RMS = 128  # leaves the codes well inside E4M3's range
+_DISTINCT_ROWS = 4099  # a table repeats this many random rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +68,30 @@ class SeededWeights:
             sharding=sharding,
         )
 
+    def read_rows(self, spec: WeightSpec, first: int, out: Rows[np.ndarray]) -> None:
+        indices = np.arange(first, first + len(out.values)) % _DISTINCT_ROWS
+        for distinct, array in zip(_distinct_rows(spec.path, spec.layer_shape[1]), out, strict=True):
+            distinct.take(indices, axis=0, out=array)
+
+    def table(self, spec: WeightSpec, mesh: Mesh) -> Rows[jax.Array]:
+        """Makes on the devices the table that `read_rows` reads."""
+        shard_rows = device_shapes(spec, mesh).values.shape[0] // mesh.size
+
+        def shard(distinct: Rows[jax.Array]) -> Rows[jax.Array]:
+            indices = (jax.lax.axis_index(DEVICES) * shard_rows + jnp.arange(shard_rows)) % _DISTINCT_ROWS
+            return Rows(*(array[indices] for array in distinct))
+
+        make = jax.jit(jax.shard_map(shard, mesh=mesh, in_specs=jax.P(), out_specs=BY_EXPERT))
+        return make(_distinct_rows(spec.path, spec.layer_shape[1]))
+
+
+@functools.cache
+def _distinct_rows(path: str, width: int) -> Rows[np.ndarray]:
+    rng = np.random.default_rng(zlib.crc32(path.encode()))
+    values = rng.uniform(-1, 1, (_DISTINCT_ROWS, width)) * math.sqrt(3) * _FP8_RMS
+    scales = np.full((_DISTINCT_ROWS, width // SCALE_BLOCK), 127 - round(math.log2(_FP8_RMS)), np.uint8)
+    return Rows(values.astype(ml_dtypes.float8_e4m3fn).view(np.uint8), scales)
+
 
 def _seed(spec: WeightSpec, layer: int) -> np.uint32:
     return np.uint32(zlib.crc32(f"{spec.path} {layer}".encode()))
@@ -88,6 +126,7 @@ def _matrix(
             arrays = ((unit_variance * deviation).astype(dtype),)
         else:
             codes = (unit_variance * _FP8_RMS).astype(jnp.float8_e4m3fn).view(jnp.uint8)
-            scale = 2.0 ** round(math.log2(deviation / _FP8_RMS))
-            arrays = (codes, jnp.full(scales[0].shape, scale, jnp.float32))
+            exponent = round(math.log2(deviation / _FP8_RMS))
+            scale = 2.0**exponent if format == "fp8" else 127 + exponent
+            arrays = (codes, jnp.full(scales[0].shape, scale, scales[0].dtype))
     return arrays if sharding is None else jax.lax.with_sharding_constraint(arrays, sharding)

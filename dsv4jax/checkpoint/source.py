@@ -10,11 +10,13 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dsv4jax.checkpoint.layout import WeightSpec
+from dsv4jax.checkpoint.tables import TableSource
+from dsv4jax.model.engram_tables import Rows
 from dsv4jax.parallel.mesh import BY_EXPERT, put
 from pallas_kernels.gemm import BLOCK, Format
 
 
-class Source(Protocol):
+class Source(TableSource, Protocol):
     """Supplies a model's weights, one layer of one weight at a time."""
 
     def format(self, spec: WeightSpec) -> Format:
@@ -61,6 +63,9 @@ class FileWeights(abc.ABC):
 
     @abc.abstractmethod
     def array(self, spec: WeightSpec, layer: int) -> np.ndarray: ...
+
+    @abc.abstractmethod
+    def read_rows(self, spec: WeightSpec, first: int, out: Rows[np.ndarray]) -> None: ...
 
     @abc.abstractmethod
     def streams(self, spec: WeightSpec) -> bool: ...
@@ -121,6 +126,8 @@ def matrix_arrays(format: Format, shape: tuple[int, ...], dtype: np.dtype) -> tu
             return (jax.ShapeDtypeStruct(shape, dtype),)
         case "fp8":
             return array(np.uint8, rows, columns), array(np.float32, rows // BLOCK, columns // BLOCK)
+        case "fp8_32":
+            return array(np.uint8, rows, columns), array(np.uint8, rows // 32, columns // 32)
         case "mxfp4":
             return array(np.uint8, rows, columns // 2), array(np.uint8, rows, columns // 32)
         case "nvfp4":

@@ -13,6 +13,7 @@ from dsv4jax.checkpoint.matrices import FLOATS, StoredMatrix, TensorFinder
 from dsv4jax.checkpoint.safetensors import Tensor
 from dsv4jax.checkpoint.source import FileWeights, matrix_arrays
 from dsv4jax.config import Config
+from dsv4jax.model.engram_tables import Rows
 from pallas_kernels import gemm
 from pallas_kernels.gemm import BLOCK
 
@@ -35,6 +36,7 @@ class StoredWeights(FileWeights):
         super().__init__(dtype, config.n_routed_experts)
         self._arrays: dict[str, Tensor] = {}
         self._matrices: dict[str, StoredMatrix] = {}
+        self._tables: dict[str, Rows[Tensor]] = {}
         self._formats: dict[str, gemm.Format] = {}
         finder = TensorFinder(tensors)
         for spec in weight_specs(config):
@@ -61,6 +63,14 @@ class StoredWeights(FileWeights):
         if spec.kind == "ids":
             self._check_routing_table(tensor.name, values)
         return values
+
+    def read_rows(self, spec: WeightSpec, first: int, out: Rows[np.ndarray]) -> None:
+        table = self._tables[spec.path]
+        for tensor, array in zip(table, out, strict=True):
+            tensor.rows(first, len(array)).read_into(array)
+            self._count(array.nbytes)
+        if out.scales.max() == 255:
+            raise ValueError(f"{table.scales.name} has a scale of NaN in row {first + out.scales.max(1).argmax()}")
 
     def streams(self, spec: WeightSpec) -> bool:
         return True
@@ -89,6 +99,9 @@ class StoredWeights(FileWeights):
             matrices = {name: finder.matrix(name, *shape) for name, shape in shapes.items()}
             self._matrices |= matrices
             self._formats[spec.path] = _common_format(spec, {matrix.format for matrix in matrices.values()})
+        elif spec.kind == "table":
+            ((name, shape),) = shapes.items()
+            self._tables[spec.path] = finder.table(name, *shape)
         else:
             dtypes = ("I64", "I32") if spec.kind == "ids" else FLOATS
             self._arrays |= {name: finder.tensor(name, dtypes, shape) for name, shape in shapes.items()}

@@ -58,6 +58,12 @@ EXCHANGE = flags.DEFINE_enum(
     ["all_to_all", "all_gather", "ring"],
     "How tokens travel to their experts and back. `dsv4jax check` says which form is fastest on a node.",
 )
+ENGRAM_TABLES = flags.DEFINE_enum(
+    "engram_tables",
+    "auto",
+    ["auto", "devices", "host"],
+    "Where V4.1's Engram tables go. auto splits them over the devices if those have room, and else uses host memory.",
+)
 HOSTS = flags.DEFINE_integer("hosts", 1, "How many processes share the mesh, for serve and check.", lower_bound=1)
 HOST_INDEX = flags.DEFINE_integer("host_index", None, "Which of the --hosts this is. Host 0 takes the requests.")
 COORDINATOR = flags.DEFINE_string("coordinator", None, "With --hosts: host 0's address and a free port, as host:port.")
@@ -228,6 +234,7 @@ def model_from_flags() -> dsv4jax.Model:
         progress=True,
         revision=revision_from_flags(),
         exchange=EXCHANGE.value,
+        engram_tables=ENGRAM_TABLES.value,
     )
     if tokenizer is not None:
         model.tokenizer = tokenizer

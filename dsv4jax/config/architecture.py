@@ -19,6 +19,7 @@ class Architecture:
         narrow_cache: Whether a quantised cache has FP8 window keys, rotary channels included, and FP4 entries. The
             indexer then applies no Hadamard transform.
         drafts_from_inputs: Whether DSpark reads the streams that enter its target layers, or those that leave them.
+        router_eps: What the router adds to the sum of the chosen experts' scores, before it divides by that.
         fp8_block: The side of the square of FP8 weights that shares a scale in the release.
     """
 
@@ -30,6 +31,7 @@ class Architecture:
     delays_read: bool
     narrow_cache: bool
     drafts_from_inputs: bool
+    router_eps: float
     fp8_block: int
 
 
@@ -42,6 +44,7 @@ V4 = Architecture(
     delays_read=False,
     narrow_cache=False,
     drafts_from_inputs=False,
+    router_eps=0.0,
     fp8_block=128,
 )
 V41 = Architecture(
@@ -53,6 +56,7 @@ V41 = Architecture(
     delays_read=True,
     narrow_cache=True,
     drafts_from_inputs=True,
+    router_eps=1e-20,
     fp8_block=32,
 )
 ARCHITECTURES = {architecture.model_type: architecture for architecture in (V4, V41)}

@@ -159,7 +159,9 @@ class CacheGroup:
         return 2 * channels if self.has_gates else channels
 
     def state_columns(self, head_dim: int, index_head_dim: int) -> int:
-        """The number of values and gates of one token, over the attention's compressor and the indexer's."""
+        """The values and gates that are kept of one token, over the attention's compressor and the indexer's."""
+        if not self.has_gates:
+            return 0
         has_index_compressor = self.has_index_keys and not self.keys_from_entries
         return self.compressor_columns(head_dim + (index_head_dim if has_index_compressor else 0))
 

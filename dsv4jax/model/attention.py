@@ -12,8 +12,10 @@ from dsv4jax.cache.cache import Cache
 from dsv4jax.config.layers import LayerSpec
 from dsv4jax.model.compressed_attention import CompressedAttention
 from dsv4jax.model.context import ModelContext, Weights
+from dsv4jax.model.indexer import Selection, with_width
 from dsv4jax.model.linear import Linear
 from dsv4jax.model.metadata import AttentionMetadata
+from dsv4jax.model.shared_attention import SharedAttention
 from dsv4jax.model.stack import LayerIndex
 from pallas_kernels.attention import Keys, sparse_attention
 from pallas_kernels.latent import store_latents
@@ -34,9 +36,8 @@ class Attention(nnx.Module):
         self.wo_a = Linear(setup, weights["attn.wo_a"])
         self.wo_b = Linear(setup, weights["attn.wo_b"])
         groups = setup.config.cache_groups
-        self.long_range = nnx.Dict(
-            {str(ratio): CompressedAttention(setup, weights, group) for ratio, group in groups.items()}
-        )
+        module = SharedAttention if setup.config.architecture.shares_caches else CompressedAttention
+        self.long_range = nnx.Dict({str(ratio): module(setup, weights, group) for ratio, group in groups.items()})
 
     def __call__(
         self,
@@ -47,7 +48,8 @@ class Attention(nnx.Module):
         spec: LayerSpec,
         index: LayerIndex,
         selected_rows: Int32[Array, "tokens entries"] | None = None,
-    ) -> tuple[Float[Array, "tokens hidden"], Cache, Int32[Array, "tokens entries"] | None]:
+        shared: Selection | None = None,
+    ) -> tuple[Float[Array, "tokens hidden"], Cache, Selection | None]:
         """Writes the tokens' keys to the cache, and attends to the sliding window and any compressed entries.
 
         Args:
@@ -57,9 +59,10 @@ class Attention(nnx.Module):
             spec: What kind of layer this is.
             index: Where its weights and caches lie in their stacks.
             selected_rows: The rows of the compressed pool to read, in place of the indexer's choice.
+            shared: The latest selection, in a model whose layers share it.
 
         Returns:
-            The output, the new cache, and the rows of the compressed pool that were read if the layer selects them.
+            The output, the new cache, and the entries that were read if they are a selection.
         """
         config = self.setup.config
         tokens = len(x)
@@ -75,17 +78,19 @@ class Attention(nnx.Module):
         cache = dataclasses.replace(cache, window=window)
 
         compressed_keys = None
+        selection = None
         schedule = None
         if spec.is_compressed:
             group_meta = meta.compressed[spec.ratio]
             schedule = group_meta.schedule
-            compressed_keys, group_cache = self.long_range[str(spec.ratio)](
-                x, query_latent, cache.compressed[spec.ratio], meta=group_meta, index=index
+            selection, group_cache = self.long_range[str(spec.ratio)](
+                x, query_latent, cache.compressed[spec.ratio], meta=group_meta, spec=spec, index=index, shared=shared
             )
             cache = dataclasses.replace(cache, compressed=cache.compressed | {spec.ratio: group_cache})
             if selected_rows is not None:
-                chex.assert_equal_shape([selected_rows, compressed_keys.indices])
-                compressed_keys = dataclasses.replace(compressed_keys, indices=selected_rows)
+                selection = selection._replace(rows=selected_rows)
+            rows = with_width(selection.rows, group_meta.max_entries)
+            compressed_keys = Keys(pool=group_cache.entries, layer=index.cache, indices=rows, counts=group_meta.counts)
 
         with jax.named_scope("attention"):
             window_keys = Keys(pool=window, layer=index.layer, indices=meta.window_reads, counts=meta.window_counts)
@@ -95,13 +100,14 @@ class Attention(nnx.Module):
                 compressed_keys,
                 self.attn_sink[...],
                 rotation=rotation,
+                normalize_q=config.architecture.normalizes_queries,
                 eps=config.rms_norm_eps,
                 backend=self.setup.backend,
                 schedule=schedule,
             )
         with jax.named_scope("attention_output"):
             output = self._project_output(heads, index.layer).astype(x.dtype)
-        return output, cache, compressed_keys.indices if compressed_keys and spec.is_sparse else None
+        return output, cache, selection if spec.is_sparse else None
 
     def write_keys(
         self,

@@ -12,6 +12,7 @@ import jax
 from jaxtyping import Array, Float, Int32
 
 from dsv4jax.config.layers import LayerSpec
+from dsv4jax.model.indexer import Selection, with_width
 from dsv4jax.model.mhc import HyperConnection
 from dsv4jax.model.stack import LayerIndex
 from pallas_kernels.mhc import Residual
@@ -24,7 +25,7 @@ class Sublayers(Protocol):
     def hc_attn(self) -> HyperConnection: ...
 
     @property
-    def attn(self) -> Callable[..., tuple[Array, Any, Array | None]]: ...
+    def attn(self) -> Callable[..., tuple[Array, Any, Selection | None]]: ...
 
     @property
     def hc_ffn(self) -> HyperConnection: ...
@@ -61,14 +62,14 @@ class BlockOutput[Cache](NamedTuple):
         residual: The streams, with the MoE's output as a branch that the next hyper-connection writes back.
         cache: The cache, with this layer's keys written.
         tapped: What `Hooks.tap` returned.
-        selected_rows: The rows of the compressed pool that each token read, if the layer selects.
+        selection: The entries that each token read, if they are a selection. Otherwise it is the one that was shared.
         experts: The routed experts that each token chose.
     """
 
     residual: Residual
     cache: Cache
     tapped: Any
-    selected_rows: Int32[Array, "tokens entries"] | None
+    selection: Selection | None
     experts: Int32[Array, "tokens k"]
 
 
@@ -80,6 +81,7 @@ def block[Cache](
     meta: StepMetadata,
     spec: LayerSpec,
     index: LayerIndex,
+    shared: Selection | None = None,
     hooks: Hooks | None = None,
 ) -> BlockOutput[Cache]:
     """Runs one layer.
@@ -91,6 +93,7 @@ def block[Cache](
         meta: The step's metadata.
         spec: What kind of layer this is.
         index: Where its weights and caches lie in their stacks.
+        shared: The `selection` of the layer before, in a model whose layers share it.
         hooks: What to read from the layer, or to impose on it.
     """
     hooks = hooks or Hooks()
@@ -101,9 +104,12 @@ def block[Cache](
     with jax.named_scope("mhc"):
         residual = sublayers.hc_attn(residual, index.layer)
     tapped = hooks.tap(residual.streams) if hooks.tap else None
-    attention_output, cache, selected_rows = sublayers.attn(
-        residual.branch, cache, meta=meta, spec=spec, index=index, selected_rows=hooks.selected_rows
+    attention_output, cache, selection = sublayers.attn(
+        residual.branch, cache, meta=meta, spec=spec, index=index, selected_rows=hooks.selected_rows, shared=shared
     )
+    if shared is not None:
+        selection = selection or shared
+        selection = selection._replace(rows=with_width(selection.rows, shared.rows.shape[1]))
 
     with jax.named_scope("mhc"):
         residual = sublayers.hc_ffn(residual._replace(branch=attention_output), index.layer)
@@ -112,6 +118,6 @@ def block[Cache](
         residual=residual._replace(branch=moe_output),
         cache=cache,
         tapped=tapped,
-        selected_rows=selected_rows,
+        selection=selection,
         experts=experts,
     )

@@ -6,14 +6,13 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from dsv4jax.cache.cache import Compressed
-from dsv4jax.config.layers import CacheGroup
+from dsv4jax.config.layers import CacheGroup, LayerSpec
 from dsv4jax.model.compressor import Compressor, save_state
 from dsv4jax.model.context import ModelContext, Weights
-from dsv4jax.model.indexer import Indexer
+from dsv4jax.model.indexer import Indexer, Selection
 from dsv4jax.model.linear import Linear
 from dsv4jax.model.metadata import CompressedMetadata
 from dsv4jax.model.stack import LayerIndex
-from pallas_kernels.attention import Keys
 
 
 class CompressedAttention(nnx.Module):
@@ -44,11 +43,14 @@ class CompressedAttention(nnx.Module):
         cache: Compressed,
         *,
         meta: CompressedMetadata,
+        spec: LayerSpec,
         index: LayerIndex,
-    ) -> tuple[Keys, Compressed]:
+        shared: Selection | None,
+    ) -> tuple[Selection, Compressed]:
         """Writes the entries that this step finishes, and returns those that each token reads, with the new cache."""
         index_keys = cache.index_keys
         state = cache.state
+        assert state is not None and shared is None
         with jax.named_scope("compressor"):
             projected = self.projection(x, index.cache, dtype=jnp.float32)
             if index_keys is not None:  # These come first, so that scoring can start beside the other compressor.
@@ -62,8 +64,7 @@ class CompressedAttention(nnx.Module):
 
         if index_keys is None:
             assert meta.all_rows is not None
-            rows = meta.all_rows
+            selection = Selection(meta.all_rows)
         else:
-            rows = self.indexer.select(query_latent, projected, index_keys, meta=meta, index=index)
-        keys = Keys(pool=entries, layer=index.cache, indices=rows, counts=meta.counts)
-        return keys, Compressed(entries, index_keys, state)
+            selection = self.indexer.select(query_latent, projected, index_keys, meta=meta, spec=spec, index=index)
+        return selection, Compressed(entries, index_keys, state)

@@ -24,7 +24,7 @@ from dsv4jax.model.block import block
 from dsv4jax.model.context import ModelContext, Weights
 from dsv4jax.model.linear import Linear
 from dsv4jax.model.metadata import AttentionMetadata
-from dsv4jax.model.mhc import HyperConnection, initial_residual
+from dsv4jax.model.mhc import HyperConnection, head_connection, initial_residual
 from dsv4jax.model.moe import MoE
 from dsv4jax.model.rope import rotation_at
 from dsv4jax.model.stack import layer_index
@@ -94,7 +94,7 @@ class Drafter(nnx.Module):
         self.attn = Attention(self.setup, weights)
         self.hc_ffn = HyperConnection(self.setup, weights, "hc_ffn")
         self.ffn = MoE(self.setup, weights)
-        self.hc_head = HyperConnection(self.setup, weights, "hc_head")
+        self.hc_head = head_connection(self.setup, weights)
 
     def observe(
         self,
@@ -230,7 +230,8 @@ class DSpark(Drafter):
         reads = jnp.concatenate([block_rows, window_rows], axis=1).repeat(block_size, axis=0)
 
         inputs = jnp.where(offsets == 0, start.tokens[:, None], self.noise_token_id)
-        residual = initial_residual(model.embedding(inputs.ravel()), config.hc_mult)
+        embedded = model.embedding(inputs.ravel())
+        residual = initial_residual(embedded, config.hc_mult, delays_read=config.architecture.delays_read)
         residual, cache = self._run_layers(
             residual, cache, positions=positions.ravel(), writes=block_rows[:, :block_size].ravel(), reads=reads
         )
@@ -239,7 +240,7 @@ class DSpark(Drafter):
             block_logits, start.tokens, positions=positions, choose=choose
         )
 
-        collapsed = self.hc_head.collapse(residual.streams).reshape(requests, block_size, -1)
+        collapsed = self.hc_head.collapse(residual).reshape(requests, block_size, -1)
         confidence = (jnp.concatenate([collapsed, bigram_inputs], axis=-1) * self.confidence[0, 0]).sum(-1)
         return Proposal(tokens=tokens, logits=logits, confidence=confidence, features=start.features), cache
 

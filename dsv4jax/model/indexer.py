@@ -1,26 +1,62 @@
 """The indexer, which selects the compressed entries that each token attends to."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import chex
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int32
 
+from dsv4jax.config import Config, LayerSpec
+from dsv4jax.config.units import cdiv
 from dsv4jax.model.context import ModelContext
 from dsv4jax.model.linear import Linear
-from dsv4jax.model.metadata import CompressedMetadata
+from dsv4jax.model.metadata import AttentionMetadata, CompressedMetadata
 from dsv4jax.model.stack import LayerIndex
-from pallas_kernels.indexer import select_entries
+from pallas_kernels.indexer import select_entries, select_entries_and_blocks
 from pallas_kernels.pools import IndexPool
 
 
+class Selection(NamedTuple):
+    """What an indexer has chosen for each token of a step. Where layers share it, it passes from one to the next.
+
+    Attributes:
+        rows: The pool rows of the token's best entries, in no particular order, followed by -1.
+        blocks: The candidate pool, as the numbers of the token's best blocks of entries, if the model has one.
+    """
+
+    rows: Int32[Array, "tokens entries"]
+    blocks: Int32[Array, "tokens blocks"] | None = None
+
+
+def empty_selection(config: Config, meta: AttentionMetadata) -> Selection | None:
+    """Returns the selection before the first layer, or None if the layers share none. Its shapes hold for a step."""
+    if not config.architecture.shares_caches or not meta.compressed:
+        return None
+    tokens = len(meta.token_ids)
+    rows = jnp.full((tokens, max(group.max_entries for group in meta.compressed.values())), -1)
+    for spec in config.layers:
+        if spec.uses_candidates:
+            assert config.candidate_topk_blocks and config.candidate_block_size
+            all_blocks = cdiv(meta.compressed[spec.ratio].candidates.capacity, config.candidate_block_size)
+            return Selection(rows, jnp.full((tokens, min(config.candidate_topk_blocks, all_blocks)), -1))
+    return Selection(rows)
+
+
+def with_width(rows: Int32[Array, "tokens entries"], width: int) -> Int32[Array, "tokens width"]:
+    """Adds or drops trailing -1s. In a short context, the caches of two ratios allow selections of different widths."""
+    if rows.shape[1] >= width:
+        return rows[:, :width]
+    return jnp.pad(rows, ((0, 0), (0, width - rows.shape[1])), constant_values=-1)
+
+
 class Indexer(NamedTuple):
-    """The indexers of one `CacheGroup`. `CompressedAttention` owns their weights, as the stored paths require.
+    """The indexers of one `CacheGroup`. The group's module owns their weights, as the stored paths require.
 
     Attributes:
         setup: The model's context.
         wq_b: The projection from the query latent to the indexer's heads.
-        first_column: Where the weights of those heads begin in the compressors' projection.
+        first_column: Where the weights of those heads begin in the projection that `select` is given.
     """
 
     setup: ModelContext
@@ -34,16 +70,20 @@ class Indexer(NamedTuple):
         keys: IndexPool,
         *,
         meta: CompressedMetadata,
+        spec: LayerSpec,
         index: LayerIndex,
-    ) -> Int32[Array, "tokens entries"]:
-        """Returns the pool rows of each token's best entries, in no particular order, followed by -1.
+        blocks: Int32[Array, "tokens blocks"] | None = None,
+    ) -> Selection:
+        """Returns each token's best entries, with the candidate pool for the layers above.
 
         Args:
             query_latent: The low-rank query, which the indexer shares with attention.
-            projected: The compressors' projection of this step's tokens.
+            projected: A projection of the layer's input, which holds the weights of the indexer's heads.
             keys: The indexer's keys, with those of this step written.
             meta: The cache group's metadata.
+            spec: What kind of layer this is.
             index: The layer's indices.
+            blocks: The candidate pool so far, if some layer selects within one.
         """
         tokens = len(query_latent)
         heads = self.setup.config.index_n_heads
@@ -52,13 +92,11 @@ class Indexer(NamedTuple):
             # The model scales the head weights by a positive constant, which cannot change the selection.
             head_weights = projected[:, self.first_column : self.first_column + heads]
             chex.assert_shape(head_weights, (tokens, heads))
-            return select_entries(
-                queries,
-                head_weights,
-                meta.rotation,
-                pool=keys,
-                layer=index.cache,
-                candidates=meta.candidates,
-                top_k=meta.max_entries,
-                backend=self.setup.backend,
-            )
+            operands = (queries, head_weights, meta.rotation, keys, index.cache, meta.candidates)
+            options: dict[str, Any] = {"top_k": meta.max_entries, "backend": self.setup.backend}
+            if blocks is None or spec.candidate_source is None:
+                return Selection(select_entries(*operands, **options), blocks)
+            options["block_size"] = self.setup.config.candidate_block_size
+            if spec.makes_candidates:
+                return Selection(*select_entries_and_blocks(*operands, top_blocks=blocks.shape[1], **options))
+            return Selection(select_entries(*operands, blocks=blocks, **options), blocks)

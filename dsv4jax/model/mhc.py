@@ -6,18 +6,22 @@ from flax import nnx
 from jaxtyping import Array, Float, Float32
 
 from dsv4jax.model.context import ModelContext, Weights
-from pallas_kernels.mhc import Residual, hyper_connect
+from pallas_kernels.mhc import Residual, hyper_connect, read_streams, settled, write_back
 from pallas_kernels.pools import Layer
-from pallas_kernels.rotary import rms
+from pallas_kernels.rotary import norm, rms
 
 
-def initial_residual(x: Float[Array, "tokens hidden"], streams: int) -> Residual:
-    """Returns a residual in which every stream becomes `x` once the branch is written back."""
+def initial_residual(x: Float[Array, "tokens hidden"], streams: int, *, delays_read: bool = False) -> Residual:
+    """Returns a residual in which every stream becomes `x` once the branch is written back.
+
+    With `delays_read`, as in `Architecture`, the first sub-layer reads the first stream alone.
+    """
     tokens, hidden = x.shape
     return Residual(
         streams=jnp.zeros((tokens, streams, hidden), x.dtype),
         branch=x,
         mixing=jnp.ones((tokens, streams + 1, streams)),
+        read=jnp.eye(1, streams).repeat(tokens, axis=0) if delays_read else None,
     )
 
 
@@ -50,10 +54,36 @@ class HyperConnection(nnx.Module):
             backend=self.setup.backend,
         )
 
-    def collapse(self, streams: Float[Array, "tokens n hidden"]) -> Float32[Array, "tokens hidden"]:
-        """Returns the head's mix of the streams before its norm, which the fused op does not return."""
+    def collapse(self, final: Residual) -> Float32[Array, "tokens hidden"]:
+        """Returns the head's mix of the streams before its norm, given what this module has returned."""
         config = self.setup.config
+        streams = final.streams
         normalised = rms(streams.reshape(len(streams), -1), config.rms_norm_eps)
         logits = jnp.dot(normalised, self.fn[0].T, precision="highest") * self.scale[0]
         read_weights = jax.nn.sigmoid(logits + self.base[0]) + config.hc_eps
         return (read_weights[..., None] * streams).sum(1)
+
+
+class FinalRead(nnx.Module):
+    """What stands in front of the head where the read is delayed. The last sub-layer has chosen its mix of streams."""
+
+    def __init__(self, setup: ModelContext, weights: Weights):
+        self.setup = setup
+        self.norm = nnx.Param(weights["hc_head.norm"])
+
+    def __call__(self, residual: Residual, layer: Layer) -> Residual:
+        """Does what `HyperConnection` does."""
+        final = settled(write_back(residual), residual.read)
+        return final._replace(branch=norm(self.collapse(final), self.norm[layer], self.setup.config.rms_norm_eps))
+
+    def collapse(self, final: Residual) -> Float[Array, "tokens hidden"]:
+        """Returns the head's mix of the streams before its norm, given what this module has returned."""
+        assert final.read is not None
+        return read_streams(final.streams, final.read)
+
+
+def head_connection(setup: ModelContext, weights: Weights) -> HyperConnection | FinalRead:
+    """Returns the module that turns the last layer's streams into the head's input."""
+    if setup.config.architecture.delays_read:
+        return FinalRead(setup, weights)
+    return HyperConnection(setup, weights, "hc_head")

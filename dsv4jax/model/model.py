@@ -1,4 +1,4 @@
-"""DeepSeek-V4: the embedding, the layers and the head."""
+"""DeepSeek-V4 and V4.1: the embedding, the layers and the head."""
 
 import chex
 import jax
@@ -7,17 +7,20 @@ from flax import nnx
 from jaxtyping import Array, Float, Float32, Int32
 from tokenizers import Tokenizer
 
-from dsv4jax.cache.batch import Batch
+from dsv4jax.cache.batch import Batch, extend_ngrams
 from dsv4jax.cache.cache import Cache
 from dsv4jax.config import Config
 from dsv4jax.model.attention import Attention
 from dsv4jax.model.block import block
 from dsv4jax.model.context import ModelContext, Weights
 from dsv4jax.model.drafter import build_drafter
+from dsv4jax.model.engram import Engram
+from dsv4jax.model.engram_tables import HostTable
+from dsv4jax.model.indexer import Selection, empty_selection
 from dsv4jax.model.inputs import Rows, check_inputs
 from dsv4jax.model.linear import Linear
 from dsv4jax.model.metadata import build_metadata
-from dsv4jax.model.mhc import HyperConnection, initial_residual
+from dsv4jax.model.mhc import HyperConnection, head_connection, initial_residual
 from dsv4jax.model.moe import MoE
 from dsv4jax.model.probe import Probe, StepOptions, StepResult, Taps
 from dsv4jax.model.sequences import Output, Wanted, run_sequences
@@ -25,11 +28,11 @@ from dsv4jax.model.stack import Records, ScannedLayer, scan_layers
 from dsv4jax.parallel.placement import Placement
 from pallas_kernels.mhc import Residual
 
-type _Carry = tuple[Residual, Cache, Taps]
+type _Carry = tuple[Residual, Cache, Taps, Selection | None]
 
 
 class Model(nnx.Module):
-    """DeepSeek-V4, as `dsv4jax.load` returns it. Each weight holds all its layers, stacked on the first axis."""
+    """The model that `dsv4jax.load` returns. Each weight holds all its layers, stacked on the first axis."""
 
     def __init__(
         self,
@@ -45,14 +48,20 @@ class Model(nnx.Module):
         self.attn = Attention(setup, weights)
         self.hc_ffn = HyperConnection(setup, weights, "hc_ffn")
         self.ffn = MoE(setup, weights, placement)
-        self.hc_head = HyperConnection(setup, weights, "hc_head")
+        self.hc_head = head_connection(setup, weights)
         self.head = Linear(setup, weights["head"])
+        self.engram = Engram(setup, weights, tokenizer) if setup.config.engram else None
         self.drafter = build_drafter(setup, weights)
 
     @property
     def config(self) -> Config:
         """The model's shape."""
         return self.setup.config
+
+    @property
+    def host_tables(self) -> dict[int, HostTable]:
+        """Engram's tables by their layer, if they are in host memory. A step then calls back to the host."""
+        return self.engram.host_tables if self.engram else {}
 
     def __call__(
         self,
@@ -102,20 +111,31 @@ class Model(nnx.Module):
             options: What to keep beside the result, and which choices to take as given.
         """
         options = options or StepOptions()
-        probe = Probe(self.config, options)
+        config = self.config
+        probe = Probe(config, options)
         with jax.named_scope("addresses"):
             meta, cache = build_metadata(self.setup, batch, cache)
+        lookups = {}
+        if self.engram is not None:
+            with jax.named_scope("engram"):
+                ngrams, cache = extend_ngrams(config, cache, batch)
+                lookups = self.engram.look_up(ngrams)
 
         def run_layer(carry: _Carry, layer: ScannedLayer) -> tuple[_Carry, Records]:
-            residual, cache, taps = carry
+            residual, cache, taps, shared = carry
+            spec = layer.spec
+            if self.engram is not None and spec.engram:
+                with jax.named_scope("engram"):
+                    residual = self.engram(residual, lookups[spec.index], spec.index)
             hooks = probe.hooks(layer, taps)
-            output = block(self, residual, cache, meta=meta, spec=layer.spec, index=layer.index, hooks=hooks)
-            taps, records = probe.read(output)
-            return (output.residual, output.cache, taps), records
+            output = block(self, residual, cache, meta=meta, spec=spec, index=layer.index, shared=shared, hooks=hooks)
+            taps, records = probe.read(layer, output)
+            return (output.residual, output.cache, taps, output.selection if shared else None), records
 
-        residual = initial_residual(self.embedding(batch.tokens), self.config.hc_mult)
-        carry = (residual, cache, probe.empty_taps(residual))
-        (residual, cache, taps), records = scan_layers(self.config.layers, run_layer, carry, remat=options.remat)
+        embedded = self.embedding(batch.tokens)
+        residual = initial_residual(embedded, config.hc_mult, delays_read=config.architecture.delays_read)
+        carry = (residual, cache, probe.empty_taps(residual), empty_selection(config, meta))
+        (residual, cache, taps, _), records = scan_layers(config.layers, run_layer, carry, remat=options.remat)
         with jax.named_scope("mhc"):
             residual = self.hc_head(residual, 0)
         return probe.result(residual, cache, taps=taps, records=records)

@@ -100,6 +100,7 @@ class MoE(nnx.Module):
     ) -> tuple[Int32[Array, "tokens k"], Float32[Array, "tokens k"]]:
         """Returns each token's experts and their weights. Given experts are weighted by the router's own scores."""
         scale = self.setup.config.routed_scaling_factor
+        eps = self.setup.config.architecture.router_eps
         logits = self.gate(x, layer, dtype=jnp.float32)
         experts, weights = route(
             logits,
@@ -108,6 +109,7 @@ class MoE(nnx.Module):
             bias=self.bias[...],
             layer=layer,
             scale=scale,
+            eps=eps,
             backend=self.setup.backend,
         )
         chex.assert_shape([experts, weights], (len(x), self.setup.config.num_experts_per_tok))
@@ -115,7 +117,7 @@ class MoE(nnx.Module):
             return experts, weights
         chex.assert_equal_shape([given, experts])
         experts = jnp.where((experts >= 0) & (given >= 0).all(-1, keepdims=True), given, experts)
-        return experts, weigh(logits, experts, scale)
+        return experts, weigh(logits, experts, scale, eps=eps)
 
     def _routed_experts(
         self, x: Array, layer: Layer, *, experts: Array, weights: Array

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int32
 
 from dsv4jax.cache.cache import Cache
@@ -13,8 +14,8 @@ from dsv4jax.model.block import BlockOutput, Hooks
 from dsv4jax.model.stack import Records, ScannedLayer
 from pallas_kernels.mhc import Residual
 
-# DSpark reads the mean of the streams after some layers. A layer's output is written back to the streams only by the
-# next hyper-connection, so each mean is taken on entering the next layer, and is keyed by that layer's number.
+# DSpark reads the mean of the streams before or after some layers. A layer's output is written back to the streams only
+# by the next hyper-connection, so each mean is taken on entering a layer, and is keyed by that layer's number.
 type Taps = dict[int, Float[Array, "tokens hidden"]]
 
 
@@ -66,7 +67,9 @@ class Probe:
         self._options = options
         self._num_layers = config.num_hidden_layers
         targets = config.dspark_target_layer_ids if options.keep_features else None
-        self._tapped_layers = [layer + 1 for layer in targets or ()]
+        offset = 0 if config.architecture.drafts_from_inputs else 1
+        self._tapped_layers = [layer + offset for layer in targets or ()]
+        self._indexers_before = np.cumsum([0, *(spec.has_indexer for spec in config.layers)])
 
     def empty_taps(self, residual: Residual) -> Taps:
         """Returns the taps before the first layer. The scan carries them, which costs less than a record per layer."""
@@ -84,18 +87,19 @@ class Probe:
 
         selected_rows = None
         if options.selected_rows is not None and layer.spec.has_indexer:
-            selected_rows = options.selected_rows[index.indexer]
+            selected_rows = options.selected_rows[jnp.asarray(self._indexers_before)[index.layer]]
         experts = None if options.experts is None else options.experts[index.layer]
         return Hooks(tap, selected_rows, experts)
 
-    def read(self, output: BlockOutput[Cache]) -> tuple[Taps, Records]:
+    def read(self, layer: ScannedLayer, output: BlockOutput[Cache]) -> tuple[Taps, Records]:
         """Returns the taps after a layer, and what to keep of that layer."""
         streams, taps = output.tapped
         records = {"experts": output.experts}
         if self._options.keep_streams:
             records["streams"] = streams
-        if self._options.keep_selections and output.selected_rows is not None:
-            records["selected_rows"] = output.selected_rows
+        if self._options.keep_selections and layer.spec.has_indexer:
+            assert output.selection is not None
+            records["selected_rows"] = output.selection.rows
         return taps, records
 
     def result(self, final: Residual, cache: Cache, *, taps: Taps, records: Sequence[Records]) -> StepResult:

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from dsv4jax.cache.batch import Batch, window_writes
@@ -94,13 +95,9 @@ class _Layout:
         x = jnp.where(valid.reshape(-1, *[1] * (x.ndim - 1)), x, fill)
         return x.reshape(self.sequences, self.length, *x.shape[1:])
 
-    def entries_each(self, ratio: int) -> int:
-        """Returns how many rows each sequence has in a compressed pool. Its entries fill them in order."""
-        return self.pages_each * PAGE_TOKENS // ratio
-
-    def first_rows(self, ratio: int) -> Int32[Array, "tokens 1"]:
-        """Returns the row of a compressed pool at which each token's sequence begins."""
-        return self.batch.slots[:, None] * self.entries_each(ratio)
+    def first_rows(self, ratios: Int32[np.ndarray, "pools 1 1"]) -> Int32[Array, "pools tokens 1"]:
+        """Returns the row of each compressed pool at which a token's sequence begins. Its entries follow in order."""
+        return self.batch.slots[:, None] * (self.pages_each * PAGE_TOKENS // ratios)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -164,10 +161,9 @@ def _run_on_device(model: SteppingModel, inputs: Inputs, wanted: Wanted) -> Outp
     return output
 
 
-def _indexer_ratio(config: Config) -> int:
-    """Returns the ratio of the caches that the model's indexers select from."""
-    (ratio,) = {spec.ratio for spec in config.layers if spec.has_indexer}
-    return ratio
+def _indexer_ratios(config: Config) -> Int32[np.ndarray, "indexers 1 1"]:
+    """Returns the ratio of the cache that each of the model's indexers selects from."""
+    return np.array([spec.ratio for spec in config.layers if spec.has_indexer], np.int32)[:, None, None]
 
 
 def _entries_to_rows(
@@ -176,14 +172,13 @@ def _entries_to_rows(
     """Turns a caller's selections into pool rows as attention needs them: visible, distinct, and with -1 last."""
     if selections is None or not selections.size:
         return None
-    ratio = _indexer_ratio(config)
-    visible = (layout.batch.positions[:, None] + 1) // ratio
+    ratios = _indexer_ratios(config)
+    visible = (layout.batch.positions[:, None] + 1) // ratios
     entries = layout.by_layer(selections)
     entries = jnp.sort(jnp.where(entries < visible, entries, -1), descending=True)
     is_repeat = jnp.diff(entries, prepend=-1) == 0
     entries = jnp.sort(jnp.where(is_repeat, -1, entries), descending=True)
-    entries = entries[..., : layout.entries_each(ratio)]
-    return jnp.where(entries < 0, -1, layout.first_rows(ratio) + entries)
+    return jnp.where(entries < 0, -1, layout.first_rows(ratios) + entries)
 
 
 def _rows_to_entries(
@@ -192,7 +187,7 @@ def _rows_to_entries(
     """Turns the pool rows that the indexers selected into entry numbers within each sequence, latest first."""
     if rows is None:
         return jnp.zeros((0, len(layout.is_real), config.index_topk), jnp.int32)
-    entries = jnp.where(rows < 0, -1, rows - layout.first_rows(_indexer_ratio(config)))
+    entries = jnp.where(rows < 0, -1, rows - layout.first_rows(_indexer_ratios(config)))
     padding = ((0, 0), (0, 0), (0, config.index_topk - rows.shape[2]))
     return jnp.pad(jnp.sort(entries, descending=True), padding, constant_values=-1)
 

@@ -168,6 +168,10 @@ def _cache_owner(spec: LayerSpec) -> int:
 def _kind(spec: LayerSpec) -> Hashable:
     """Returns what two layers must have in common to share one traced body.
 
-    The router is no part of it, because the routing kernel tells a hash layer by its index.
+    The router is no part of it, because the routing kernel tells a hash layer by its index. An Engram layer shares
+    its body with no other, because its table is an array of its own.
     """
-    return (spec.ratio, spec.overlap, spec.has_compressor, spec.is_sparse, spec.has_indexer, spec.rope, spec.engram)
+    if spec.engram:
+        return spec.index
+    selection = (spec.is_sparse, spec.has_indexer, spec.makes_candidates, spec.uses_candidates)
+    return (spec.ratio, spec.overlap, spec.has_compressor, selection, spec.rope)

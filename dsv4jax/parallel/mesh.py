@@ -27,6 +27,7 @@ _BY_EXPERT_SLOT = PartitionSpec(None, DEVICES)  # [layers, expert slots, ...]
 _WEIGHT_SHARDING = {
     "ffn.w13": _BY_EXPERT_SLOT,
     "ffn.w2": _BY_EXPERT_SLOT,
+    "engram.tables": BY_EXPERT,  # Its rows are split over all devices.
     "attn.wq_b.lora_a": _REPLICATED,
     "attn.wq_b": _BY_OUTPUT,
     "attn.attn_sink": _BY_OUTPUT,

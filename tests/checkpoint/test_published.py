@@ -72,7 +72,7 @@ def test_fp8_with_one_scale_for_the_matrix_loads(tmp_path):
         ({"quantization_config": COMPRESSED_TENSORS | {"format": "pack-quantized"}}, {}, "tensors pack-quantized"),
         ({"quantization_config": COMPRESSED_TENSORS | {"transform_config": {"u": 1}}}, {}, "transform_config"),
         ({"quantization_config": {"quant_method": "newquant"}}, {"codes": "u1"}, "lacks the tensor .* newquant"),
-        ({"quantization_config": {"weight_block_size": [32, 32]}}, {"weight": "u1"}, r"block_size is \[32, 32\]"),
+        ({"quantization_config": {"weight_block_size": [64, 64]}}, {"weight": "u1"}, r"block_size is \[64, 64\]"),
         ({}, {"qweight": "i4", "scales": "f2", "qzeros": "i4"}, "GPTQ, AWQ or AutoRound"),
         ({}, {"weight": "u4", "scales": "f2", "biases": "f2"}, "the MLX format"),
         ({}, {"weight_packed": "i4", "weight_scale": "f2", "weight_shape": "i8"}, "compressed-tensors integer"),

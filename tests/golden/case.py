@@ -3,10 +3,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.golden import make_checkpoint
+from tests.golden import make_checkpoint, make_checkpoint_v41
 
 HERE = Path(__file__).parent
 DRIFT = {"tiny": 0.097, "tiny-nvfp4": 0.047, "tiny-fp8": 0.040, "tiny-dspark": 0.041, "wide": 0.017}
+DRIFT |= {"v41-tiny": 0.056, "v41-wide": 0.011}
 
 
 def relative_errors(got, expected):
@@ -18,7 +19,8 @@ class Case:
     def __init__(self, name, folder):
         self.folder, self.drift, self.stored = folder, DRIFT[name], dict(np.load(HERE / f"{name}.npz"))
         self.tokens = self.stored["tokens"][:-1]
-        make_checkpoint.write(json.loads((HERE / f"{name}.json").read_text()), folder)
+        writer = make_checkpoint_v41 if name.startswith("v41") else make_checkpoint
+        writer.write(json.loads((HERE / f"{name}.json").read_text()), folder)
 
     def errors(self, logits, quantized):
         """Of the logits for a prefix of `tokens`, at the stored positions."""

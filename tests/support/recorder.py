@@ -19,7 +19,9 @@ def poison(config, cache, pages, blocks, slots):
     """Fills the marked pages, window blocks and slots, each [devices, count], with NaN."""
 
     def spoil(x, rows):
-        return jnp.where(rows.ravel()[:, None], 255 if x.dtype == jnp.uint8 else jnp.nan, x).astype(x.dtype)
+        return jnp.where(rows.ravel()[:, None], jnp.nan if jnp.issubdtype(x.dtype, jnp.floating) else 255, x).astype(
+            x.dtype
+        )
 
     def pool(pool, marked):
         return jax.tree.map(lambda x: spoil(x, jnp.repeat(marked, x.shape[1] // marked.size, 1)), pool)
@@ -28,9 +30,10 @@ def poison(config, cache, pages, blocks, slots):
     for ratio, kind in cache.compressed.items():
         group = config.cache_groups[ratio]
         rows = jnp.repeat(slots, group.ring_rows, 1), jnp.repeat(blocks, group.carried_rows, 1)
-        state = spoil(kind.state, jnp.concatenate(rows, 1))
+        state = None if kind.state is None else spoil(kind.state, jnp.concatenate(rows, 1))
         compressed[ratio] = type(kind)(pool(kind.entries, pages), pool(kind.index_keys, pages), state)
-    return dataclasses.replace(cache, window=pool(cache.window, blocks), compressed=compressed)
+    window, token_ids = pool((cache.window, cache.token_ids), blocks)
+    return dataclasses.replace(cache, window=window, compressed=compressed, token_ids=token_ids)
 
 
 class Recorder:

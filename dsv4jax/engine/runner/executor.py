@@ -1,6 +1,7 @@
 """Runs an engine's programs on this host's devices, and holds the state that they pass on."""
 
 import dataclasses
+import logging
 import threading
 from collections.abc import Iterable
 from pathlib import Path
@@ -22,6 +23,8 @@ from dsv4jax.engine.runner.weights import ServedWeights, StagedWeights
 from dsv4jax.engine.runner.xla_options import compile_options
 from dsv4jax.model.model import Model
 from dsv4jax.parallel.mesh import put
+
+logger = logging.getLogger(__name__)
 
 
 class Executor:
@@ -104,6 +107,9 @@ class Executor:
             progress: Whether to show a progress bar.
             cache_dir: The folder of the compile cache, if there is one.
         """
+        if cache_dir is not None and self.model.host_tables:
+            logger.info("Only JAX's own cache can keep programs that read Engram's tables from host memory")
+            cache_dir = None
         cache = None if cache_dir is None else CompileCache(cache_dir, self._mesh, self.description())
         self.compiler.compile_all(keys, progress, cache)
 

@@ -45,6 +45,11 @@ class ServedWeights:
             new = getattr(model.config, field.name)
             if new != old:
                 raise ValueError(f"the model has {field.name}={new}, but the engine was compiled for {old}")
+        if model.host_tables != self.model.host_tables:
+            raise ValueError(
+                "Engram tables in host memory cannot be replaced: derive the new model from the one that is being "
+                "served, or load both with engram_tables='devices'"
+            )
         signature = _signature(model)
         for path in sorted(self.signature.keys() | signature.keys()):
             old = self.signature.get(path, "absent")
