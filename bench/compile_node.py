@@ -11,6 +11,7 @@ import numpy as np
 from absl import app, flags
 from jax.experimental import topologies
 
+from bench import compiled_step
 from dsv4jax.checkpoint.assemble import assemble
 from dsv4jax.checkpoint.layout import weight_specs
 from dsv4jax.checkpoint.load import make_context
@@ -20,6 +21,8 @@ from dsv4jax.engine.runner.lowering import lower_step
 from dsv4jax.engine.runner.sizing import plan_limits
 from dsv4jax.engine.runner.xla_options import compile_options
 from dsv4jax.model.model import Model
+from dsv4jax.parallel import DEFAULT_EXCHANGE
+from dsv4jax.parallel.dispatch import DISPATCHERS
 from pallas_kernels import toolchain
 from pallas_kernels.backend import H100, RTX_PRO_6000, Backend
 
@@ -31,6 +34,7 @@ _STEPS = flags.DEFINE_list(
     "steps", "H100/16,H100/4096,RTX_PRO_6000/16,RTX_PRO_6000/4096", "Each is a GPU, and the tokens of a DP rank."
 )
 _MESH = flags.DEFINE_string("mesh", "8", "Of 8 devices: 8, 2x4 and so on.")
+_EXCHANGE = flags.DEFINE_enum("exchange", DEFAULT_EXCHANGE, list(DISPATCHERS), "The form of the exchange.")
 _RATIOS = flags.DEFINE_list("compress_ratios", "4,128", "The layers. A window-only layer has no kernel of its own.")
 
 
@@ -61,7 +65,7 @@ def abstract_model(name: str) -> Model:
     """Returns a few layers of Flash on such a node. Its weights are only shapes."""
     ratios = [int(ratio) for ratio in _RATIOS.value]
     config = FLASH.override({"num_hidden_layers": len(ratios), "compress_ratios": ratios, "num_hash_layers": 1})
-    on_cpu = make_context(config, _MESH.value, "bfloat16", True, _BACKENDS[name])
+    on_cpu = make_context(config, _MESH.value, "bfloat16", True, _BACKENDS[name], exchange=_EXCHANGE.value)
     source = SeededWeights(config.n_routed_experts, on_cpu.dtype)
     weights = jax.eval_shape(lambda: assemble(weight_specs(config), source, on_cpu.mesh, on_cpu.dtype))
     model = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), Model(on_cpu, weights))
@@ -80,6 +84,7 @@ def compile_step(name: str, tokens: int) -> None:
     if not kernels["triton"] or bool(kernels["mosaic_gpu"]) != (model.setup.backend.name == "pallas"):
         raise RuntimeError(f"the step for {name} has the wrong kinds of kernel: {kernels}")
     print(f"8 x {name}, {tokens} tokens: compiled {kernels} in {time.perf_counter() - start:.0f} s", flush=True)
+    print(f"  {compiled_step.check(compiled, model.setup, limits)}", flush=True)
 
 
 def main(_: list[str]) -> None:

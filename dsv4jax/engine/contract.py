@@ -15,7 +15,7 @@ type TokenMask = Int32[np.ndarray, "words"]
 # Maps a request's draft tokens to the mask for the draw after each of them.
 type DraftMasks = Callable[[Sequence[int]], Sequence[TokenMask]]
 
-_DRAFT_ROWS = 128  # checking more positions than this on a rank costs more than drafting gains
+DRAFT_ROWS = 128  # checking more positions than this on a rank costs more than drafting gains
 # A ratio-4 compressor pools two groups of tokens, so a step reads this far back even when the window is shorter.
 _COMPRESSOR_REACH = 8
 _GUEST_SLOTS = 2  # so that a long prompt leaves room for a short one to be split too
@@ -60,7 +60,7 @@ class Limits:
     @property
     def rows(self) -> int:
         """The most spans of its own requests that a rank takes in one step."""
-        return max(self.slots, min(self.slots * (1 + self.draft_tokens), _DRAFT_ROWS))
+        return max(self.slots, min(self.slots * (1 + self.draft_tokens), DRAFT_ROWS))
 
     @property
     def guest_slots(self) -> int:

@@ -1,7 +1,7 @@
 """Dispatch carries tokens to the devices that hold their experts, and combine brings the results back."""
 
 import dataclasses
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import chex
 import jax.numpy as jnp
@@ -41,6 +41,8 @@ class Dispatched(NamedTuple):
 
 class Dispatcher(Protocol):
     """A way to exchange tokens between devices. It runs inside `shard_map`, and is hashable, since `jit` keys on it."""
+
+    collectives: ClassVar[int]  # between the DP ranks, in one layer
 
     def dispatch(
         self,
@@ -88,6 +90,7 @@ class AllGatherDispatcher:
         rows_in_one_pass: The most choices for which the experts' buffers have room for all. More get smaller buffers.
     """
 
+    collectives: ClassVar[int] = 2
     ring: bool = False
     rows_in_one_pass: int = 49_152  # 1,024 tokens of Flash from each of eight ranks
 
@@ -135,6 +138,8 @@ class AllToAllDispatcher:
     A layer takes three all-to-alls: the tokens, their choices, and the outputs. The experts' buffers have room for
     every choice. It moves the same data as `AllGatherDispatcher`, and is the form that has run on GPUs.
     """
+
+    collectives: ClassVar[int] = 3
 
     def dispatch(
         self,

@@ -170,14 +170,15 @@ def test_the_cache_takes_the_memory_that_is_left():
     setup, limits = limits_on_a_gpu(50)
     state = jax.eval_shape(lambda: empty_state(setup, limits))
     used = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
-    assert 48e9 < used + sizing.scratch_bytes(setup, limits.slots, limits.chunk_size, limits.max_context) < 50e9
+    scratch = sizing.scratch_bytes(setup, limits.slots, limits.chunk_size, limits.max_context)
+    assert 48e9 < used + scratch + sizing.HEAP_MARGIN < 50e9
     assert limits.max_context == 2**20
 
 
 def test_a_small_gpu_gets_a_shorter_context_or_a_reason():
-    assert 0 < (limits := limits_on_a_gpu(13)[1]).max_context == limits.pages * 256 < 2**20
+    assert 0 < (limits := limits_on_a_gpu(9)[1]).max_context == limits.pages * 256 < 2**20
     with pytest.raises(ValueError, match=r"max_context 1048576 exceeds the \d+ tokens"):
-        limits_on_a_gpu(13, max_context=2**20)
+        limits_on_a_gpu(9, max_context=2**20)
     with pytest.raises(ValueError, match=r"5\.0 GB free and needs"):
         limits_on_a_gpu(5)
     with pytest.raises(ValueError, match="cache_tokens must be a positive integer, not 0"):

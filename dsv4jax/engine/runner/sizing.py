@@ -10,7 +10,7 @@ from dsv4jax.cache.cache import Capacity
 from dsv4jax.config import Config
 from dsv4jax.config.units import MAX_DRAFT_TOKENS, PAGE_TOKENS, WINDOW_BLOCK_TOKENS, cdiv
 from dsv4jax.engine import buckets
-from dsv4jax.engine.contract import Limits, min_window_blocks, pages_for
+from dsv4jax.engine.contract import DRAFT_ROWS, Limits, min_window_blocks, pages_for
 from dsv4jax.engine.device.state import State
 from dsv4jax.model.context import ModelContext
 from dsv4jax.parallel import hosts
@@ -18,6 +18,8 @@ from dsv4jax.parallel.mesh import EXPERT
 
 PAGES_PER_SPARE_BLOCK = 16  # the prefix cache can resume only where it has kept a window block
 MEMORY_SHARE = 0.92  # the share of a GPU's memory that the commands give to JAX
+# Memory that the allocator counts as free, but that loading may have left in holes too small for a pool or a step.
+HEAP_MARGIN = 2**30
 
 GPU_CHUNK = 4096
 _CONTEXT_PARALLEL_BY_DEFAULT = False  # it has not run on GPUs
@@ -26,6 +28,10 @@ _CPU_CHUNK = 256
 _CPU_SLOTS = 8
 _CPU_CONTEXT = 8192
 _CPU_PAGE_BYTES = 2**27  # unless one request needs more
+
+_INDEXER_SCORE_BYTES = 2**29  # the indexer's kernel scores a longer chunk in parts
+_LOGIT_COPIES = 4  # in the sampler
+_SMALL_TEMPORARIES = 1.12  # allows for those that are not counted, and for gaps between buffers
 
 
 def plan_limits(
@@ -97,7 +103,7 @@ def plan_limits(
     if free_bytes is None:
         pages_that_fit = max(int(_CPU_PAGE_BYTES / page_bytes), pages_for(context))
     else:
-        reserved = state_bytes(0) + scratch_bytes(setup, slots=slots, chunk=chunk, context=context)
+        reserved = state_bytes(0) + HEAP_MARGIN + scratch_bytes(setup, slots=slots, chunk=chunk, context=context)
         pages_that_fit = _round_down_coarsely(int((free_bytes - reserved) / page_bytes))
         if pages_that_fit < pages_for(cache_tokens or 1):
             raise ValueError(
@@ -127,7 +133,7 @@ def plan_limits(
 
 
 def scratch_bytes(setup: ModelContext, slots: int, chunk: int, context: int) -> int:
-    """Returns an upper estimate of the largest step's temporaries. XLA's own figure would need the pool's size first.
+    """Returns the memory that steps need beside the state: their temporaries, and what one program hands to the next.
 
     Args:
         setup: The model's context.
@@ -136,23 +142,49 @@ def scratch_bytes(setup: ModelContext, slots: int, chunk: int, context: int) -> 
         context: The most tokens of one request.
     """
     config = setup.config
-    hidden = config.hidden_size
-    received_tokens = chunk * setup.topology.dp_size
-    per_choice = 2 * hidden + config.moe_intermediate_size
-    experts = received_tokens * (config.num_experts_per_tok * per_choice + 4 * hidden)
-    attention = chunk * (3 * config.num_attention_heads * config.head_dim + 4 * config.hc_mult * hidden)
-    features = chunk * 4 * config.hc_mult * hidden if config.drafter else 0  # of two steps in flight, and their copies
-    activations = (experts + attention + features) * setup.dtype.itemsize
+    rows = max(slots, DRAFT_ROWS) if config.drafter else slots
+    # Every bucket keeps its own, and the smaller buckets together take about as much as the largest.
+    logits = 2 * rows * config.vocab_size * 4
+    features = 4 * chunk * config.hc_mult * config.hidden_size * setup.dtype.itemsize if config.drafter else 0
+    return logits + features + temporary_bytes(setup, slots=rows, chunk=chunk, context=context)
 
-    logits = 32 * slots * config.vocab_size  # those of two steps in flight, and the sampler's copies
-    entry_indices = chunk * context // 32
-    indexer_scores = min(chunk * context, 2**30)
-    dequantized_experts = 0
-    if setup.backend.name == "xla":  # it expands a layer's experts, and gathers the keys of every token
-        activations *= 4
-        dequantized_experts = 12 * setup.topology.expert_slots * hidden * config.moe_intermediate_size
-    margin = 2**29
-    return activations + logits + entry_indices + indexer_scores + dequantized_experts + margin
+
+def temporary_bytes(setup: ModelContext, *, slots: int, chunk: int, context: int) -> int:
+    """Returns an upper estimate of the largest program's temporaries. The arguments are those of `scratch_bytes`.
+
+    XLA's own figure would need the pool's size first. `bench.compile_node` fails if that figure exceeds this one.
+    """
+    config = setup.config
+    topology = setup.topology
+    hidden = config.hidden_size
+    itemsize = setup.dtype.itemsize
+    groups = config.cache_groups.values()
+
+    # These live throughout a layer: the residual streams before and after it, and the rows that dense attention reads.
+    streams = 2 * chunk * config.hc_mult * hidden * itemsize
+    entry_indices = chunk * sum(context // group.ratio for group in groups if not group.has_index_keys) * 4
+
+    # XLA gives the same memory to attention, the experts and the sampler in turn.
+    queries = 2 * config.num_attention_heads * config.head_dim // topology.tp_size
+    index_queries = 3 * config.index_n_heads * config.index_head_dim
+    candidates = max((context // group.ratio for group in groups if group.has_index_keys), default=0)
+    scores = min(chunk * candidates * 4, _INDEXER_SCORE_BYTES) * 17 // 16  # with a maximum for each 16
+    attention = chunk * (queries + index_queries) * itemsize + scores
+
+    received = chunk * topology.dp_size
+    choices = received * config.num_experts_per_tok
+    passes = setup.dispatcher.passes(topology, choices)
+    # With several passes, the rows that have arrived outlive the first, beside its outputs.
+    exchanged = received * hidden * (2 if passes > 1 else 1)
+    experts = (choices // passes * (hidden + config.moe_intermediate_size) + exchanged) * itemsize
+    if topology.tp_size > 1:
+        experts += chunk * hidden * 4  # the all-reduce adds in float32
+
+    sampling = _LOGIT_COPIES * slots * config.vocab_size * 4
+    if setup.backend.name == "xla":  # it gathers the keys of every token, and expands a layer's experts
+        expanded_experts = 12 * topology.expert_slots * hidden * config.moe_intermediate_size
+        return 6 * (streams + entry_indices + attention + experts) + sampling + expanded_experts
+    return int(_SMALL_TEMPORARIES * (streams + entry_indices + max(attention, experts, sampling)))
 
 
 def _check_draft_tokens(config: Config, draft_tokens: int) -> None:

@@ -1,0 +1,57 @@
+"""Checks a step that has been compiled for GPUs: its exchange, and its scratch memory. `bench.compile_node` uses it."""
+
+import re
+
+import jax
+
+from dsv4jax.engine.contract import Limits
+from dsv4jax.engine.runner.sizing import temporary_bytes
+from dsv4jax.model.context import ModelContext
+
+# An asynchronous collective has a start and an end, and only its start matches this.
+_COLLECTIVE = re.compile(r" (all-to-all|all-gather|reduce-scatter)(-start)?\(")
+_END = re.compile(r" (all-to-all|all-gather|reduce-scatter)-done\(")
+_COPY = re.compile(r"= \w+\[\d+,[\d,]+\]\S* copy\(")  # of an array of two or more dimensions
+
+
+def check(compiled: jax.stages.Compiled, setup: ModelContext, limits: Limits) -> str:
+    """Returns a summary of the program. Raises if it has a stray collective or copy, or outgrows the reservation."""
+    memory = compiled.memory_analysis()
+    assert memory is not None
+    used = memory.temp_size_in_bytes
+    reserved = temporary_bytes(setup, slots=limits.slots, chunk=limits.chunk_size, context=limits.max_context)
+    scratch = f"{used / 1e9:.2f} GB of temporaries, of {reserved / 1e9:.2f} reserved"
+    if used > reserved:
+        raise RuntimeError(f"the step has {scratch}: correct dsv4jax/engine/runner/sizing.py")
+    if setup.topology.dp_size == 1:
+        return scratch
+
+    lines = (compiled.as_text() or "").splitlines()  # each computation is in the order of its schedule
+    exchange = [line for line in lines if "/routed_experts/" in line or "/shared_expert/" in line]
+    shared_gemms, overlapped = _count_shared_gemms(exchange)
+    layers = shared_gemms // 2  # those that a loop repeats count once
+    collectives = sum(bool(_COLLECTIVE.search(line)) for line in exchange)
+    if not layers or collectives != layers * setup.dispatcher.collectives:
+        raise RuntimeError(f"the step has {collectives} collectives in the exchanges of {layers} layers")
+    if copies := [line.strip() for line in exchange if _COPY.search(line)]:
+        raise RuntimeError(f"the exchange copies a buffer: {copies[0]}")
+    if not overlapped:
+        raise RuntimeError("the shared expert never runs beside a collective")
+    overlap = f"{overlapped} of the shared expert's {shared_gemms} GEMMs beside one"
+    return f"{collectives // layers} collectives a layer, {overlap}; {scratch}"
+
+
+def _count_shared_gemms(lines: list[str]) -> tuple[int, int]:
+    """Returns how many GEMMs of the shared expert there are, and how many lie between a collective's start and end."""
+    total = 0
+    overlapped = 0
+    in_flight = 0
+    for line in lines:
+        if collective := _COLLECTIVE.search(line):
+            in_flight += bool(collective[2])
+        elif _END.search(line):
+            in_flight -= 1
+        elif "/shared_expert/" in line and " custom-call(" in line:
+            total += 1
+            overlapped += in_flight > 0
+    return total, overlapped
