@@ -83,8 +83,6 @@ class Pool:
             return f"it needs bfloat16 and the quantised cache, not {dtype} and a pool of {self.data.dtype}"
         if not 64 <= width <= self.MAX_WIDTH or width & (width - 1):
             return f"the width must be a power of two from 64 to {self.MAX_WIDTH}, not {width}"
-        if getattr(self, "format", "fp8_bf16") != "fp8_bf16" or not getattr(self, "hadamard", True):
-            return "it has no kernel for V4.1's rows"
         if gpu is not None and gpu.compute_capability < 89:
             return f"it needs the FP8 casts of sm89, and this is sm{gpu.compute_capability}"
         return None

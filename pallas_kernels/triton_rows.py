@@ -64,11 +64,11 @@ def split_scale(blocks: tl.tensor, LARGEST: tl.constexpr, MIN_AMAX: tl.constexpr
 
 
 @triton.jit
-def encode_fp4(scaled: tl.tensor) -> tl.tensor:
-    """Returns E2M1 codes, by counting the rounding thresholds that each value passes. Ties go to the even code."""
-    size = tl.abs(scaled)
-    codes = (size > 0.25).to(tl.int32) + (size >= 0.75) + (size > 1.25) + (size >= 1.75) + (size > 2.5)
-    return codes + (size >= 3.5) + (size > 5.0) + tl.where(scaled < 0, 8, 0)
+def encode_fp4(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Returns the E2M1 codes of `x / scale`, by counting the thresholds that each passes. Ties go to the even code."""
+    size = tl.abs(x)
+    codes = (size > 0.25 * scale).to(tl.int32) + (size >= 0.75 * scale) + (size > 1.25 * scale) + (size >= 1.75 * scale)
+    return codes + (size > 2.5 * scale) + (size >= 3.5 * scale) + (size > 5.0 * scale) + tl.where(x < 0, 8, 0)
 
 
 @triton.jit
@@ -80,8 +80,44 @@ def round_fp4(scaled: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def store_latent(x: tl.tensor, data: tl.tensor, scales: tl.tensor, row: tl.tensor, ROTARY: tl.constexpr) -> None:
+def store_latent(
+    x: tl.tensor, data: tl.tensor, scales: tl.tensor, row: tl.tensor, ROTARY: tl.constexpr, FORMAT: tl.constexpr
+) -> None:
     """Packs one vector into a `LatentPool`. `row` is an int64 that counts on through the layers."""
+    WIDTH: tl.constexpr = x.shape[1]
+    if FORMAT == "mxfp8":
+        scaled, exponents = split_scale(x.reshape(WIDTH // 32, 32), 448.0, 1e-4)
+        codes = scaled.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+        tl.store(data + row * WIDTH + tl.arange(0, WIDTH), codes.reshape(WIDTH))
+        store_scales(exponents.to(tl.uint8), scales, row, WIDTH)
+    elif FORMAT == "nvfp4":
+        blocks = x.reshape(WIDTH // 16, 16)
+        scale = tl.clamp(tl.max(tl.abs(blocks), 1) * (1.0 / 6), 2.0**-9, 448.0).to(tl.float8e4nv)
+        store_nibbles(encode_fp4(blocks, scale.to(tl.float32)[:, None]), data, row, WIDTH)
+        store_scales(scale.to(tl.uint8, bitcast=True), scales, row, WIDTH)
+    else:
+        store_fp8_bf16(x, data, scales, row, ROTARY)
+
+
+@triton.jit
+def store_scales(values: tl.tensor, scales: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr) -> None:
+    """Stores a row's scales in the order of a `LatentPool` that has several for each run of 64 channels."""
+    COUNT: tl.constexpr = values.shape[0]
+    PER_RUN: tl.constexpr = COUNT // (WIDTH // 64)
+    block = tl.arange(0, COUNT)
+    tl.store(scales + row * COUNT + (block % PER_RUN * (WIDTH // 64) + block // PER_RUN), values)
+
+
+@triton.jit
+def store_nibbles(codes: tl.tensor, data: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr) -> None:
+    """Stores a row's E2M1 codes, with those of channels i and i + WIDTH / 2 in byte i."""
+    codes = codes.reshape(2, WIDTH // 2) << (4 * tl.arange(0, 2)[:, None])
+    tl.store(data + row * (WIDTH // 2) + tl.arange(0, WIDTH // 2), tl.sum(codes, 0).to(tl.uint8))
+
+
+@triton.jit
+def store_fp8_bf16(x: tl.tensor, data: tl.tensor, scales: tl.tensor, row: tl.tensor, ROTARY: tl.constexpr) -> None:
+    """Stores a row of V4's format, whose rotary channels stay in bf16."""
     WIDTH: tl.constexpr = x.shape[1]
     PLAIN: tl.constexpr = WIDTH - ROTARY
     blocks = x.reshape(WIDTH // 64, 64)
@@ -99,6 +135,5 @@ def store_index_key(x: tl.tensor, data: tl.tensor, scales: tl.tensor, row: tl.te
     """Packs one vector into an `IndexPool`."""
     WIDTH: tl.constexpr = x.shape[1]
     scaled, exponents = split_scale(x.reshape(WIDTH // 32, 32), 6.0, 0.0)
-    codes = encode_fp4(scaled).reshape(2, WIDTH // 2) << (4 * tl.arange(0, 2)[:, None])
-    tl.store(data + row * (WIDTH // 2) + tl.arange(0, WIDTH // 2), tl.sum(codes, 0).to(tl.uint8))
+    store_nibbles(encode_fp4(scaled, 1.0), data, row, WIDTH)
     tl.store(scales + row * (WIDTH // 32) + tl.arange(0, WIDTH // 32), exponents.to(tl.uint8))

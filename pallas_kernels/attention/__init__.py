@@ -20,6 +20,8 @@ from pallas_kernels.rotary import Rotation
 
 __all__ = ["AttentionConfig", "Keys", "Schedule", "Shape", "describe", "make_schedule", "sparse_attention"]
 
+_PACKED_FORMATS = (("fp8_bf16", "fp8_bf16"), ("mxfp8", "nvfp4"))  # that the kernels take: V4's and V4.1's
+
 
 def sparse_attention(
     q: Float[Array, "tokens heads width"],
@@ -58,8 +60,6 @@ def sparse_attention(
     tokens, heads, width = q.shape
     backend = resolve(backend)
     common_reason = _gpu_unsupported_reason(q, key_sets, rotation)
-    if not normalize_q or any(keys.pool.format != "fp8_bf16" for keys in key_sets):
-        common_reason = "it has no kernel for V4.1's queries and rows"
     kernel = backend.pick(
         "sparse_attention",
         pallas=common_reason or _pallas_unsupported_reason(width, window.pool.rotary),
@@ -88,9 +88,10 @@ def sparse_attention(
             )
 
     sinks = sinks.astype(jnp.float32)
+    q_eps = eps if normalize_q else None
     if kernel == "triton":
         out, *partials = triton.attend(
-            q, window, compressed, sinks, rotation, schedule, config=config, gpu=gpu, eps=eps
+            q, window, compressed, sinks, rotation, schedule, config=config, gpu=gpu, eps=q_eps
         )
     else:
         from pallas_kernels.attention import hopper
@@ -105,7 +106,7 @@ def sparse_attention(
         sinks = jnp.pad(sinks, ((0, 0), head_padding))
         if schedule is None:
             workers = min(workers, tokens)
-        out, *partials = hopper.attend(q, window, compressed, sinks, rotation, schedule, workers=workers, eps=eps)
+        out, *partials = hopper.attend(q, window, compressed, sinks, rotation, schedule, workers=workers, eps=q_eps)
     if schedule is not None:
         partial_out, partial_lse = partials
         out = merge.merge_partials(out, partial_out, partial_lse, merges=schedule.merges, gpu=gpu)
@@ -231,6 +232,9 @@ def _gpu_unsupported_reason(q: Array, key_sets: tuple[Keys, ...], rotation: Rota
     kinds = {(keys.pool.data.dtype.name, keys.pool.rotary) for keys in key_sets}
     if kinds not in ({("uint8", rotary)}, {("bfloat16", rotary)}):
         return f"the pools' types and rotary channels are {sorted(kinds)}, not one kind that is packed or bfloat16"
+    formats = tuple(keys.pool.format for keys in key_sets)
+    if key_sets[0].pool.packed and not any(formats == pair[: len(formats)] for pair in _PACKED_FORMATS):
+        return f"the pools' formats are {formats}, and the window's and the entries' must be one of {_PACKED_FORMATS}"
     if not len(q) or not key_sets[0].indices.shape[1]:
         return f"the window's indices are {key_sets[0].indices.shape}"
     if rotation is not None and (2 * rotation.shape[2], rotation.dtype) != (rotary, jnp.float32):

@@ -8,14 +8,14 @@ token into the next.
 It is warp-specialised. Four warpgroups pass tiles along through two stages of shared memory, so that the tensor cores
 work on one tile while another is fetched or goes through the softmax:
 
-    gather       FP8 rows of the KV cache  ->  a bf16 tile K
+    gather       packed KV cache rows      ->  a bf16 tile K
     softmax      S = Q K^T                 ->  P = exp(S - row_max), and the factor that rescales earlier sums
     accumulate   O = O * rescale + P K     (two warpgroups with 256 channels each, since O fills their registers)
 
 Queries arrive and results leave by TMA. Keys cannot, because Hopper's TMA has no gather.
 
 `hopper_warpgroups` has the three roles, `hopper_refs` the memory that they share, and `hopper_traversal` their walk
-through the schedule. `hopper_gather` and `hopper_ptx` hold the routines that are written in PTX.
+through the schedule. `hopper_gather`, `hopper_gather_v41` and `hopper_ptx` hold the routines written in PTX.
 """
 
 import functools
@@ -56,9 +56,11 @@ def attend(
     schedule: Schedule | None,
     *,
     workers: int,
-    eps: float,
+    eps: float | None,
 ) -> tuple[Array, ...]:
     """Launches the kernel on `workers` blocks for every 64 heads. The heads must be a multiple of 64.
+
+    An `eps` of None leaves out the queries' norm.
 
     Returns:
         The output. With a schedule, the tokens that it splits are left unwritten there, and two more arrays follow:
@@ -103,7 +105,7 @@ def attend(
         @pl.when(role == 0)
         def _() -> None:
             plgpu.set_max_registers(_GATHER_REGISTERS, action="decrease")
-            warpgroups.gather_tiles(inputs, shared, load_share())
+            warpgroups.gather_tiles(inputs, shared, load_share(), window_format=window.pool.format)
 
         @pl.when(role == 1)
         def _() -> None:

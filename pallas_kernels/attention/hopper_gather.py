@@ -12,6 +12,8 @@ The halves take different routes, so that one can be in flight while the other i
 
 They cannot both use plain loads, because a warp can only wait for all of those at once. They cannot both be staged,
 because shared memory has room for only half a packed tile.
+
+`hopper_gather_v41` has the five routines of that table for V4.1's rows, with the same arguments.
 """
 
 from collections.abc import Sequence
@@ -25,9 +27,9 @@ ROW_WORDS = 30  # the 32-bit words that a thread holds of a row: 28 of codes and
 _ROW_BYTES = 576
 _SCALE_BYTES = 8
 # Points `codes` and `scale` at the thread's own part of the staging buffer.
-_POINT_AT_STAGING = ".reg .b32 codes, scale; mad.lo.u32 codes, t, 16, $staging; mad.lo.u32 scale, t, 8, $staging;"
+POINT_AT_STAGING = ".reg .b32 codes, scale; mad.lo.u32 codes, t, 16, $staging; mad.lo.u32 scale, t, 8, $staging;"
 _PREFETCH_ROTARY = "mad.wide.u32 at, q, 16, at; prefetch.global.L2 [at+448];"
-_COMMIT_AND_STORE_ROWS = """cp.async.commit_group; and.b32 r, t, 124; add.u32 r, r, $tile_rows;
+COMMIT_AND_STORE_ROWS = """cp.async.commit_group; and.b32 r, t, 124; add.u32 r, r, $tile_rows;
     st.shared.b32 [r], $rows.0; st.shared.b32 [r+128], $rows.1;"""
 
 
@@ -55,7 +57,7 @@ def load_indices(lists: Sequence[Ref], in_window: jax.Array, *, start: jax.Array
     return run(code, per_thread(2), window=window, compressed=compressed, in_window=in_window, start=start, stop=stop)
 
 
-def _run_on_pool(code: list[str], pools: Sequence[Ref], source: Source, *, out: Any = None, **args: Any) -> Any:
+def run_on_pool(code: list[str], pools: Sequence[Ref], source: Source, *, out: Any = None, **args: Any) -> Any:
     """Runs `code` with `data` pointing at the thread's bytes of row 0 of the source's pool, and `scales` at its scales.
 
     `pools` holds the window's data and scales, and then the compressed pool's.
@@ -76,18 +78,22 @@ def _point_at_row(half: int) -> str:
         mad.wide.s32 at, row, {_ROW_BYTES}, data; mad.wide.s32 scales_at, row, {_SCALE_BYTES}, scales;"""
 
 
-def _tile_offset(half: int, block: int) -> int:
+def tile_offset(half: int, block: int) -> int:
     """Returns the bytes from a thread's low row in the first 64 channels to its row of `half` in channel `block`."""
     panel, block = divmod(block, PANEL // 64)
     return 128 * PANEL * panel + 64 * PANEL * half + 1024 * block
 
 
-def _point_at_tile(*, stride: int, second: int) -> str:
+def point_at_tile(*, stride: int, second: int) -> str:
     """Points `to0` at the 16-byte chunk `stride * (t % 4)` of the thread's low row, and `to1` `second` chunks on."""
     return f""".reg .b32 r, base, to<2>; shr.u32 base, t, 5; mad.lo.u32 base, base, {16 * PANEL}, $tile;
         bfe.u32 r, t, 2, 3; mad.lo.u32 base, r, 128, base; and.b32 to0, t, 3; mul.lo.u32 to0, to0, {stride};
         xor.b32 to0, to0, r; xor.b32 to1, to0, {second};
         mad.lo.u32 to0, to0, 16, base; mad.lo.u32 to1, to1, 16, base;"""
+
+
+# Points `to0` and `to1` at the thread's 16 channels, and sets `shift` to 2^120 in both halves.
+START_EXPANDING = point_at_tile(stride=2, second=1) + "\n.reg .b32 o<8>, x, scale, shift; mov.b32 shift, 0x7b807b80;"
 
 
 def load_low(pools: Sequence[Ref], source: Source) -> jax.Array:
@@ -99,28 +105,29 @@ def load_low(pools: Sequence[Ref], source: Source) -> jax.Array:
         _PREFETCH_ROTARY,
         "bar.warp.sync -1;",  # or the assembler puts the loads off until they are needed
     ]
-    return _run_on_pool(code, pools, source, out=per_thread(ROW_WORDS))
+    return run_on_pool(code, pools, source, out=per_thread(ROW_WORDS))
 
 
 def stage_high(pools: Sequence[Ref], source: Source, staging: Ref) -> None:
     """Starts copying the high half's codes and scales into `staging`, and prefetches its rotary channels into L2."""
     code = [
-        _POINT_AT_STAGING,
+        POINT_AT_STAGING,
         _point_at_row(1),
         f".reg .b32 size; selp.b32 size, 8, 0, p; cp.async.ca.shared.global [scale+{2048 * 7}], [scales_at], 8, size;",
         *(f"cp.async.cg.shared.global [codes+{2048 * c}], [at+{64 * c}], 16;" for c in range(7)),
         _PREFETCH_ROTARY,
         "cp.async.commit_group;",
     ]
-    _run_on_pool(code, pools, source, staging=staging)
+    run_on_pool(code, pools, source, staging=staging)
 
 
-def take_high(staging: Ref) -> jax.Array:
+def take_high(staging: Ref, tile: Ref) -> jax.Array:
     """Waits for `stage_high`, and returns its words in the order of `load_low`.
 
     It waits for all but the latest group of copies, so exactly one `copy_rotary` must come between the two.
     """
-    code = [_POINT_AT_STAGING, "cp.async.wait_group 1;"]
+    del tile
+    code = [POINT_AT_STAGING, "cp.async.wait_group 1;"]
     code += [f"ld.shared.v4.b32 {registers('$out.', 4 * c)}, [codes+{2048 * c}];" for c in range(7)]
     code.append(f"ld.shared.v2.b32 {registers('$out.', 28, 2)}, [scale+{2048 * 7}];")
     return run(code, per_thread(ROW_WORDS), staging=staging)
@@ -128,19 +135,19 @@ def take_high(staging: Ref) -> jax.Array:
 
 def copy_rotary(pools: Sequence[Ref], source: Source, *, tile: Ref, tile_rows: Ref) -> None:
     """Starts the copy of the rotary channels, which need no conversion, and stores the rows' indices in `tile_rows`."""
-    code = [_point_at_tile(stride=1, second=4), ".reg .b32 size;"]
+    code = [point_at_tile(stride=1, second=4), ".reg .b32 size;"]
     for half in range(2):
         code += [_point_at_row(half), "selp.b32 size, 16, 0, p;"]
         for v in range(2):
-            code.append(f"cp.async.cg.shared.global [to{v}+{_tile_offset(half, 7)}], [at+{448 + 64 * v}], 16, size;")
-    code.append(_COMMIT_AND_STORE_ROWS)
-    _run_on_pool(code, pools, source, tile=[tile], tile_rows=tile_rows)
+            code.append(f"cp.async.cg.shared.global [to{v}+{tile_offset(half, 7)}], [at+{448 + 64 * v}], 16, size;")
+    code.append(COMMIT_AND_STORE_ROWS)
+    run_on_pool(code, pools, source, tile=[tile], tile_rows=tile_rows)
 
 
 def copy_expanded(pools: Sequence[Ref], source: Source, *, tile: Ref, tile_rows: Ref) -> None:
     """Does what `copy_rotary` does for all channels of bf16 rows. `pools` holds the two pools' data, without scales."""
     code = [
-        _point_at_tile(stride=1, second=4),
+        point_at_tile(stride=1, second=4),
         ".reg .b64 data, at; .reg .b32 size, row; .reg .pred p; setp.ne.b32 p, $in_window, 0;",
         "selp.b64 data, $data0, $data1, p; and.b32 r, t, 3; mad.wide.u32 data, r, 16, data;",
     ]
@@ -148,9 +155,9 @@ def copy_expanded(pools: Sequence[Ref], source: Source, *, tile: Ref, tile_rows:
         code.append(f"setp.ge.s32 p, $rows.{half}, 0; max.s32 row, $rows.{half}, 0; selp.b32 size, 16, 0, p;")
         code.append("mad.wide.s32 at, row, 1024, data;")
         for c in range(16):
-            destination = f"[to{c % 2}+{_tile_offset(half, c // 2)}]"
+            destination = f"[to{c % 2}+{tile_offset(half, c // 2)}]"
             code.append(f"cp.async.cg.shared.global.L2::128B {destination}, [at+{64 * c}], 16, size;")
-    code.append(_COMMIT_AND_STORE_ROWS)
+    code.append(COMMIT_AND_STORE_ROWS)
     run(code, data0=pools[0], data1=pools[1], **source._asdict(), tile=[tile], tile_rows=tile_rows)
 
 
@@ -159,11 +166,17 @@ def wait_for_copies() -> None:
     run(["cp.async.wait_group 0;"])
 
 
-def expand(tile: Ref, codes: jax.Array, *, half: int) -> None:
+def expand(tile: Ref, codes: jax.Array, source: Source, *, half: int) -> None:
     """Converts one half's E4M3 codes to bf16, multiplies them by their scales, and stores them in `tile`."""
-    code = [_point_at_tile(stride=2, second=1), ".reg .b32 o<8>, x, scale, shift; mov.b32 shift, 0x7b807b80;"]
-    for c in range(7):
-        code.append(f"prmt.b32 scale, $codes.{28 + c // 4}, 0, 0x4{c % 4}4{c % 4};")
+    del source
+    run([START_EXPANDING, *expand_fp8(runs=7, half=half)], tile=[tile], codes=codes)
+
+
+def expand_fp8(*, runs: int, half: int) -> list[str]:
+    """Returns the PTX of `expand`, for `$codes` that has four words for each run of 64 channels and then the scales."""
+    code = []
+    for c in range(runs):
+        code.append(f"prmt.b32 scale, $codes.{4 * runs + c // 4}, 0, 0x4{c % 4}4{c % 4};")
         code.append("shl.b32 scale, scale, 7;")
         for k in range(8):
             # Two codes, sign-extended and moved into bf16's fields, read as their values over 2^120. Undoing that
@@ -173,5 +186,10 @@ def expand(tile: Ref, codes: jax.Array, *, half: int) -> None:
                 f" shl.b32 x, x, 4; and.b32 x, x, 0x87f087f0;"
                 f" mul.rn.bf16x2 x, x, shift; mul.rn.bf16x2 o{k}, x, scale;"
             )
-        code += [f"st.shared.v4.b32 [to{v}+{_tile_offset(half, c)}], {registers('o', 4 * v)};" for v in range(2)]
-    run(code, tile=[tile], codes=codes)
+        code += store_run(half, c)
+    return code
+
+
+def store_run(half: int, block: int) -> list[str]:
+    """Returns PTX that stores `o0` to `o7` as the thread's 16 channels of a run."""
+    return [f"st.shared.v4.b32 [to{v}+{tile_offset(half, block)}], {registers('o', 4 * v)};" for v in range(2)]

@@ -16,10 +16,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention import hopper_gather as gather
+from pallas_kernels.attention import hopper_gather_v41
 from pallas_kernels.attention import hopper_ptx as ptx
 from pallas_kernels.attention.hopper_ptx import BY_HEAD, BY_KEY, PANEL, Ref
 from pallas_kernels.attention.hopper_refs import HEADS, STAGES, TILE, WIDTH, Inputs, Outputs, Shared
 from pallas_kernels.attention.hopper_traversal import Segment, Share
+from pallas_kernels.pools import RowFormat
 
 _LOG2E = math.log2(math.e)
 
@@ -45,12 +47,13 @@ def _broadcast_by_head(x: Array, columns: int) -> Array:
     return lax.broadcast_in_dim(x, (HEADS, columns), [0])
 
 
-def gather_tiles(inputs: Inputs, shared: Shared, share: Share) -> None:
+def gather_tiles(inputs: Inputs, shared: Shared, share: Share, *, window_format: RowFormat) -> None:
     """The producer: fills each stage with a tile of keys in bf16.
 
-    Its loads run two tiles ahead. While it expands one tile from FP8, the next tile's rows are in flight, and so are
+    Its loads run two tiles ahead. While it expands one packed tile, the next tile's rows are in flight, and so are
     the indices of the tile after that. Rows that are in bf16 already need only a copy.
     """
+    packed = gather if window_format == "fp8_bf16" else hopper_gather_v41
     key_sets = (inputs.window, inputs.compressed or inputs.window)
     pools = [ref.at[keys.layer[0]] for keys in key_sets for ref in (keys.data, keys.scales) if ref is not None]
     tokens, window_keys = inputs.window.indices.shape
@@ -95,18 +98,18 @@ def gather_tiles(inputs: Inputs, shared: Shared, share: Share) -> None:
         stage = _stage(step)
         tile = shared.tiles.at[stage]
         wait_until_free(step, stage)
-        gather.copy_rotary(pools, current.source, tile=tile, tile_rows=shared.rows.at[stage])
+        packed.copy_rotary(pools, current.source, tile=tile, tile_rows=shared.rows.at[stage])
         position = position_after(following)
-        gather.expand(tile, low_half, half=0)
+        packed.expand(tile, low_half, current.source, half=0)
         after_following = load_indices(*position)
-        following_low_half = gather.load_low(pools, following.source)
-        gather.expand(tile, gather.take_high(shared.staging), half=1)
+        following_low_half = packed.load_low(pools, following.source)
+        packed.expand(tile, packed.take_high(shared.staging, tile), current.source, half=1)
         gather.wait_for_copies()
         plgpu.barrier_arrive(shared.tile_ready.at[stage])
 
         @pl.when(share.holds(following.token, following.tile))
         def _() -> None:
-            gather.stage_high(pools, following.source, shared.staging)
+            packed.stage_high(pools, following.source, shared.staging)
 
         return step + 1, following, after_following, following_low_half
 
@@ -117,13 +120,13 @@ def gather_tiles(inputs: Inputs, shared: Shared, share: Share) -> None:
             lax.while_loop(has_tile, copy_bf16_tile, (jnp.int32(0), first))
             return
         position = position_after(first)
-        gather.stage_high(pools, first.source, shared.staging)  # after `load_low`, it would wait for those loads
-        low_half = gather.load_low(pools, first.source)
+        packed.stage_high(pools, first.source, shared.staging)  # after `load_low`, it would wait for those loads
+        low_half = packed.load_low(pools, first.source)
         second = load_indices(*position)
         lax.while_loop(has_tile, expand_packed_tile, (jnp.int32(0), first, second, low_half))
 
 
-def softmax(inputs: Inputs, shared: Shared, share: Share, *, outputs: Outputs, eps: float) -> None:
+def softmax(inputs: Inputs, shared: Shared, share: Share, *, outputs: Outputs, eps: float | None) -> None:
     """The first consumer: multiplies the query by each tile, and runs the online softmax over the logits."""
 
     def load_q(token: Array) -> None:
@@ -141,10 +144,10 @@ def softmax(inputs: Inputs, shared: Shared, share: Share, *, outputs: Outputs, e
         angles = None if inputs.rotation is None else ptx.load_angles(inputs.rotation.at[segment.token])
         plgpu.barrier_wait(shared.q_ready)
         if angles is not None:
-            # The query is rotated in place. Its RMS norm is one factor for each head, so it joins the logits' scale.
-            ptx.rotate(shared.q, angles, inverse=False)
-            scale *= lax.rsqrt(ptx.sum_of_squares(shared.q) * (1 / WIDTH) + eps)
-            scale = jnp.where(scale > 0, scale, 1.0)  # a padding token's query may be NaN
+            ptx.rotate(shared.q, angles, inverse=False)  # in place
+            if eps is not None:  # the query's RMS norm is one factor for each head, so it joins the logits' scale
+                scale *= lax.rsqrt(ptx.sum_of_squares(shared.q) * (1 / WIDTH) + eps)
+                scale = jnp.where(scale > 0, scale, 1.0)  # a padding token's query may be NaN
             plgpu.commit_smem()
         pl.when(has_next_token)(lambda: ptx.prefetch(inputs.q.at[next_token, _block_heads()]))
 

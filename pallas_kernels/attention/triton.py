@@ -2,7 +2,7 @@
 
 This is flash attention with the heads in the place of the queries: a program takes a block of one token's heads, and
 runs an online softmax over tiles of that token's keys. It gathers each tile from the packed KV cache by index, and
-expands it to bf16 in registers. Logits are in base 2.
+expands it to bf16 in registers, as `triton_gather` describes. Logits are in base 2.
 
 Without a schedule, there is a program for each token. With a stream-K `Schedule`, programs are persistent and walk
 through their shares, and write partial results for the tokens that are split.
@@ -21,6 +21,7 @@ from jaxtyping import Array, BFloat16, Float32
 from pallas_kernels.attention.keys import Keys
 from pallas_kernels.attention.planner import AttentionConfig
 from pallas_kernels.attention.schedule import Schedule
+from pallas_kernels.attention.triton_gather import load_tile
 from pallas_kernels.backend import Gpu
 from pallas_kernels.rotary import Rotation
 from pallas_kernels.triton_launch import launch, scalar
@@ -29,49 +30,12 @@ _LOG2E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _load_rotary(data, is_key, cos, sin, ROTATE: tl.constexpr):
-    """Loads a tile's 64 rotary channels.
-
-    With ROTATE, it rotates them backwards by the query's angles. Since keys are also values, that does the work of
-    both rotating the query and rotating the result back.
-    """
-    keys = tl.load(data.to(tl.pointer_type(tl.bfloat16)) + tl.arange(0, 64)[None, :], is_key, 0.0)
-    if ROTATE:
-        even, odd = tl.split(keys.to(tl.float32).reshape(data.shape[0], 32, 2))
-        keys = tl.join(even * cos + odd * sin, odd * cos - even * sin).reshape(data.shape[0], 64).to(tl.bfloat16)
-    return keys
-
-
-@triton.jit
-def _load_keys(
-    data, scales, is_key, rotary, START: tl.constexpr, STOP: tl.constexpr, WIDTH: tl.constexpr, HAS_FP8: tl.constexpr
-):
-    """Loads channels START to STOP of a tile as bf16, 64 at a time. `scales` holds each row's eight E8M0 bytes."""
-    if STOP - START > 64:  # joining the halves only renames registers
-        low = _load_keys(data, scales, is_key, rotary, START, (START + STOP) // 2, WIDTH, HAS_FP8)
-        high = _load_keys(data, scales, is_key, rotary, (START + STOP) // 2, STOP, WIDTH, HAS_FP8)
-        keys = tl.join(low, high).permute(0, 2, 1).reshape(data.shape[0], STOP - START)
-    elif STOP == WIDTH:
-        keys = rotary
-    else:
-        codes = tl.load(data + START + tl.arange(0, 64)[None, :], is_key, 0)
-        if HAS_FP8:
-            values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
-        else:  # an E4M3 code in the fields of a float16 reads as its value over 256
-            bits = codes.to(tl.uint16)
-            values = ((bits & 0x7F) << 7 | (bits & 0x80) << 8).to(tl.float16, bitcast=True) * 256.0
-        scale = ((scales >> START // 8).to(tl.uint32) & 0xFF) << 23
-        keys = (values.to(tl.float32) * scale.to(tl.float32, bitcast=True)).to(tl.bfloat16)
-    return keys
-
-
-@triton.jit
 def sparse_attention(
     q, sinks, rotation, shares, counts,
     window_data, window_scales, window_layer, window_indices,
     compressed_data, compressed_scales, compressed_layer, compressed_indices,
     out, partial_out, partial_lse,
-    HEADS: tl.constexpr, WIDTH: tl.constexpr, EPS: tl.constexpr,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, EPS: tl.constexpr, FORMATS: tl.constexpr, ROW_BYTES: tl.constexpr,
     WINDOW: tl.constexpr, COMPRESSED: tl.constexpr, WINDOW_ROWS: tl.constexpr, COMPRESSED_ROWS: tl.constexpr,
     ROTATE: tl.constexpr, SCHEDULED: tl.constexpr, WAVES: tl.constexpr, WORKERS: tl.constexpr, HAS_FP8: tl.constexpr,
     HEAD_BLOCK: tl.constexpr, KEY_BLOCK: tl.constexpr, STAGES: tl.constexpr,
@@ -79,6 +43,8 @@ def sparse_attention(
     """Attends for one block of heads, over WAVES whole tokens and then over the worker's span.
 
     WINDOW and COMPRESSED are the widths of the lists of indices, and the _ROWS constants the rows in a pool's layer.
+    FORMATS and ROW_BYTES describe the pools' one format, or the window's and then the other's. EPS is None for queries
+    that get no norm.
     """
     WINDOW_TILES: tl.constexpr = (WINDOW + KEY_BLOCK - 1) // KEY_BLOCK
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
@@ -114,40 +80,45 @@ def sparse_attention(
         scale = tl.full((HEAD_BLOCK,), WIDTH**-0.5 * _LOG2E, tl.float32)
         cos, sin = 1.0, 0.0
         if ROTATE:
-            # The query's RMS norm is one factor for each head, so it joins the logits' scale.
-            scale *= tl.rsqrt(tl.sum(query.to(tl.float32) * query.to(tl.float32), 1) / WIDTH + EPS)
+            if EPS is not None:  # the query's RMS norm is one factor for each head, so it joins the logits' scale
+                scale *= tl.rsqrt(tl.sum(query.to(tl.float32) * query.to(tl.float32), 1) / WIDTH + EPS)
             angles = rotation + token * 64 + tl.arange(0, 32)[None, :]
             cos, sin = tl.load(angles), tl.load(angles + 32)
         acc = tl.zeros((HEAD_BLOCK, WIDTH), tl.float32)
         row_max = tl.maximum(sink, -1e30)  # stays finite when a tile has no key
         row_sum = tl.where(start == 0, tl.exp2(sink - row_max), 0.0)  # only a token's first part counts the sink
 
-        for tile in tl.range(start, stop, num_stages=STAGES):
-            in_window = tile < WINDOW_TILES
-            column = tl.where(in_window, tile, tile - WINDOW_TILES) * KEY_BLOCK + tl.arange(0, KEY_BLOCK)
-            indices = tl.where(in_window, window_indices + token * WINDOW, compressed_indices + token * COMPRESSED)
-            index = tl.load(indices + column, column < tl.where(in_window, WINDOW, COMPRESSED), -1)
-            is_key = index[:, None] >= 0
-            row = index[:, None] + tl.where(in_window, window_base, compressed_base)
-            data = tl.where(in_window, window_data, compressed_data) + row * (WIDTH + 64)
-            scales = tl.where(in_window, window_scales, compressed_scales).to(tl.pointer_type(tl.uint64))
-            rotary = _load_rotary(data + (WIDTH - 64), is_key, cos, sin, ROTATE)
-            row_scales = tl.load(scales + row, is_key, 0)
-            keys = _load_keys(data, row_scales, is_key, rotary, START=0, STOP=WIDTH, WIDTH=WIDTH, HAS_FP8=HAS_FP8)
+        # Pools of one format share a loop. Otherwise each has its own, since a branch would stop the pipelining.
+        for part in tl.static_range(len(FORMATS)):
+            part_start, part_stop = start, stop
+            if len(FORMATS) > 1:
+                part_start = start if part == 0 else tl.maximum(start, WINDOW_TILES)
+                part_stop = tl.minimum(stop, WINDOW_TILES) if part == 0 else stop
+            for tile in tl.range(part_start, part_stop, num_stages=STAGES):
+                in_window = tile < WINDOW_TILES if len(FORMATS) == 1 else tl.full((), part == 0, tl.int1)
+                column = tl.where(in_window, tile, tile - WINDOW_TILES) * KEY_BLOCK + tl.arange(0, KEY_BLOCK)
+                indices = tl.where(in_window, window_indices + token * WINDOW, compressed_indices + token * COMPRESSED)
+                index = tl.load(indices + column, column < tl.where(in_window, WINDOW, COMPRESSED), -1)
+                is_key = index[:, None] >= 0
+                row = index[:, None] + tl.where(in_window, window_base, compressed_base)
+                data = tl.where(in_window, window_data, compressed_data) + row * ROW_BYTES[part]
+                scales = tl.where(in_window, window_scales, compressed_scales)
+                keys = load_tile(data, scales, row, is_key, cos, sin, FORMATS[part], WIDTH, ROTATE, HAS_FP8)
 
-            # The branch is always taken. It hides that one dot feeds the next: Triton would otherwise divide both among
-            # warps by head alone, and there are too few heads for that.
-            probs = tl.zeros((HEAD_BLOCK, KEY_BLOCK), tl.bfloat16)
-            rescale = tl.full((HEAD_BLOCK,), 1.0, tl.float32)
-            if tile < tiles:
-                logits = tl.where(index[None, :] >= 0, tl.dot(query, tl.trans(keys)) * scale[:, None], float("-inf"))
-                new_max = tl.maximum(row_max, tl.max(logits, 1))
-                rescale = tl.exp2(row_max - new_max)
-                exponentials = tl.exp2(logits - new_max[:, None])
-                row_max = new_max
-                row_sum = row_sum * rescale + tl.sum(exponentials, 1)
-                probs = exponentials.to(tl.bfloat16)
-            acc = tl.dot(probs, keys, acc * rescale[:, None])
+                # The branch is always taken. It hides that one dot feeds the next: Triton would otherwise divide both
+                # among warps by head alone, and there are too few heads for that.
+                probs = tl.zeros((HEAD_BLOCK, KEY_BLOCK), tl.bfloat16)
+                rescale = tl.full((HEAD_BLOCK,), 1.0, tl.float32)
+                if tile < tiles:
+                    is_column = index[None, :] >= 0
+                    logits = tl.where(is_column, tl.dot(query, tl.trans(keys)) * scale[:, None], float("-inf"))
+                    new_max = tl.maximum(row_max, tl.max(logits, 1))
+                    rescale = tl.exp2(row_max - new_max)
+                    exponentials = tl.exp2(logits - new_max[:, None])
+                    row_max = new_max
+                    row_sum = row_sum * rescale + tl.sum(exponentials, 1)
+                    probs = exponentials.to(tl.bfloat16)
+                acc = tl.dot(probs, keys, acc * rescale[:, None])
 
         destination = out + token * (HEADS * WIDTH)
         if SCHEDULED:
@@ -175,9 +146,9 @@ def attend(
     *,
     config: AttentionConfig,
     gpu: Gpu,
-    eps: float,
+    eps: float | None,
 ) -> tuple[Array, ...]:
-    """Launches the kernel.
+    """Launches the kernel. An `eps` of None leaves out the queries' norm.
 
     Returns:
         The output, in which the tokens that `schedule` splits are left unwritten; their partial outputs; and the base-2
@@ -188,6 +159,7 @@ def attend(
     slots = 1 if schedule is None else 2 * workers
     # Any array stands in for an operand that is absent, since the kernel does not read it.
     second_keys = compressed or window
+    row_bytes = {keys.pool.format: keys.pool.data.shape[2] for keys in (window, second_keys)}
     return launch(
         sparse_attention,
         q,
@@ -209,6 +181,8 @@ def attend(
         HEADS=heads,
         WIDTH=width,
         EPS=eps,
+        FORMATS=tuple(row_bytes),
+        ROW_BYTES=tuple(row_bytes.values()),
         WINDOW=window.indices.shape[1],
         COMPRESSED=0 if compressed is None else compressed.indices.shape[1],
         WINDOW_ROWS=window.pool.data.shape[1],

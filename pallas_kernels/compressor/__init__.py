@@ -99,8 +99,14 @@ def compress_entries(
     if ratio > 1 and (state is None or state.shape[2] < columns):
         raise ValueError(f"ratio {ratio} and width {width} need a state of {columns} columns")
     operands = (projected, state, groups, gain, pool, layer)
-    backend.pick("compressor", triton="it has no kernel for V4.1's groups")
-    return reference.compress_entries(*operands, first_column=first_column, eps=eps, dtype=dtype)
+    reason = pool.unsupported_reason(dtype, width, backend.gpu)
+    if ratio not in (1, 2, 4, 8, 16):
+        reason = f"the ratio must be a power of two up to 16, not {ratio}"
+    if backend.pick("compressor", triton=reason) == "xla":
+        return reference.compress_entries(*operands, first_column=first_column, eps=eps, dtype=dtype)
+    from pallas_kernels.compressor import triton_v41
+
+    return triton_v41.compress_entries(*operands, first_column=first_column, eps=eps, gpu=backend.require_gpu())
 
 
 def store_index_keys(
@@ -127,5 +133,9 @@ def store_index_keys(
     backend = resolve(backend)
     if keys.shape != (len(groups.rows), gain.shape[1]):
         raise ValueError(f"{len(groups.rows)} groups of width {gain.shape[1]} cannot have keys of shape {keys.shape}")
-    backend.pick("index keys", triton="it has no kernel")
-    return reference.store_index_keys(keys, gain, groups, pool, layer, eps=eps)
+    operands = (keys, gain, groups, pool, layer)
+    if backend.pick("index keys", triton=pool.unsupported_reason(keys.dtype, keys.shape[1], backend.gpu)) == "xla":
+        return reference.store_index_keys(*operands, eps=eps)
+    from pallas_kernels.compressor import triton_v41
+
+    return triton_v41.store_index_keys(*operands, eps=eps, gpu=backend.require_gpu())

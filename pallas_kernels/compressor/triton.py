@@ -12,7 +12,7 @@ from jax import Array
 
 from pallas_kernels.backend import Gpu
 from pallas_kernels.compressor.reference import Groups
-from pallas_kernels.pools import IndexPool, Layer, Pool
+from pallas_kernels.pools import IndexPool, LatentPool, Layer, Pool
 from pallas_kernels.triton_launch import InPlace, launch, scalar
 from pallas_kernels.triton_rows import hadamard, load_rotation, norm, rotate, store_index_key, store_latent, to_bf16
 
@@ -40,10 +40,11 @@ def compress_group(
     MEMBERS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROTARY: tl.constexpr,
-    INDEX_KEY: tl.constexpr,
+    FORMAT: tl.constexpr,
+    HADAMARD: tl.constexpr,
     EPS: tl.constexpr,
 ) -> None:
-    """Compresses one group of SPAN members, MEMBERS at a time."""
+    """Compresses one group of SPAN members, MEMBERS at a time. FORMAT is None for the indexer's keys."""
     CHANNELS: tl.constexpr = SPAN // RATIO * WIDTH
     group = tl.program_id(0)
     row = tl.load(rows + group)
@@ -82,10 +83,12 @@ def compress_group(
 
     entry = norm(to_bf16(acc / weight_sum)[None, :], gains, WIDTH, EPS)
     entry = rotate(entry, cos, sin)
-    if INDEX_KEY:
-        store_index_key(hadamard(entry), data, scales, layer_index * pool_rows + row)
+    if HADAMARD:
+        entry = hadamard(entry)
+    if FORMAT is None:
+        store_index_key(entry, data, scales, layer_index * pool_rows + row)
     else:
-        store_latent(entry, data, scales, layer_index * pool_rows + row, ROTARY)
+        store_latent(entry, data, scales, layer_index * pool_rows + row, ROTARY, FORMAT)
 
 
 def compress[P: Pool](
@@ -129,7 +132,8 @@ def compress[P: Pool](
         MEMBERS=min(span, 16),
         WIDTH=width,
         ROTARY=2 * groups.rotation.shape[2],
-        INDEX_KEY=isinstance(pool, IndexPool),
+        FORMAT=pool.format if isinstance(pool, LatentPool) else None,
+        HADAMARD=isinstance(pool, IndexPool) and pool.hadamard,
         EPS=eps,
     )
     return dataclasses.replace(pool, data=data, scales=scales), state

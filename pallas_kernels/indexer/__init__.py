@@ -6,6 +6,8 @@ list of pool rows, as `attention.Keys` takes them.
 In V4.1 one layer also keeps each token's best blocks of entries, its candidate pool, and later layers score only those.
 """
 
+from typing import Any
+
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.backend import Backend, resolve
@@ -53,13 +55,15 @@ def select_entries(
         if blocks.ndim != 2 or len(blocks) != len(q) or blocks.dtype != "int32":
             raise ValueError(f"blocks must be int32[{len(q)}, top_blocks], not {blocks.dtype}{list(blocks.shape)}")
         _check_blocks(candidates, top_k=top_k, top_blocks=blocks.shape[1], block_size=block_size)
-    reason = _unsupported_reason(q, pool, backend, block_size=None if blocks is None else block_size)
-    operands = (q, head_weights, rotation, pool, layer, candidates)
-    if backend.pick("indexer", triton=reason) == "xla":
-        return reference.select_entries(*operands, top_k=top_k, blocks=blocks, block_size=block_size)
+    kept = None  # blocks that cover the capacity drop nothing
+    if blocks is not None and blocks.shape[1] * block_size < candidates.capacity:
+        kept = candidates.within(blocks, block_size)
+    operands = (q, head_weights, rotation, pool, layer)
+    if backend.pick("indexer", triton=_unsupported_reason(q, pool, backend)) == "xla":
+        return reference.select_entries(*operands, kept or candidates, top_k=top_k)
     from pallas_kernels.indexer import triton
 
-    return triton.select_entries(*operands, top_k=top_k, gpu=backend.require_gpu())
+    return triton.select_entries(*operands, candidates, kept=kept, top_k=top_k, gpu=backend.require_gpu())
 
 
 def select_entries_and_blocks(
@@ -86,8 +90,12 @@ def select_entries_and_blocks(
     backend = resolve(backend)
     _check_blocks(candidates, top_k=top_k, top_blocks=top_blocks, block_size=block_size)
     operands = (q, head_weights, rotation, pool, layer, candidates)
-    backend.pick("indexer", triton=_unsupported_reason(q, pool, backend, block_size=block_size))
-    return reference.select_entries_and_blocks(*operands, top_k=top_k, top_blocks=top_blocks, block_size=block_size)
+    sizes: dict[str, Any] = {"top_k": top_k, "top_blocks": top_blocks, "block_size": block_size}
+    if backend.pick("indexer", triton=_unsupported_reason(q, pool, backend)) == "xla":
+        return reference.select_entries_and_blocks(*operands, **sizes)
+    from pallas_kernels.indexer import triton
+
+    return triton.select_entries_and_blocks(*operands, **sizes, gpu=backend.require_gpu())
 
 
 def _check_blocks(candidates: Candidates, *, top_k: int, top_blocks: int, block_size: int) -> None:
@@ -99,10 +107,8 @@ def _check_blocks(candidates: Candidates, *, top_k: int, top_blocks: int, block_
         raise ValueError(f"{top_blocks} blocks of {block_size} may hold only {fewest} entries, and top_k is {top_k}")
 
 
-def _unsupported_reason(q: Array, pool: IndexPool, backend: Backend, *, block_size: int | None) -> str | None:
+def _unsupported_reason(q: Array, pool: IndexPool, backend: Backend) -> str | None:
     _, heads, width = q.shape
     if heads < 16 or heads.bit_count() != 1:
         return f"it needs a power of two from 16 heads, not {heads}"
-    if block_size is not None:
-        return "it has no kernel for blocks"
     return pool.unsupported_reason(q.dtype, width, backend.gpu)

@@ -1,6 +1,7 @@
 """The indexer in plain JAX, and the description of what each token may select."""
 
 import dataclasses
+import math
 from typing import NamedTuple, Self
 
 import jax
@@ -36,10 +37,24 @@ class Candidates:
         """The most entries that a request can have."""
         return self.pages.shape[1] * self.page_rows
 
-    def rows(self, entries: Int32[Array, "n"] | Int32[Array, "tokens n"]) -> Int32[Array, "tokens n"]:
+    def rows(self, entries: Int32[Array, "n"]) -> Int32[Array, "tokens n"]:
         """Returns each token's pool rows for these entries, or -1 for those that it cannot see."""
         rows = self.pages[self.owners[:, None], entries // self.page_rows] * self.page_rows + entries % self.page_rows
         return jnp.where(entries < self.counts[:, None], rows, -1)
+
+    def within(self, blocks: Int32[Array, "tokens top_blocks"], block_size: int) -> "Candidates":
+        """Returns only the entries in each token's `blocks`, as a page table for each token whose pages are blocks.
+
+        The blocks rise and end in the newest, so those of their entries that the token can see still come first.
+        """
+        tokens, top_blocks = blocks.shape
+        page_rows = math.gcd(self.page_rows, block_size)  # a block that could straddle two pages becomes several
+        starts = jnp.maximum(blocks, 0)[:, :, None] * block_size + jnp.arange(0, block_size, page_rows)
+        starts = starts.reshape(tokens, -1)
+        rows = self.pages[self.owners[:, None], starts // self.page_rows] * self.page_rows + starts % self.page_rows
+        in_newest = (self.counts - 1) % block_size + 1
+        counts = jnp.minimum(self.counts, (top_blocks - 1) * block_size + in_newest)
+        return Candidates(rows // page_rows, jnp.arange(tokens), counts, page_rows)
 
 
 def prepare_queries(q: Array, rotation: Array, pool: IndexPool) -> Array:
@@ -72,34 +87,18 @@ class _Best(NamedTuple):
 
 
 def select_entries(
-    q: Array,
-    head_weights: Array,
-    rotation: Array,
-    pool: IndexPool,
-    layer: Layer,
-    candidates: Candidates,
-    *,
-    top_k: int,
-    blocks: Array | None,
-    block_size: int,
+    q: Array, head_weights: Array, rotation: Array, pool: IndexPool, layer: Layer, candidates: Candidates, *, top_k: int
 ) -> Array:
     """Computes `indexer.select_entries`."""
     q, head_weights, pool = lax.stop_gradient((prepare_queries(q, rotation, pool), head_weights, pool))
-    tile = min(TILE, candidates.capacity if blocks is None else blocks.shape[1] * block_size)
+    tile = min(TILE, candidates.capacity)
 
     def add_tile(i: Array, best: _Best) -> _Best:
-        entries = i * tile + jnp.arange(tile)
-        if blocks is not None:  # those were places in each token's list of blocks
-            block = blocks.at[:, entries // block_size].get(mode="fill", fill_value=-1)
-            entries = jnp.where(block >= 0, block * block_size + entries % block_size, candidates.capacity)
-        rows = candidates.rows(entries)
+        rows = candidates.rows(i * tile + jnp.arange(tile))
         return best.add(score(q, head_weights, pool, layer=layer, rows=rows), rows)
 
     nothing = _Best.empty(len(q), top_k)
-    longest = candidates.counts.max()
-    if blocks is not None:
-        longest = jnp.minimum(longest, blocks.shape[1] * block_size)
-    tiles = -(-longest // tile)  # rounded up
+    tiles = -(-candidates.counts.max() // tile)  # rounded up
     return lax.fori_loop(0, tiles, add_tile, nothing).ids
 
 

@@ -1,12 +1,17 @@
 """The indexer in Triton, as three launches.
 
-1. `indexer_queries` rotates the queries, applies the Hadamard transform and rounds them to FP4's values.
+1. `indexer_queries` rotates the queries, applies V4's Hadamard transform and rounds them to FP4's values.
 2. `indexer_scores` multiplies them by the paged FP4 keys on the bf16 tensor cores, and sums over the heads. In decoding
    it splits each token's entries across blocks to fill the GPU. In prefill a block takes several tokens, so that they
    share the work of expanding the keys.
 3. `indexer_top_k`, in `triton_top_k`, selects the best.
+
+V4.1's candidate pool takes a fourth launch, `indexer_top_blocks`. The layers that score only that pool need no kernel
+of their own, since `Candidates.within` turns each token's blocks into a page table.
 """
 
+import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -17,7 +22,7 @@ from jax import Array, lax
 
 from pallas_kernels.backend import Gpu
 from pallas_kernels.indexer.reference import Candidates
-from pallas_kernels.indexer.triton_top_k import GROUP, LOWEST, indexer_top_k
+from pallas_kernels.indexer.triton_top_k import GROUP, LOWEST, indexer_top_blocks, indexer_top_k
 from pallas_kernels.pools import IndexPool, Layer
 from pallas_kernels.rotary import hadamard_signs
 from pallas_kernels.triton_launch import launch, scalar
@@ -39,17 +44,23 @@ def indexer_queries(
     WIDTH: tl.constexpr,
     ROTARY: tl.constexpr,
     CHANNELS: tl.constexpr,
+    HADAMARD: tl.constexpr,
 ) -> None:
-    """Computes CHANNELS channels of HEAD_BLOCK heads of one token. The results are FP4 values, stored as bf16."""
+    """Computes CHANNELS channels of HEAD_BLOCK heads of one token. The results are FP4 values, stored as bf16.
+
+    Without HADAMARD, CHANNELS is WIDTH.
+    """
     token = tl.program_id(0).to(tl.int64)
     channel = tl.arange(0, WIDTH)
     out_channel = tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
     head_offset = (token * HEADS + tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]) * WIDTH
     x = tl.load(q + head_offset + channel[None, :])
-    transform = tl.load(signs + channel[:, None] * WIDTH + out_channel)
+    if HADAMARD:
+        transform = tl.load(signs + channel[:, None] * WIDTH + out_channel)
     cos, sin = load_rotation(rotation + token * ROTARY, WIDTH, ROTARY)
-    x = rotate(x.to(tl.float32), cos, sin).to(tl.bfloat16)
-    x = to_bf16(tl.dot(x, transform) * WIDTH**-0.5)
+    x = rotate(x.to(tl.float32), cos, sin)
+    if HADAMARD:
+        x = to_bf16(tl.dot(x.to(tl.bfloat16), transform) * WIDTH**-0.5)
     scaled, exponents = split_scale(x.reshape(HEAD_BLOCK * CHANNELS // 32, 32), 6.0, 0.0)
     destination = out + head_offset + out_channel
     tl.store(destination, (round_fp4(scaled) * power_of_two(exponents)[:, None]).reshape(HEAD_BLOCK, CHANNELS))
@@ -139,15 +150,20 @@ def indexer_scores(
         owner = tl.max(tl.where(pending, token_owners, -1), 0)
 
 
-def _prepare_queries(q: Array, rotation: Array, gpu: Gpu) -> Array:
+def _prepare_queries(q: Array, rotation: Array, pool: IndexPool, gpu: Gpu) -> Array:
     tokens, heads, width = q.shape
     head_block = min(heads, 64)
     channels = min(width, 128) if tokens > SHARE_ABOVE else 32
+    signs = rotation  # a stand-in, which the kernel does not read
+    if pool.hadamard:
+        signs = jnp.asarray(hadamard_signs(width), q.dtype)
+    else:
+        channels = width
     (q,) = launch(
         indexer_queries,
         q,
         rotation,
-        jnp.asarray(hadamard_signs(width), q.dtype),
+        signs,
         out=[q],
         grid=(tokens, heads // head_block, width // channels),
         gpu=gpu,
@@ -156,6 +172,7 @@ def _prepare_queries(q: Array, rotation: Array, gpu: Gpu) -> Array:
         WIDTH=width,
         ROTARY=2 * rotation.shape[2],
         CHANNELS=channels,
+        HADAMARD=pool.hadamard,
     )
     return q
 
@@ -168,10 +185,68 @@ def select_entries(
     layer: Layer,
     candidates: Candidates,
     *,
+    kept: Candidates | None,
     top_k: int,
     gpu: Gpu,
 ) -> Array:
-    """Computes `indexer.select_entries`."""
+    """Computes `indexer.select_entries`. `kept` is what the tokens' blocks leave of `candidates`, if they have any."""
+    q = _prepare_queries(q, rotation, pool, gpu)
+    select = functools.partial(_select, q, head_weights, pool, layer, top_k=top_k, gpu=gpu)
+    is_prefill = len(q) > SHARE_ABOVE
+    if kept is None or not is_prefill:
+        return select(kept or candidates, share_keys=is_prefill)[0]
+
+    # Tokens whose blocks drop nothing can still share their keys. Each launch sees the other's tokens as empty.
+    keeps_all = candidates.counts <= kept.capacity
+    first_pages = candidates.pages[:, : triton.cdiv(kept.capacity, candidates.page_rows)]
+    short = dataclasses.replace(candidates, pages=first_pages, counts=jnp.where(keeps_all, candidates.counts, 0))
+    long = dataclasses.replace(kept, counts=jnp.where(keeps_all, 0, kept.counts))
+    return jnp.maximum(select(short, share_keys=True)[0], select(long, share_keys=False)[0])
+
+
+def select_entries_and_blocks(
+    q: Array,
+    head_weights: Array,
+    rotation: Array,
+    pool: IndexPool,
+    layer: Layer,
+    candidates: Candidates,
+    *,
+    top_k: int,
+    top_blocks: int,
+    block_size: int,
+    gpu: Gpu,
+) -> tuple[Array, Array]:
+    """Computes `indexer.select_entries_and_blocks`."""
+    rows, blocks = _select(
+        _prepare_queries(q, rotation, pool, gpu),
+        head_weights,
+        pool,
+        layer,
+        candidates,
+        share_keys=len(q) > SHARE_ABOVE,
+        top_k=top_k,
+        top_blocks=top_blocks,
+        block_size=block_size,
+        gpu=gpu,
+    )
+    return rows, blocks
+
+
+def _select(
+    q: Array,
+    head_weights: Array,
+    pool: IndexPool,
+    layer: Layer,
+    candidates: Candidates,
+    *,
+    share_keys: bool,
+    top_k: int,
+    top_blocks: int = 0,
+    block_size: int = 1,
+    gpu: Gpu,
+) -> tuple[Array, ...]:
+    """Scores the candidates with prepared queries. Returns the best rows, and with `top_blocks` the best blocks too."""
     capacity = triton.cdiv(candidates.capacity, KEYS) * KEYS
     one_level_max = 2 * top_k * GROUP.value  # up to here, a shortlist would not even halve the row
     constants: dict[str, Any] = {
@@ -182,7 +257,7 @@ def select_entries(
         "ONE_LEVEL_MAX": one_level_max,
     }
 
-    def score_and_select(per_token: tuple[Array, ...]) -> Array:
+    def score_and_select(per_token: tuple[Array, ...]) -> tuple[Array, ...]:
         assert pool.scales is not None
         q, head_weights, owners, counts = per_token
         tokens, heads, width = q.shape
@@ -190,7 +265,7 @@ def select_entries(
         def int32_rows(columns: int) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((tokens, columns), jnp.int32)
 
-        block_tokens = max(256 // heads, 1) if tokens > SHARE_ABOVE else 1
+        block_tokens = max(256 // heads, 1) if share_keys else 1
         blocks = triton.cdiv(tokens, block_tokens)
         blocks_per_sm = 4 if block_tokens == 1 else 1  # a block of several tokens fills an SM
         splits = max(min(blocks_per_sm * gpu.sm_count // blocks, capacity // KEYS), 1)
@@ -234,10 +309,26 @@ def select_entries(
             TILE=4096,
             **constants,
         )
-        return rows
+        if not top_blocks:
+            return (rows,)
+        best_blocks, _ = launch(
+            indexer_top_blocks,
+            scores,
+            counts,
+            out=[int32_rows(top_blocks), int32_rows(max(capacity // block_size, 1))],
+            grid=(tokens,),
+            gpu=gpu,
+            num_warps=8,
+            num_stages=1,
+            CAPACITY=capacity,
+            BLOCK=block_size,
+            TOP_BLOCKS=top_blocks,
+            TILE=4096,
+        )
+        return rows, best_blocks
 
     tokens = len(q)
-    per_token = (_prepare_queries(q, rotation, gpu), head_weights, candidates.owners, candidates.counts)
+    per_token = (q, head_weights, candidates.owners, candidates.counts)
     parts = triton.cdiv(4 * tokens * capacity, SCORE_BYTES)
     if parts == 1:
         return score_and_select(per_token)
@@ -246,4 +337,5 @@ def select_entries(
         padding = [(0, -tokens % parts)] + [(0, 0)] * (x.ndim - 1)
         return jnp.pad(x, padding).reshape(parts, -1, *x.shape[1:])
 
-    return lax.map(score_and_select, jax.tree.map(split_into_parts, per_token)).reshape(-1, top_k)[:tokens]
+    results = lax.map(score_and_select, jax.tree.map(split_into_parts, per_token))
+    return tuple(result.reshape(-1, result.shape[-1])[:tokens] for result in results)

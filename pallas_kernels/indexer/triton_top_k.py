@@ -106,3 +106,39 @@ def indexer_top_k(
     row = tl.load(pages + owner * PAGES + entry // PAGE_ROWS, found, 0) * PAGE_ROWS + entry % PAGE_ROWS
     tl.debug_barrier()
     tl.store(out + k, tl.where(found, row, -1), k < TOP_K)
+
+
+@triton.jit
+def indexer_top_blocks(
+    scores: tl.tensor,
+    counts: tl.tensor,
+    out: tl.tensor,
+    maxima: tl.tensor,
+    CAPACITY: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TOP_BLOCKS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Selects one token's newest block and the best of its others, which are all full. `maxima` is scratch."""
+    token = tl.program_id(0).to(tl.int64)
+    blocks = tl.cdiv(tl.load(counts + token), BLOCK)
+    out += token * TOP_BLOCKS
+    if blocks <= TOP_BLOCKS:  # such a token may have no scores
+        for start in range(0, TOP_BLOCKS, TILE):
+            k = start + tl.arange(0, TILE)
+            tl.store(out + k, tl.where(k < blocks, k, -1), k < TOP_BLOCKS)
+    else:
+        older = blocks - 1
+        tl.store(out + (TOP_BLOCKS - 1), older)
+        if TOP_BLOCKS > 1:
+            MEMBERS: tl.constexpr = triton.next_power_of_2(BLOCK)
+            STEP: tl.constexpr = (2 * TILE + MEMBERS - 1) // MEMBERS
+            maxima += token * (CAPACITY // BLOCK)
+            member = tl.arange(0, MEMBERS)[None, :]
+            for start in range(0, older, STEP):
+                block = start + tl.arange(0, STEP)
+                is_entry = (block[:, None] < older) & (member < BLOCK)
+                members = tl.load(scores + token * CAPACITY + block[:, None] * BLOCK + member, is_entry, LOWEST)
+                tl.store(maxima + block, tl.max(members, 1), block < older)
+            tl.debug_barrier()
+            radix_select(maxima, older, out, K=TOP_BLOCKS - 1, TILE=TILE)

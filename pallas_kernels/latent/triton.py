@@ -31,6 +31,7 @@ def window_write(
     RANK: tl.constexpr,
     WIDTH: tl.constexpr,
     ROTARY: tl.constexpr,
+    FORMAT: tl.constexpr,
     EPS: tl.constexpr,
 ) -> None:
     """Handles one token's query latent, or its key, by the program's second index."""
@@ -51,7 +52,7 @@ def window_write(
         cos, sin = load_rotation(rotation + token * ROTARY, WIDTH, ROTARY)
         key = rotate(norm(key, key_gains, WIDTH, EPS), cos, sin)
         if row >= 0:
-            store_latent(key, data, scales, layer_index * pool_rows + row, ROTARY)
+            store_latent(key, data, scales, layer_index * pool_rows + row, ROTARY, FORMAT)
 
 
 def store_latents(
@@ -88,6 +89,7 @@ def store_latents(
         RANK=rank,
         WIDTH=key_gain.shape[1],
         ROTARY=pool.rotary,
+        FORMAT=pool.format,
         EPS=eps,
     )
     return latent, dataclasses.replace(pool, data=data, scales=scales)

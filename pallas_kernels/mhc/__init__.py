@@ -91,8 +91,6 @@ def hyper_connect(
     reason = None
     if dtype != jnp.bfloat16 or n != 4 or hidden % 64:
         reason = f"it needs 4 bfloat16 streams whose width is a multiple of 64, not {n} of {hidden} in {dtype}"
-    if residual.read is not None:
-        reason = "it has no kernel for the delayed read"
     operands = (*residual, fn, base, scale, gain, layer)
     if backend.pick("mHC", triton=reason) == "xla":
         return Residual(*reference.hyper_connect(*operands, sinkhorn_steps=sinkhorn_steps, eps=eps, norm_eps=norm_eps))

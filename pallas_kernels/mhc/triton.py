@@ -7,6 +7,8 @@ column 31 for the sum of squares.
 
 `mhc_read` adds up those rows and so gets the logits. One program for each token then makes the next sub-layer's input,
 while another runs Sinkhorn's iteration. A token's `mixing` is 20 floats: 4 write weights and then the 4 x 4 matrix.
+
+For V4.1, `mhc_delayed_read` takes the place of `mhc_read`. Its first program is given its weights, and needs no logits.
 """
 
 from typing import NamedTuple
@@ -194,6 +196,50 @@ def mhc_read(
         tl.store(mixing + token * 20 - 4 + column, 2 * tl.sigmoid(logits), (column >= 4) & (column < 8))
 
 
+@triton.jit
+def mhc_delayed_read(
+    streams: tl.tensor,
+    partials: tl.tensor,
+    base: tl.tensor,
+    scale: tl.tensor,
+    gain: tl.tensor,
+    layer: tl.tensor,
+    read: tl.tensor,
+    out: tl.tensor,
+    mixing: tl.tensor,
+    next_read: tl.tensor,
+    D: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    PARTS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    STEPS: tl.constexpr,
+    EPS: tl.constexpr,
+    NORM_EPS: tl.constexpr,
+) -> None:
+    """Makes one token's input with the weights in `read`, or all its new weights, by the program's second index."""
+    token = tl.program_id(0).to(tl.int64)
+    layer_index = tl.load(layer)
+    if tl.program_id(1) == 0:
+        channel = tl.arange(0, triton.next_power_of_2(D))[None, :]
+        gains = tl.load(gain + layer_index * D + channel, channel < D, 0.0)
+        x = tl.zeros(channel.shape, tl.float32)
+        for i in tl.static_range(4):
+            x += tl.load(read + token * 4 + i) * tl.load(streams + (token * 4 + i) * D + channel, channel < D, 0.0)
+        tl.store(out + token * D + channel, norm(to_bf16(x), gains, D, NORM_EPS), channel < D)
+    else:
+        column = tl.arange(0, 32)
+        split = tl.arange(0, triton.next_power_of_2(SPLITS))[:, None]
+        partial_sums = tl.load(partials + (token * SPLITS + split) * 32 + column[None, :], split < SPLITS, 0.0)
+        bases = tl.load(base + layer_index * OUTPUTS + column, column < OUTPUTS, 0.0)
+        scales = tl.load(scale + layer_index * PARTS + tl.minimum(column // 4, PARTS - 1))
+        sums = tl.sum(partial_sums, 0)
+        logits = sums * tl.rsqrt(element(sums, 31) / (4 * D) + NORM_EPS) * scales + bases
+        tl.store(next_read + token * 4 + column, tl.sigmoid(logits) + EPS, column < 4)
+        if OUTPUTS > 4:
+            store_sinkhorn(mixing + token * 20 + 4, logits, STEPS, EPS)
+            tl.store(mixing + token * 20 - 4 + column, 2 * tl.sigmoid(logits), (column >= 4) & (column < 8))
+
+
 class _WriteTiling(NamedTuple):
     """How `mhc_write` is launched."""
 
@@ -235,7 +281,7 @@ def hyper_connect(
     eps: float,
     norm_eps: float,
     gpu: Gpu,
-) -> tuple[Array, Array, Array]:
+) -> tuple[Array, ...]:
     """Computes `mhc.hyper_connect`."""
     tokens, _, hidden = streams.shape
     tiling = _write_tiling(tokens, hidden, gpu)
@@ -258,15 +304,17 @@ def hyper_connect(
         STREAMS=tiling.streams,
         SPLITS=tiling.splits,
     )
-    x, mixing = launch(
-        mhc_read,
+    delayed = [] if read is None else [read]
+    results = launch(
+        mhc_delayed_read if delayed else mhc_read,
         streams,
         partials,
         base,
         scale,
         gain,
         scalar(layer),
-        out=[branch, mixing],
+        *delayed,
+        out=[branch, mixing, *delayed],
         grid=(tokens, 2),
         gpu=gpu,
         num_warps=8 if tokens <= 256 else 4,
@@ -278,4 +326,4 @@ def hyper_connect(
         EPS=eps,
         NORM_EPS=norm_eps,
     )
-    return streams, x, mixing
+    return streams, *results

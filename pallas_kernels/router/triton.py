@@ -25,6 +25,15 @@ def log_score(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def total(scores: tl.tensor, largest: tl.tensor, LOG_EPS: tl.constexpr) -> tl.tensor:
+    """Returns the sum of the scores and the epsilon, if there is one. All are relative to `exp(largest)`."""
+    result = tl.sum(scores, 0)
+    if LOG_EPS is not None:
+        result += tl.exp(LOG_EPS - largest)
+    return result
+
+
+@triton.jit
 def route_token(
     logits: tl.tensor,
     token_ids: tl.tensor,
@@ -65,10 +74,9 @@ def route_token(
     largest = tl.max(log_scores, 0)
     scores = tl.exp(log_scores - largest)
     tl.store(experts + token * K + k, tl.where(token_id >= 0, chosen, -1), k < K)
-    total = tl.sum(scores, 0)
-    if LOG_EPS is not None:
-        total += tl.exp(LOG_EPS - largest)
-    tl.store(weights + token * K + k, tl.where(token_id >= 0, SCALE * scores / total, 0.0), k < K)
+    tl.store(
+        weights + token * K + k, tl.where(token_id >= 0, SCALE * scores / total(scores, largest, LOG_EPS), 0.0), k < K
+    )
 
 
 def route(

@@ -6,6 +6,7 @@ import numpy as np
 
 from pallas_kernels.attention import Keys
 from pallas_kernels.pools import LatentPool
+from tests.pallas_kernels.gemm_support import E2M1
 
 ROWS, ROTARY = 700, 64
 
@@ -27,20 +28,51 @@ def packed_pool(rng, width, exponents):
     return pool, np.concatenate([values, rotary.astype(np.float64)], 1)
 
 
+def v41_pool(rng, width, exponents, format):
+    """Does what `packed_pool` does for V4.1's formats. Every code occurs, and so do subnormal NVFP4 scales."""
+    if format == "mxfp8":
+        codes = (rng.standard_normal((ROWS, width)) * 64 * rng.choice([1, 1e-4], (ROWS, width), p=[0.9, 0.1])).clip(
+            -448, 448
+        )
+        codes = codes.astype(ml_dtypes.float8_e4m3fn)
+        scales = rng.integers(*exponents, (ROWS, width // 32), np.uint8, endpoint=True)
+        values = codes.astype(np.float64) * np.repeat(2.0 ** (scales - 127.0), 32, 1)
+        codes = codes.view(np.uint8)
+    else:
+        codes = rng.integers(0, 16, (ROWS, width), np.uint8)
+        scales = rng.integers(1, 60, (ROWS, width // 16), np.uint8)
+        values = E2M1[codes] * np.repeat(scales.view(ml_dtypes.float8_e4m3fn).astype(np.float64), 16, 1)
+        codes = codes[:, : width // 2] | codes[:, width // 2 :] << 4
+    scales = scales.reshape(ROWS, width // 64, -1).swapaxes(1, 2).reshape(ROWS, -1)
+    data, all_scales = np.full((3, *codes.shape), 255, np.uint8), np.full((3, *scales.shape), 255, np.uint8)
+    data[1, 1::2], all_scales[1, 1::2] = codes[1::2], scales[1::2]
+    return LatentPool(data, all_scales, True, format=format), values
+
+
 def make_problem(
-    window_counts, counts, *, keys, window=128, heads=64, width=512, exponents=(120, 122), fused=True, sharpness=1
+    window_counts,
+    counts,
+    *,
+    keys,
+    window=128,
+    heads=64,
+    width=512,
+    exponents=(120, 122),
+    fused=True,
+    sharpness=1,
+    v41=False,
 ):
     """The op's arguments and the result that they should give. Tokens without keys have NaN queries."""
     rng, tokens = np.random.default_rng(0), len(window_counts)
     key_sets, values = [], [[] for _ in range(tokens)]
-    for size, sizes in [(window, window_counts), (keys, counts)][: 2 if keys else 1]:
-        pool, rows = packed_pool(rng, width, exponents)
+    for size, sizes, format in [(window, window_counts, "mxfp8"), (keys, counts, "nvfp4")][: 2 if keys else 1]:
+        pool, rows = v41_pool(rng, width, exponents, format) if v41 else packed_pool(rng, width, exponents)
         indices = 2 * rng.integers(ROWS // 2, size=(tokens, size), dtype=np.int32) + 1
         indices[(np.arange(size) >= np.array(sizes)[:, None]) | (rng.random(indices.shape) < 0.03)] = -1
         key_sets.append(Keys(pool, np.int32(1), indices, np.array(sizes, np.int32)))
         for token, chosen in enumerate(indices):
             values[token].append(rows[chosen[chosen >= 0]])
-    size = 3 if fused else sharpness * 2.0 ** (122 - exponents[1])
+    size = 3 if fused and not v41 else sharpness * 2.0 ** (122 - exponents[1])
     q = (rng.standard_normal((tokens, heads, width), np.float32) * size).astype(ml_dtypes.bfloat16)
     sinks = 3 * rng.standard_normal((3, heads), np.float32)
     sinks[:, 1] = -np.inf
@@ -57,7 +89,7 @@ def make_problem(
             q[token] = np.nan
             continue
         if fused:
-            query = turn(query / np.sqrt((query**2).mean(1, keepdims=True) + 1e-6), angles[token])
+            query = turn(query if v41 else query / np.sqrt((query**2).mean(1, keepdims=True) + 1e-6), angles[token])
         logits = np.concatenate([query @ v.T / np.sqrt(width), sinks[1][:, None]], 1)
         weights = np.exp(logits - logits.max(1, keepdims=True))
         out = weights[:, :-1] @ v / weights.sum(1, keepdims=True)

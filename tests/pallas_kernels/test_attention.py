@@ -16,6 +16,7 @@ from tests.pallas_kernels.attention_inputs import ROWS, assert_close, make_probl
 from tests.pallas_kernels.mosaic import lower_kernels
 
 gpu = pytest.mark.gpu
+extra = pytest.mark.extra
 ON_GPU = [pytest.param("pallas", marks=gpu), pytest.param("triton", marks=gpu)]
 BACKENDS = ["xla", "triton", pytest.param("pallas", marks=gpu)]
 # Padding, a first token, partial tiles, and lists of unequal lengths.
@@ -33,7 +34,7 @@ def make_config(name, splits):
 def run(name, arguments, *, sm_count=None, **options):
     """`sm_count` pretends to a small GPU, on which few tokens make for long shares."""
     if name == "xla":
-        return sparse_attention(**arguments, backend="xla")
+        return sparse_attention(**arguments, backend="xla", normalize_q=options.get("normalize_q", True))
     device = resolve(name).gpu if jax.default_backend() == "gpu" else dataclasses.replace(H100, sm_count=6)
     backend = Backend(name, dataclasses.replace(device, sm_count=sm_count or device.sm_count))
     with triton_cpu().interpreted():
@@ -98,21 +99,54 @@ def test_rows_that_many_tokens_share_are_expanded_once():
 
 
 @pytest.mark.parametrize("name", ON_GPU)
-def test_pool_past_four_gigabytes(name):
-    arguments, expected = make_problem(**RAGGED)
-    rows = 2**32 // 576 + 2 * ROWS  # so the layer's offset and the row's both overflow 32 bits
+@pytest.mark.parametrize("v41", [False, True])
+def test_pool_past_four_gigabytes(name, v41):
+    arguments, expected = make_problem(**RAGGED, v41=v41)
+    rows = 2**32 // (256 if v41 else 576) + 2 * ROWS  # so the layer's offset and the row's both overflow 32 bits
 
     @jax.jit
     def enlarge(keys):
         pool = jax.tree.map(lambda x: jnp.pad(x[:2], ((0, 0), (rows - ROWS, 0), (0, 0))), keys.pool)
         return Keys(pool, keys.layer, jnp.where(keys.indices < 0, -1, keys.indices + rows - ROWS), keys.counts)
 
-    assert_close(run(name, arguments | {"compressed": enlarge(arguments["compressed"])}), expected)
+    assert_close(run(name, arguments | {"compressed": enlarge(arguments["compressed"])}, normalize_q=not v41), expected)
 
 
-def test_float32_is_exact():
-    arguments, expected = make_problem(**RAGGED, heads=4)
-    assert_close(run("xla", arguments | {"q": np.asarray(arguments["q"], np.float32)}), expected, 2e-6)
+@pytest.mark.parametrize("v41", [False, True])
+def test_float32_is_exact(v41):
+    arguments, expected = make_problem(**RAGGED, heads=4, v41=v41)
+    arguments["q"] = np.asarray(arguments["q"], np.float32)
+    assert_close(run("xla", arguments, normalize_q=not v41), expected, 2e-6)
+
+
+@pytest.mark.parametrize("name", BACKENDS[1:])
+@pytest.mark.parametrize(("splits", "sm_count"), [pytest.param(1, 2, marks=extra), (64, 12)])
+def test_v41_ragged_tokens(name, splits, sm_count):
+    """With 12 SMs, spans begin and end inside both the window and the entries."""
+    arguments, expected = make_problem(**RAGGED, heads=32 if name == "triton" else 64, v41=True)
+    got = run(name, arguments, sm_count=sm_count, config=make_config(name, splits), normalize_q=False)
+    assert_close(got, expected)
+
+
+@pytest.mark.parametrize(("width", "keys"), [(128, 9), pytest.param(256, 9, marks=extra)])
+def test_v41_narrow_rows(width, keys):
+    arguments, expected = make_problem([16, 0, 5], [9, 0, 1], keys=keys, window=16, heads=8, width=width, v41=True)
+    assert_close(run("triton", arguments, normalize_q=False), expected)
+
+
+@pytest.mark.parametrize("name", BACKENDS[1:])
+def test_v41_window_alone(name):
+    arguments, expected = make_problem([40, 0, 3], None, keys=0, window=40, heads=8, v41=True)
+    assert_close(run(name, arguments, normalize_q=False), expected)
+
+
+@pytest.mark.parametrize("name", ON_GPU)
+@pytest.mark.parametrize(("tokens", "heads"), [(1, 64), (10, 64), (140, 64), (300, 64), (20, 8), (1000, 8)])
+def test_v41_production_shapes(name, tokens, heads):
+    """At 1,000 tokens, the Pallas backend expands the pools first."""
+    counts = np.resize([512, 64, 0, 511, 1, 64, 200, 64, 64, 0, 7, 64, 64], tokens)
+    arguments, expected = make_problem(np.resize([128] * 6 + [0, 65], tokens), counts, keys=512, heads=heads, v41=True)
+    assert_close(run(name, arguments, normalize_q=False), expected)
 
 
 def test_gradients_match_finite_differences():
@@ -132,12 +166,13 @@ def test_gradients_match_finite_differences():
         check_grads(functools.partial(loss, varies), point, order=1, modes=["rev"], eps=1e-2, atol=0, rtol=2e-2)
 
 
-def shapes(tokens, keys, heads=64, width=512):
+def shapes(tokens, keys, heads=64, width=512, formats=("fp8_bf16", "fp8_bf16")):
     array = jax.ShapeDtypeStruct
-    pool = LatentPool(array((21, 2**20, width + 64), jnp.uint8), array((21, 2**20, 8), jnp.uint8), True)
+    zeros = functools.partial(LatentPool.zeros, 21, 2**20, width, jnp.bfloat16, quantized=True, packed=True)
+    pools = [jax.eval_shape(functools.partial(zeros, format=format)) for format in formats]
     window, compressed = (
         Keys(pool, array((), jnp.int32), array((tokens, size), jnp.int32), array((tokens,), jnp.int32))
-        for size in (128, keys)
+        for pool, size in zip(pools, (128, keys), strict=True)
     )
     q, sinks = array((tokens, heads, width), jnp.bfloat16), array((21, heads), jnp.float32)
     return q, window, compressed, sinks, array((tokens, 2, 32), jnp.float32)
@@ -176,6 +211,21 @@ def test_triton_compiles_within_shared_memory(device):
     assert [kernel.name for kernel in triton_cpu().compile_launches(call, *shapes(2, 512), only=names)] == names
 
 
+@pytest.mark.parametrize(
+    "device",
+    [
+        RTX_PRO_6000,
+        *(pytest.param(device, marks=extra) for device in (Gpu("A100", 80, 108), Gpu("L40S", 89, 142), H100)),
+    ],
+    ids=lambda device: f"sm{device.compute_capability}",
+)
+def test_triton_compiles_within_shared_memory_for_v41(device):
+    call = functools.partial(attend, normalize_q=False, backend=Backend("triton", device))
+    arguments = shapes(2, 512, formats=("mxfp8", "nvfp4"))
+    (kernel,) = triton_cpu().compile_launches(call, *arguments, only=["sparse_attention"])
+    assert kernel.metadata.shared <= planner.shared_memory(planner.choose("triton", Shape(2), device), 512)
+
+
 def test_a_b200_gets_the_kernel_that_is_compiled_for_sm120():
     """Its blocks have too few heads for sm100's own tensor core instructions. If that changes, compile it above."""
     config = planner.choose("triton", Shape(2), Gpu("B200", 100, 148))
@@ -189,6 +239,7 @@ def test_refusals_quote_the_values():
     other_batch = jax.eval_shape(functools.partial(make_schedule, **sizes), np.zeros(5, np.int32))
     refusals = {
         r"rows have 128 channels": (pallas, shapes(4, 512, width=128)),
+        r"formats are \('nvfp4', 'mxfp8'\)": (pallas, shapes(4, 512, formats=("nvfp4", "mxfp8"))),
         r"q is float32": (pallas, (q.update(dtype=jnp.float32), window, compressed, sinks, rotation)),
         r"4 tokens cannot have indices \(5, 64\)": (attend, (q, window, shapes(5, 64)[2], sinks, rotation)),
         r"q is 128 wide": (attend, (q.update(shape=(4, 64, 128)), window, compressed, sinks, rotation)),

@@ -44,8 +44,8 @@ def both(op, args):
     return run(op, args, KERNELS), run(op, args, Backend())
 
 
-def empty_pool(kind, rows, width):
-    shapes = jax.eval_shape(lambda: kind.zeros(2, rows, width, BF16, quantized=True, packed=True))
+def empty_pool(kind, rows, width, **options):
+    shapes = jax.eval_shape(lambda: kind.zeros(2, rows, width, BF16, quantized=True, packed=True, **options))
     return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
 
 
@@ -102,11 +102,11 @@ def test_mhc_with_four_streams_to_a_block(monkeypatch):
     test_mhc(3, 64, 24)
 
 
-def latent_case(tokens, rank, width):
+def latent_case(tokens, rank, width, **options):
     rows = np.random.default_rng(0).permutation(2 * tokens)[:tokens].astype(np.int32)
     rows[1] = -1
     gains = 1 + normal(1, 2, rank, scale=0.2), normal(2, 2, width) * np.logspace(-6, 3, width, dtype=np.float32)
-    pool = empty_pool(LatentPool, 2 * tokens, width)
+    pool = empty_pool(LatentPool, 2 * tokens, width, **options)
     return store_latents, (
         normal(0, tokens, rank + width, dtype=BF16),
         *gains,
@@ -172,10 +172,10 @@ def test_router_against_float64(experts, k, layer, backend):
     assert (np.asarray(chosen[-1]) == -1).all() and not np.asarray(weights[-1]).any()
 
 
-def indexer_case(counts, heads, top_k, distinct=None):
+def indexer_case(counts, heads, top_k, distinct=None, **options):
     tokens, pages = len(counts), -(-max(counts) // 64)
     keys = normal(0, distinct or 128 * pages, 128, dtype=BF16)
-    pool, rows = empty_pool(IndexPool, 128 * pages, 128), np.arange(128 * pages)
+    pool, rows = empty_pool(IndexPool, 128 * pages, 128, **options), np.arange(128 * pages)
     pool = write_rows(pool, 1, rows, keys[rows % len(keys)])
     table = np.random.default_rng(1).permutation(2 * pages).reshape(2, pages).astype(np.int32)
     candidates = Candidates(table, np.arange(tokens, dtype=np.int32) % 2, np.int32(counts), 64)

@@ -70,6 +70,12 @@ def check_grouped(backend, format, rows, sizes, n, k, limit=None, **options):
         pytest.param("fp8", 32, (), 4096, 4096, LIMIT, marks=gpu),
         pytest.param("fp8", 128, (8,), 1024, 1024, None, marks=gpu),
         pytest.param("fp8", 1500, (), 8192, 1024, None, marks=gpu),
+        pytest.param("dense", 10, (), 128, 512, None, marks=gpu),
+        pytest.param("fp8_32", 10, (), 1792, 5120, None, marks=gpu),
+        pytest.param("fp8_32", 32, (), 4608, 5120, LIMIT, marks=gpu),
+        pytest.param("fp8_32", 1, (), 5120, 2304, None, marks=gpu),
+        pytest.param("fp8_32", 128, (8,), 1024, 1024, None, marks=gpu),
+        pytest.param("fp8_32", 1500, (), 4096, 1280, None, marks=gpu),
     ],
 )
 def test_matmul(backend, format, rows, groups, n, k, limit):
@@ -104,6 +110,8 @@ def test_float32_activations_are_not_rounded(backend, format):
         ("dense", 12, [0, 5, 6], 128, 128, None),
         pytest.param("mxfp4", 480, [0, 1, 2, 19, 3, 0, 7, 2], 4096, 1024, LIMIT, marks=gpu),
         pytest.param("mxfp4", 3000, [700, 0, 129, 1, 1280, 511], 2048, 512, LIMIT, marks=gpu),
+        pytest.param("mxfp4", 480, [0, 19, 1, 2], 4608, 5120, LIMIT, marks=gpu),
+        pytest.param("mxfp4", 1000, [700, 0, 129, 1], 5120, 2304, None, marks=gpu),
         pytest.param("nvfp4", 3000, [700, 0, 129, 1, 1280, 511], 1024, 512, None, marks=gpu),
     ],
 )

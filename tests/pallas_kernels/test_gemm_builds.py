@@ -105,6 +105,7 @@ def test_the_hopper_kernel_s_grouped_scheduler_covers_every_row_and_column_once(
         (80, "nvfp4", 80),
         (89, "fp8", 80),
         (90, "fp8", 80),
+        pytest.param(120, "fp8_32", 32768, marks=pytest.mark.extra),
         (100, "mxfp4", 80),
         (120, "mxfp4", 32768),
     ],
@@ -123,7 +124,10 @@ def test_the_triton_kernels_compile_within_shared_memory(capability, format, tok
 def test_every_shape_has_a_plan_that_the_hardware_allows(kernel, gpu):
     """The limits are worked out from the kernels' own buffers, and not with the planner's rules."""
     shapes = [(128, 128), (384, 256), (1536, 7168), (6144, 7168), (7168, 3072), (129280, 4096)]
-    for format, rows, (n, k) in itertools.product(("dense", "mxfp4"), (1, 129, 5000), shapes):
+    cases = list(itertools.product(("dense", "mxfp4"), (1, 129, 5000), shapes))
+    v41_shapes = [(1792, 5120), (32768, 1280), (4608, 5120), (5120, 2304), (25600, 6144)]
+    cases += itertools.product(("fp8_32", "mxfp4"), (1, 5000), v41_shapes)
+    for format, rows, (n, k) in cases:
         for problem in (Problem(format, rows, 1, n, k), Problem(format, rows, 48, n, k, True, True, 1 / 8)):
             config = planner.plan(kernel, problem, gpu)
             consumers = config.warpgroups * config.slices
