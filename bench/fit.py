@@ -1,4 +1,4 @@
-"""Fits the cost model's constants to bench/results/step.json, and writes them into dsv4jax/cost.py.
+"""Fits the cost model's constants to bench/results/step.json, and writes them into dsv4jax/cost/hardware.py.
 
 python -m bench.fit
 """
@@ -16,7 +16,7 @@ from absl import app
 from bench.step_cases import FITTED, HELD_OUT, RANKS, parse
 from dsv4jax import cost
 from dsv4jax.config import FLASH
-from dsv4jax.cost import Calibration, CostModel
+from dsv4jax.cost import Calibration, CostModel, hardware
 
 _STEPS = Path(__file__).parent / "results/step.json"
 _SIGNIFICANT_DIGITS = 3
@@ -73,7 +73,7 @@ def fit(times: Mapping[str, Times]) -> Calibration:
 
 
 def with_calibration(source: str, calibration: Calibration) -> str:
-    """Returns the source of dsv4jax/cost.py with its constants replaced."""
+    """Returns the source of dsv4jax/cost/hardware.py with its constants replaced."""
     source, count = re.subn(r"(?m)^H100_CALIBRATION = .*$", f"H100_CALIBRATION = {calibration!r}", source)
     if count != 1:
         raise ValueError(f"the cost model must assign H100_CALIBRATION on one line, and does on {count}")
@@ -91,7 +91,7 @@ def main(_: list[str]) -> None:
         step_s = times[case].step_s
         error = predicted(case, calibration).step_s / step_s - 1
         print(f"{case:24} {1e3 * step_s:7.2f} ms {error:+7.1%}  {'fitted' if case in FITTED else 'held out'}")
-    file = Path(cost.__file__)
+    file = Path(hardware.__file__)
     file.write_text(with_calibration(file.read_text("utf-8"), calibration), "utf-8")
     print(f"Wrote {calibration!r} into {file}. python -m bench.report brings the docs' tables up to date.")
 

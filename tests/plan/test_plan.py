@@ -8,9 +8,8 @@ import pytest
 
 from bench import fit, report
 from bench.step_cases import FITTED, HELD_OUT
-from dsv4jax import cost
 from dsv4jax.config import FLASH, PRO
-from dsv4jax.cost import GPUS, H100_CALIBRATION, Calibration, CostModel
+from dsv4jax.cost import GPUS, H100_CALIBRATION, Calibration, CostModel, hardware
 from dsv4jax.plan.capacity import forecast, largest_batch, recommend
 from tests.support import in_process
 
@@ -33,8 +32,9 @@ def test_the_fit_recovers_planted_constants_from_the_fitted_cases_alone():
 
 
 def test_the_fit_is_written_into_the_cost_model(tmp_path):
-    (tmp_path / "cost.py").write_text(fit.with_calibration(Path(cost.__file__).read_text("utf-8"), PLANTED), "utf-8")
-    assert runpy.run_path(str(tmp_path / "cost.py"))["H100_CALIBRATION"] == PLANTED
+    file = tmp_path / "hardware.py"
+    file.write_text(fit.with_calibration(Path(hardware.__file__).read_text("utf-8"), PLANTED), "utf-8")
+    assert runpy.run_path(str(file))["H100_CALIBRATION"] == PLANTED
 
 
 @pytest.mark.parametrize("case", HELD_OUT)
