@@ -17,7 +17,8 @@ from dsv4jax.checkpoint.layout import weight_specs
 from dsv4jax.checkpoint.load import make_context
 from dsv4jax.checkpoint.seeded import SeededWeights
 from dsv4jax.config import FLASH
-from dsv4jax.engine.runner.lowering import lower_step
+from dsv4jax.engine.runner.lowering import ProgramTracer, lower_step
+from dsv4jax.engine.runner.programs import copy_programs
 from dsv4jax.engine.runner.sizing import plan_limits
 from dsv4jax.engine.runner.xla_options import compile_options
 from dsv4jax.model.model import Model
@@ -35,6 +36,7 @@ _STEPS = flags.DEFINE_list(
 )
 _MESH = flags.DEFINE_string("mesh", "8", "Of 8 devices: 8, 2x4 and so on.")
 _EXCHANGE = flags.DEFINE_enum("exchange", DEFAULT_EXCHANGE, list(DISPATCHERS), "The form of the exchange.")
+_CONTEXT_PARALLEL = flags.DEFINE_bool("context_parallel", False, "The steps that split a prompt, and their copies.")
 _RATIOS = flags.DEFINE_list("compress_ratios", "4,128", "The layers. A window-only layer has no kernel of its own.")
 
 
@@ -77,14 +79,20 @@ def abstract_model(name: str) -> Model:
 def compile_step(name: str, tokens: int) -> None:
     start = time.perf_counter()
     model = abstract_model(name)
-    limits = plan_limits(model.setup, None, None, None, None, free_bytes=_FREE_BYTES)
-    compiled = lower_step(model, limits, tokens).compile(compile_options(graph_collectives=True))
+    split = _CONTEXT_PARALLEL.value
+    limits = plan_limits(model.setup, None, None, None, None, free_bytes=_FREE_BYTES, context_parallel=split)
+    options = compile_options(graph_collectives=True)
+    compiled = lower_step(model, limits, tokens, context_parallel=split).compile(options)
     text = compiled.as_text() or ""
     kernels = {kind: text.count(f'custom_call_target="{kind}') for kind in ("mosaic_gpu", "triton")}
     if not kernels["triton"] or bool(kernels["mosaic_gpu"]) != (model.setup.backend.name == "pallas"):
         raise RuntimeError(f"the step for {name} has the wrong kinds of kernel: {kernels}")
     print(f"8 x {name}, {tokens} tokens: compiled {kernels} in {time.perf_counter() - start:.0f} s", flush=True)
     print(f"  {compiled_step.check(compiled, model.setup, limits)}", flush=True)
+    if split:
+        for key, program in copy_programs(model.setup, limits).items():
+            compiled = ProgramTracer(model, limits).trace(key, program).lower().compile(options)
+            print(f"  {key}: {compiled_step.check_scratch(compiled, model.setup, limits)}", flush=True)
 
 
 def main(_: list[str]) -> None:

@@ -14,8 +14,8 @@ _END = re.compile(r" (all-to-all|all-gather|reduce-scatter)-done\(")
 _COPY = re.compile(r"= \w+\[\d+,[\d,]+\]\S* copy\(")  # of an array of two or more dimensions
 
 
-def check(compiled: jax.stages.Compiled, setup: ModelContext, limits: Limits) -> str:
-    """Returns a summary of the program. Raises if it has a stray collective or copy, or outgrows the reservation."""
+def check_scratch(compiled: jax.stages.Compiled, setup: ModelContext, limits: Limits) -> str:
+    """Returns a summary of any program's temporaries. Raises if they outgrow the reservation."""
     memory = compiled.memory_analysis()
     assert memory is not None
     used = memory.temp_size_in_bytes
@@ -23,6 +23,12 @@ def check(compiled: jax.stages.Compiled, setup: ModelContext, limits: Limits) ->
     scratch = f"{used / 1e9:.2f} GB of temporaries, of {reserved / 1e9:.2f} reserved"
     if used > reserved:
         raise RuntimeError(f"the step has {scratch}: correct dsv4jax/engine/runner/sizing.py")
+    return scratch
+
+
+def check(compiled: jax.stages.Compiled, setup: ModelContext, limits: Limits) -> str:
+    """Returns a summary of the program. Raises if it has a stray collective or copy, or outgrows the reservation."""
+    scratch = check_scratch(compiled, setup, limits)
     if setup.topology.dp_size == 1:
         return scratch
 

@@ -65,19 +65,24 @@ def window_reads(
     return key_positions, jnp.where(key_positions <= positions[:, None], rows, -1)
 
 
-def extend_ngrams(config: Config, cache: Cache, batch: Batch) -> tuple[Int32[Array, "tokens n"], Cache]:
-    """Returns each token's id and those of the tokens before it, latest first, and the cache with the batch's ids.
-
-    The cache's tables must already hold the batch's window blocks.
-    """
-    assert config.engram is not None and cache.token_ids is not None
+def write_token_ids(cache: Cache, batch: Batch) -> Cache:
+    """Returns the cache with the batch's ids at their rows of the window pool."""
+    assert cache.token_ids is not None
     writes = window_writes(batch)
     writes = jnp.where(writes < 0, cache.token_ids.shape[1], writes)
-    token_ids = cache.token_ids.at[0, writes, 0].set(batch.tokens, mode="drop")
+    return dataclasses.replace(cache, token_ids=cache.token_ids.at[0, writes, 0].set(batch.tokens, mode="drop"))
+
+
+def read_ngrams(config: Config, cache: Cache, batch: Batch) -> Int32[Array, "tokens n"]:
+    """Returns each token's id and those of the tokens before it, latest first.
+
+    The cache must already hold the batch's ids, and its tables the batch's window blocks.
+    """
+    assert config.engram is not None and cache.token_ids is not None
     positions = batch.positions[:, None] - jnp.arange(config.engram.max_ngram_size)
     blocks = cache.window_table[batch.slots[:, None], positions // WINDOW_BLOCK_TOKENS]
-    ngrams = jnp.where(positions < 0, config.engram.pad_token_id, token_ids[0, _window_row(blocks, positions), 0])
-    return ngrams, dataclasses.replace(cache, token_ids=token_ids)
+    token_ids = cache.token_ids[0, _window_row(blocks, positions), 0]
+    return jnp.where(positions < 0, config.engram.pad_token_id, token_ids)
 
 
 def _window_row(blocks: Array, positions: Array) -> Array:

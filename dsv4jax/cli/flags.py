@@ -93,6 +93,10 @@ CHUNK_SIZE = flags.DEFINE_integer("chunk_size", None, "The most tokens in one st
 TOKEN_BUCKETS = flags.DEFINE_list(
     "token_buckets", None, "The sizes that steps are padded to, beside --chunk_size. Fewer sizes compile sooner."
 )
+CONTEXT_PARALLEL = flags.DEFINE_bool("context_parallel", None, "Split a prompt's prefill over the DP ranks.")
+MAX_PREFILL_DELAY_MS = flags.DEFINE_float(
+    "max_prefill_delay_ms", None, "How long prefill may delay a running request's next token.", lower_bound=0.001
+)
 CACHE_TOKENS = flags.DEFINE_integer("cache_tokens", None, "Tokens in the KV cache of each DP rank.", lower_bound=1)
 MAX_QUEUE = flags.DEFINE_integer("max_queue", 4096, "The most sequences that may wait for a slot.", lower_bound=1)
 STEP_TIMEOUT_S = flags.DEFINE_float("step_timeout_s", 120, "A longer step fails the engine.", lower_bound=0.001)
@@ -268,6 +272,7 @@ def _sizes() -> dict[str, Any]:
         "chunk_size": CHUNK_SIZE.value,
         "cache_tokens": CACHE_TOKENS.value,
         "token_buckets": [int(size) for size in buckets],
+        "context_parallel": CONTEXT_PARALLEL.value,
     }
 
 
@@ -292,6 +297,7 @@ def engine_from_flags(model: dsv4jax.Model | None = None) -> dsv4jax.Engine:
         draft_tokens=draft_tokens,
         admission=ADMISSION.value,  # type: ignore[arg-type]
         graph_collectives=GRAPH_COLLECTIVES.value,
+        max_prefill_delay_ms=MAX_PREFILL_DELAY_MS.value,
     )
 
 

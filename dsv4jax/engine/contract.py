@@ -18,7 +18,7 @@ type DraftMasks = Callable[[Sequence[int]], Sequence[TokenMask]]
 DRAFT_ROWS = 128  # checking more positions than this on a rank costs more than drafting gains
 # A ratio-4 compressor pools two groups of tokens, so a step reads this far back even when the window is shorter.
 _COMPRESSOR_REACH = 8
-_GUEST_SLOTS = 2  # so that a long prompt leaves room for a short one to be split too
+GUEST_SLOTS = 2  # so that a long prompt leaves room for a short one to be split too
 
 
 def pages_for(tokens: int) -> int:
@@ -65,7 +65,7 @@ class Limits:
     @property
     def guest_slots(self) -> int:
         """How many prompts of other ranks a rank can help to prefill. These slots' ids follow those of `slots`."""
-        return _GUEST_SLOTS if self.context_parallel_buckets else 0
+        return GUEST_SLOTS if self.context_parallel_buckets else 0
 
     @property
     def max_slices(self) -> int:

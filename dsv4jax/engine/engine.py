@@ -18,6 +18,7 @@ from dsv4jax.engine.runner.runner import DeviceRunner
 from dsv4jax.engine.runner.sizing import plan_limits
 from dsv4jax.engine.scheduler.draft_length import DraftLength
 from dsv4jax.engine.scheduler.routing_order import LoadEstimator, RoutingAwareOrder, hash_forecast
+from dsv4jax.engine.scheduler.step_size import PrefillDelay
 from dsv4jax.model.model import Model
 from dsv4jax.parallel.balance import imbalance, plan_placement
 from dsv4jax.parallel.placement import Placement
@@ -50,6 +51,9 @@ class Engine(EngineCore):
         graph_collectives: Whether NCCL's collectives are captured in the CUDA graphs. It has no effect on a CPU.
         token_buckets: The sizes that a DP rank's step is padded to, beside `chunk_size`. On a GPU the default is every
             power of two. Fewer sizes compile sooner, and compute more padding.
+        context_parallel: Whether a prompt is split over the DP ranks that have room in a step. It is off by default.
+        max_prefill_delay_ms: While any request is decoding, steps take only as much prefill as the cost model expects
+            to run in this time, but at least 128 tokens a rank. By default they take up to `chunk_size` tokens.
     """
 
     def __init__(
@@ -68,11 +72,14 @@ class Engine(EngineCore):
         admission: Literal["arrival", "routing"] = "arrival",
         graph_collectives: bool = True,
         token_buckets: Sequence[int] | None = None,
+        context_parallel: bool | None = None,
+        max_prefill_delay_ms: float | None = None,
     ):
         if admission not in ("arrival", "routing"):
             raise ValueError(f"admission must be arrival or routing, not {admission!r}")
         if admission == "routing" and not model.config.num_hash_layers:
             raise ValueError("admission by routing needs a model with hash layers")
+        prefill_delay = None if max_prefill_delay_ms is None else _prefill_delay(model, max_prefill_delay_ms)
         limits = plan_limits(
             model.setup,
             max_batch_size=max_batch_size,
@@ -81,6 +88,7 @@ class Engine(EngineCore):
             cache_tokens=cache_tokens,
             draft_tokens=draft_tokens,
             token_buckets=token_buckets,
+            context_parallel=context_parallel,
         )
         logger.info(
             "Each DP rank runs %d requests of up to %d tokens, and caches %d tokens",
@@ -103,6 +111,7 @@ class Engine(EngineCore):
             prefix_cache=prefix_cache,
             draft_length=_draft_length(model, draft_tokens) if draft_tokens else None,
             admission_order=self._routing_order,
+            prefill_delay=prefill_delay,
         )
 
     def update_weights(self, model: Model | Callable[[], Model]) -> None:
@@ -224,6 +233,17 @@ class Engine(EngineCore):
     def _refresh_load_estimator(self) -> None:
         if self._routing_order is not None:
             self._routing_order.forecast = self._load_estimator()
+
+
+def _prefill_delay(model: Model, max_ms: float) -> PrefillDelay:
+    if isinstance(max_ms, bool) or not isinstance(max_ms, int | float) or not max_ms > 0:
+        raise ValueError(f"max_prefill_delay_ms must be a number above 0, not {max_ms!r}")
+    costs = cost.CostModel.of(model)
+
+    def predicted_seconds(tokens: int, context: int) -> float:
+        return sum(costs.seconds(costs.step(1, context, tokens)).values())
+
+    return PrefillDelay(max_ms / 1000, predicted_seconds)
 
 
 def _draft_length(model: Model, max_draft_tokens: int) -> DraftLength:

@@ -77,23 +77,35 @@ class Attention(nnx.Module):
         chex.assert_axis_dimension(queries, 1, config.num_attention_heads // self.setup.topology.tp_size)
         cache = dataclasses.replace(cache, window=window)
 
+        indexer_input = x
+        if spec.has_compressor:
+            with jax.named_scope("compressor"):
+                group_cache, indexer_input = self.long_range[str(spec.ratio)].write(
+                    x, cache.compressed[spec.ratio], meta=meta, index=index
+                )
+            cache = dataclasses.replace(cache, compressed=cache.compressed | {spec.ratio: group_cache})
+        if meta.exchange is not None:
+            cache = meta.exchange.share_keys(cache, spec, index)
+
         compressed_keys = None
         selection = None
         schedule = None
         if spec.is_compressed:
             group_meta = meta.compressed[spec.ratio]
             schedule = group_meta.schedule
-            selection, group_cache = self.long_range[str(spec.ratio)](
-                x, query_latent, cache.compressed[spec.ratio], meta=group_meta, spec=spec, index=index, shared=shared
+            group_cache = cache.compressed[spec.ratio]
+            selection = self.long_range[str(spec.ratio)].select(
+                indexer_input, query_latent, group_cache, meta=group_meta, spec=spec, index=index, shared=shared
             )
-            cache = dataclasses.replace(cache, compressed=cache.compressed | {spec.ratio: group_cache})
             if selected_rows is not None:
                 selection = selection._replace(rows=selected_rows)
             rows = with_width(selection.rows, group_meta.max_entries)
             compressed_keys = Keys(pool=group_cache.entries, layer=index.cache, indices=rows, counts=group_meta.counts)
 
         with jax.named_scope("attention"):
-            window_keys = Keys(pool=window, layer=index.layer, indices=meta.window_reads, counts=meta.window_counts)
+            window_keys = Keys(
+                pool=cache.window, layer=index.layer, indices=meta.window_reads, counts=meta.window_counts
+            )
             heads = sparse_attention(
                 queries,
                 window_keys,

@@ -1,17 +1,17 @@
 """What CSA and HCA layers add to the sliding window: compressed entries, and for CSA a selection among them."""
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Float32
 
 from dsv4jax.cache.cache import Compressed
+from dsv4jax.cache.transfer import Extent
 from dsv4jax.config.layers import CacheGroup, LayerSpec
 from dsv4jax.model.compressor import Compressor, save_state
 from dsv4jax.model.context import ModelContext, Weights
 from dsv4jax.model.indexer import Indexer, Selection
 from dsv4jax.model.linear import Linear
-from dsv4jax.model.metadata import CompressedMetadata
+from dsv4jax.model.metadata import AttentionMetadata, CompressedMetadata
 from dsv4jax.model.stack import LayerIndex
 
 
@@ -36,9 +36,29 @@ class CompressedAttention(nnx.Module):
         config = self.setup.config
         return Indexer(self.setup, self.index_wq_b, self.group.state_columns(config.head_dim, config.index_head_dim))
 
-    def __call__(
+    def write(
+        self, x: Float[Array, "tokens hidden"], cache: Compressed, *, meta: AttentionMetadata, index: LayerIndex
+    ) -> tuple[Compressed, Float32[Array, "tokens columns"]]:
+        """Writes the entries that this step finishes. Returns the new cache, and the projection that `select` takes."""
+        own = meta.compressed[self.group.ratio]
+        index_keys = cache.index_keys
+        state = cache.state
+        assert state is not None
+        projected = self.projection(x, index.cache, dtype=jnp.float32)
+        if meta.exchange is not None and self.group.overlap:
+            carried = Extent(self.group.carried_rows, first_row=own.first_carried_row, layer=index.cache)
+            state = meta.exchange.share_carried_state(state, projected, state_rows=own.state_rows, carried=carried)
+        if index_keys is not None:  # These come first, so that scoring can start beside the other compressor.
+            index_keys, state = self.index_compressor(
+                projected, state, index_keys, groups=own.groups, cache_index=index.cache
+            )
+        entries, state = self.compressor(projected, state, cache.entries, groups=own.groups, cache_index=index.cache)
+        state = save_state(state, projected, rows=own.state_rows, cache_index=index.cache)
+        return Compressed(entries, index_keys, state), projected
+
+    def select(
         self,
-        x: Float[Array, "tokens hidden"],
+        projected: Float32[Array, "tokens columns"],
         query_latent: Float[Array, "tokens rank"],
         cache: Compressed,
         *,
@@ -46,25 +66,10 @@ class CompressedAttention(nnx.Module):
         spec: LayerSpec,
         index: LayerIndex,
         shared: Selection | None,
-    ) -> tuple[Selection, Compressed]:
-        """Writes the entries that this step finishes, and returns those that each token reads, with the new cache."""
-        index_keys = cache.index_keys
-        state = cache.state
-        assert state is not None and shared is None
-        with jax.named_scope("compressor"):
-            projected = self.projection(x, index.cache, dtype=jnp.float32)
-            if index_keys is not None:  # These come first, so that scoring can start beside the other compressor.
-                index_keys, state = self.index_compressor(
-                    projected, state, index_keys, groups=meta.groups, cache_index=index.cache
-                )
-            entries, state = self.compressor(
-                projected, state, cache.entries, groups=meta.groups, cache_index=index.cache
-            )
-            state = save_state(state, projected, rows=meta.state_rows, cache_index=index.cache)
-
-        if index_keys is None:
+    ) -> Selection:
+        """Returns the entries that each token reads."""
+        assert shared is None
+        if cache.index_keys is None:
             assert meta.all_rows is not None
-            selection = Selection(meta.all_rows)
-        else:
-            selection = self.indexer.select(query_latent, projected, index_keys, meta=meta, spec=spec, index=index)
-        return selection, Compressed(entries, index_keys, state)
+            return Selection(meta.all_rows)
+        return self.indexer.select(query_latent, projected, cache.index_keys, meta=meta, spec=spec, index=index)

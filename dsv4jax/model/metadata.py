@@ -12,6 +12,7 @@ from dsv4jax.config import Config
 from dsv4jax.config.layers import CacheGroup
 from dsv4jax.config.units import PAGE_TOKENS
 from dsv4jax.model.context import ModelContext
+from dsv4jax.model.context_parallel import SliceExchange
 from dsv4jax.model.rope import rotation_at
 from pallas_kernels.attention import Schedule, make_schedule
 from pallas_kernels.compressor import Groups
@@ -26,6 +27,7 @@ class CompressedMetadata(NamedTuple):
         rotation: The `compressed` rotary table at each token's position.
         groups: The groups of tokens that this step finishes, each of which becomes an entry.
         state_rows: The row of the compressor state that receives each token, or -1 if no later step needs the token.
+        first_carried_row: Where the window blocks' rows of that state begin.
         candidates: The entries that each token can see.
         all_rows: The rows of those entries, if the layers have no indexer and read them all.
         counts: How many entries each token reads.
@@ -36,6 +38,7 @@ class CompressedMetadata(NamedTuple):
     rotation: Rotation
     groups: Groups
     state_rows: Int32[Array, "tokens"]
+    first_carried_row: int
     candidates: Candidates
     all_rows: Int32[Array, "tokens entries"] | None
     counts: Int32[Array, "tokens"]
@@ -53,6 +56,7 @@ class AttentionMetadata(NamedTuple):
         window_reads: The rows of each token's sliding window.
         window_counts: How many of those rows may be in use.
         compressed: The metadata of each `CacheGroup`, by its ratio.
+        exchange: What the DP ranks copy in each layer, if the step can split a prompt over them.
     """
 
     token_ids: Int32[Array, "tokens"]
@@ -61,9 +65,12 @@ class AttentionMetadata(NamedTuple):
     window_reads: Int32[Array, "tokens window"]
     window_counts: Int32[Array, "tokens"]
     compressed: dict[int, CompressedMetadata]
+    exchange: SliceExchange | None = None
 
 
-def build_metadata(setup: ModelContext, batch: Batch, cache: Cache) -> tuple[AttentionMetadata, Cache]:
+def build_metadata(
+    setup: ModelContext, batch: Batch, cache: Cache, exchange: SliceExchange | None = None
+) -> tuple[AttentionMetadata, Cache]:
     """Returns a step's metadata, and the cache with the batch's pages and window blocks entered in its tables."""
     chex.assert_shape(list(batch), (len(batch.tokens),))
     config = setup.config
@@ -72,6 +79,8 @@ def build_metadata(setup: ModelContext, batch: Batch, cache: Cache) -> tuple[Att
     # Padding belongs to a slot that is out of range, so that it writes nothing, but reads the tables of slot 0.
     owners = jnp.where(is_real, batch.slots, len(cache.page_table))
     cache = extend_block_tables(cache, batch, owners)
+    if exchange is not None:
+        cache = exchange.extend_block_tables(cache)
     batch = batch._replace(slots=jnp.where(is_real, batch.slots, 0))
 
     meta = AttentionMetadata(
@@ -84,6 +93,7 @@ def build_metadata(setup: ModelContext, batch: Batch, cache: Cache) -> tuple[Att
             ratio: _compressed_metadata(setup, group, batch=batch, owners=owners, cache=cache)
             for ratio, group in config.cache_groups.items()
         },
+        exchange=exchange,
     )
     return meta, cache
 
@@ -112,6 +122,7 @@ def _compressed_metadata(
         rotation=rotation_at(config, positions, "compressed"),
         groups=groups,
         state_rows=jnp.where((positions >= 0) & ~is_overwritten, state_rows, -1),
+        first_carried_row=cache.first_carried_row(group),
         candidates=candidates,
         all_rows=None if group.has_index_keys else candidates.rows(jnp.arange(max_entries)),
         counts=counts,

@@ -7,12 +7,13 @@ from flax import nnx
 from jaxtyping import Array, Float, Float32, Int32
 from tokenizers import Tokenizer
 
-from dsv4jax.cache.batch import Batch, extend_ngrams
+from dsv4jax.cache.batch import Batch, read_ngrams, write_token_ids
 from dsv4jax.cache.cache import Cache
 from dsv4jax.config import Config
 from dsv4jax.model.attention import Attention
 from dsv4jax.model.block import block
 from dsv4jax.model.context import ModelContext, Weights
+from dsv4jax.model.context_parallel import SliceExchange
 from dsv4jax.model.drafter import build_drafter
 from dsv4jax.model.engram import Engram
 from dsv4jax.model.engram_tables import HostTable
@@ -102,23 +103,31 @@ class Model(nnx.Module):
         shapes = run_sequences.eval_shape(self, check_inputs(self.config, [[0]]), wanted)
         return jax.tree.map(lambda x: jnp.zeros(inputs.tokens.shape + x.shape[2:], x.dtype), shapes)
 
-    def step(self, batch: Batch, cache: Cache, options: StepOptions | None = None) -> StepResult:
+    def step(
+        self, batch: Batch, cache: Cache, options: StepOptions | None = None, exchange: SliceExchange | None = None
+    ) -> StepResult:
         """Runs one DP rank's tokens through every layer. Call it inside `shard_map` over the model's mesh.
 
         Args:
             batch: Any mix of prompt chunks, decoded tokens and draft tokens.
             cache: The rank's KV cache, which holds all earlier tokens of the batch's requests.
             options: What to keep beside the result, and which choices to take as given.
+            exchange: What the ranks copy in each layer, if some of those earlier tokens are in other ranks' batches.
         """
         options = options or StepOptions()
         config = self.config
         probe = Probe(config, options)
         with jax.named_scope("addresses"):
-            meta, cache = build_metadata(self.setup, batch, cache)
+            meta, cache = build_metadata(self.setup, batch, cache, exchange)
         lookups = {}
         if self.engram is not None:
             with jax.named_scope("engram"):
-                ngrams, cache = extend_ngrams(config, cache, batch)
+                cache = write_token_ids(cache, batch)
+                if exchange is not None:
+                    cache = exchange.share_token_ids(cache)
+                ngrams = read_ngrams(config, cache, batch)
+                if exchange is not None:  # The same ids, but the embedding's all-reduce now waits for the one above.
+                    batch = batch._replace(tokens=ngrams[:, 0])
                 lookups = self.engram.look_up(ngrams)
 
         def run_layer(carry: _Carry, layer: ScannedLayer) -> tuple[_Carry, Records]:

@@ -68,9 +68,11 @@ def real_share(limits, concurrency=64, finished=100):
     return real / padded
 
 
-@pytest.mark.parametrize(("slots", "least"), [(16, 0.92), pytest.param(128, 0.9, marks=pytest.mark.extra)])
-def test_a_closed_loop_computes_little_padding(slots, least):
-    assert real_share(node_limits(slots=slots)) >= least
+@pytest.mark.parametrize(("split", "slots", "least"), [(True, 16, 0.92), (True, 128, 0.9), (False, 128, 0.125)])
+def test_the_share_of_real_tokens_in_a_closed_loop(split, slots, least):
+    share = real_share(node_limits(split, slots=slots))
+    print(f"context_parallel={split}, {slots} slots a rank: {share:.1%} of the tokens in prefill steps are real")
+    assert share >= least
 
 
 def test_splitting_adds_one_step_program_and_leaves_decode_to_the_plain_ones():

@@ -65,3 +65,34 @@ def test_wide(golden, mesh, exchange, tmp_path):
     for found in (*prefills, decodes):
         assert len(found) >= 32 and np.isfinite(found).all()
         assert np.median(found) <= 1.5 * case.drift
+
+
+@pytest.mark.xdist_group("eight ranks")
+@pytest.mark.parametrize(
+    ("name", "mesh", "backend"),
+    [
+        pytest.param("wide", "8x1", "pallas", marks=pytest.mark.gpu),
+        pytest.param("wide", "2x4", "pallas", marks=pytest.mark.gpu),
+        pytest.param("tiny", "2x1", "xla", marks=pytest.mark.extra),  # the same on CPUs, as two hosts
+    ],
+)
+def test_context_parallel(golden, name, mesh, backend, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
+    case = golden(name)
+    tokens = case.tokens.tolist()
+    dp_size, tp_size = map(int, mesh.split("x"))
+    flags = [f"--model={case.folder}", f"--mesh={mesh}", f"--backend={backend}", "--compilation_cache_dir="]
+    flags += ["--max_context=4096", "--cache_tokens=65536", "--max_batch_size=16", "--draft_tokens=0"]
+    flags += ["--context_parallel", "--chunk_size=144", "--token_buckets=16"]
+    with ranks.serving(dp_size * tp_size, flags, tmp_path) as client:
+        alone = errors(case, prefill(client, tokens))
+        steps = client.counter("dsv4jax_steps_total")
+        # One at a time, these resume from the pages and window blocks that other ranks computed, and are split again.
+        positions = case.stored["positions"][5::16].tolist()
+        resumed = errors(case, {position: decode(client, tokens, position) for position in positions})
+        prefills, decodes = measure(client, case)
+    assert steps <= len(tokens) // (128 * dp_size) + 1, "the prompt was not split"
+    print(f"{mesh}: median alone {np.median(alone):.4f}, resumed {np.median(resumed):.4f}")
+    for found in (alone, resumed, *prefills, decodes):
+        assert len(found) >= 32 and np.isfinite(found).all()
+        assert np.median(found) <= 1.5 * case.drift

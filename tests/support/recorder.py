@@ -11,6 +11,7 @@ import numpy as np
 
 from dsv4jax.engine.core import EngineCore
 from dsv4jax.engine.request import SamplingParams
+from dsv4jax.engine.runner.programs import step_key
 from pallas_kernels import gemm
 
 
@@ -42,6 +43,7 @@ class Recorder:
         self.limits = dataclasses.replace(runner.limits, **limits)
         self.head = np.asarray(gemm.dequantize(model.head.stack, jnp.float32))[0]
         self.seeds, self.logits = {}, collections.defaultdict(dict)
+        self.slices = 0  # that ranks have computed for other ranks' prompts
         self.engine = EngineCore(self, tokenizer=None, eos_token_id=1, step_timeout_s=900)
         self.poison(*(~mask for mask in self.masks()))
 
@@ -51,7 +53,8 @@ class Recorder:
 
     def masks(self):
         limits = self.runner.limits
-        return [np.zeros((limits.dp_size, n), bool) for n in (limits.pages, limits.window_blocks, limits.slots)]
+        sizes = (limits.pages, limits.window_blocks, limits.slots + limits.guest_slots)
+        return [np.zeros((limits.dp_size, n), bool) for n in sizes]
 
     def poison(self, *masks):
         state = self.runner.executor.state
@@ -69,6 +72,15 @@ class Recorder:
             for position in range(span.start, span.start + span.length):
                 pages[span.dp_rank, span.pages[position // 256]] |= position % 256 == 0
                 blocks[span.dp_rank, span.window_blocks[position // 128]] |= position % 128 == 0
+            if span.owner:
+                slots[span.dp_rank, span.slot] = True
+            if span.transfers:  # so are the targets of copies new, and a page is new if its first half is
+                for copy in span.transfers.pages_before + span.transfers.pages_during:
+                    for target in copy.targets:
+                        pages[target.dp_rank, target.pages[-(-copy.start // 256) : -(-copy.end // 256)]] = True
+                for copy in span.transfers.window_during + span.transfers.window_after:
+                    (target,) = copy.targets
+                    blocks[target.dp_rank, target.window_blocks[copy.start // 128]] = True
         if blocks.any() or slots.any():
             self.poison(pages, blocks, slots)
 
@@ -76,7 +88,7 @@ class Recorder:
 
         def build_with_padding_token(spans, bucket):
             steps.append(build_step(spans, bucket))
-            batch = self.runner.executor.programs["step", bucket].layout.unpack(steps[0].packed).batch
+            batch = self.runner.executor.programs[step_key(bucket)].layout.unpack(steps[0].packed).batch
             batch.tokens[batch.positions < 0] = self.padding_token
             return steps[0]
 
@@ -85,7 +97,9 @@ class Recorder:
         hidden = np.array(self.runner.executor.state.hidden[...]).reshape(self.limits.dp_size, -1, self.head.shape[1])
         for span, first in zip(spans, steps[0].first_tokens, strict=True):
             logits = hidden[span.dp_rank, first : first + span.length].astype(np.float32) @ self.head.T
-            self.logits[self.seeds[span.dp_rank, span.slot]].update(enumerate(logits, span.start))
+            home = span.owner or span
+            self.slices += span.owner is not None
+            self.logits[self.seeds[home.dp_rank, home.slot]].update(enumerate(logits, span.start))
         return pending
 
     def run(self, prompts, **options):

@@ -6,7 +6,9 @@ import numpy as np
 from jaxtyping import Array, Float32, Int32
 
 from dsv4jax.cache.batch import Batch
+from dsv4jax.cache.transfer import Lanes
 from dsv4jax.engine.device.packing import Field, Layout
+from dsv4jax.model.context_parallel import SliceExchange
 
 SCORE_TOKENS = 128  # the prompt positions whose logits exist at once
 NO_SLOT = -1  # marks a row that is padding, or that samples nothing
@@ -82,10 +84,17 @@ class StepInputs(NamedTuple):
     draft_depth: Int32[Array, "tokens"]
     sample_rows: Int32[Array, "rows words"]  # packed by `SAMPLE_ROWS`
     lookahead: Lookahead | None
+    exchange: SliceExchange | None  # if the step can split a prompt over the ranks
 
 
-def step_layout(tokens: int, rows: int, *, drafting: bool) -> Layout[StepInputs]:
-    """Returns the layout of a step that has this many tokens and sample rows."""
+def lanes_fields(lanes: int) -> Lanes:
+    """Returns the `Field`s of a copy between ranks that has this many lanes."""
+    units = Field((lanes,), padding=-1)
+    return Lanes._make([units, units, Field((lanes,)), Field((lanes,))])
+
+
+def step_layout(tokens: int, rows: int, *, drafting: bool, exchange: SliceExchange | None = None) -> Layout[StepInputs]:
+    """Returns the layout of a step that has this many tokens and sample rows. `exchange` holds `lanes_fields`."""
     per_token = Field((tokens,))
     batch = dict.fromkeys(Batch._fields, per_token) | {"positions": Field((tokens,), padding=-1)}
     return Layout(
@@ -94,6 +103,7 @@ def step_layout(tokens: int, rows: int, *, drafting: bool) -> Layout[StepInputs]
         draft_depth=Field((tokens,), padding=FROM_HOST),
         sample_rows=Field((rows, SAMPLE_ROWS.size), padding=SAMPLE_ROWS.padding()),
         lookahead=Lookahead._make([per_token] * len(Lookahead._fields)) if drafting else None,
+        exchange=exchange,
     )
 
 

@@ -8,7 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float32, Int32, UInt32
 
+from dsv4jax.cache import transfer
 from dsv4jax.cache.batch import Batch
+from dsv4jax.config import Config
+from dsv4jax.config.units import WINDOW_BLOCK_TOKENS
 from dsv4jax.engine.device import sampler, speculation
 from dsv4jax.engine.device.inputs import (
     NO_SLOT,
@@ -39,10 +42,12 @@ def step(state: State, inputs: StepInputs, *, model: Model, record_experts: bool
     tokens = jnp.where(inputs.draft_depth == 0, state.last_sampled[inputs.batch.slots], inputs.batch.tokens)
     # The input has a new address in every step, and XLA records a kernel into the CUDA graph again whenever one of its
     # buffers moves. Behind the barrier, the layers read copies that stay where they are.
-    batch, sample_rows = lax.optimization_barrier((inputs.batch._replace(tokens=tokens), inputs.sample_rows))
+    batch, sample_rows, exchange = lax.optimization_barrier(
+        (inputs.batch._replace(tokens=tokens), inputs.sample_rows, inputs.exchange)
+    )
     rows = SAMPLE_ROWS.unpack(sample_rows)
 
-    result = model.step(batch, state.cache, StepOptions(keep_features=drafting))
+    result = model.step(batch, state.cache, StepOptions(keep_features=drafting), exchange)
     logits = model.logits(result.hidden[rows.token_indices])
     chex.assert_shape(logits, (len(sample_rows), model.config.vocab_size))
     with jax.named_scope("sampling"):
@@ -138,6 +143,28 @@ def set_penalties(state: State, inputs: SlotPenalties) -> Outputs[None]:
         bias=state.penalties.bias.at[slot].set(inputs.bias, mode="drop"),
     )
     return Outputs(state._replace(penalties=penalties), None)
+
+
+def copy_pages(state: State, lanes: transfer.Lanes, *, config: Config) -> Outputs[None]:
+    """Copies entries and indexer keys between ranks, in units of `WINDOW_BLOCK_TOKENS` positions."""
+    cache = transfer.enter_pages(state.cache, lanes, WINDOW_BLOCK_TOKENS)
+    cache = transfer.copy(cache, (transfer.page_extents(config, cache, WINDOW_BLOCK_TOKENS), lanes))
+    return Outputs(state._replace(cache=cache), None)
+
+
+def copy_window_blocks(state: State, lanes: transfer.Lanes, *, config: Config) -> Outputs[None]:
+    """Copies window blocks between ranks, with the drafter's keys for the same positions."""
+    cache = transfer.enter_window_blocks(state.cache, lanes)
+    drafts = state.drafts
+    draft_window = drafts and drafts.window
+    extents = (
+        transfer.window_block_extents(config, cache),
+        transfer.same_extent(draft_window, transfer.Extent(WINDOW_BLOCK_TOKENS)),
+    )
+    cache, draft_window = transfer.copy((cache, draft_window), (extents, lanes))
+    if drafts is not None and draft_window is not None:
+        drafts = drafts._replace(window=draft_window)
+    return Outputs(state._replace(cache=cache, drafts=drafts), None)
 
 
 def _own_slot(state: State, inputs: SlotTables | SlotPenalties) -> Int32[Array, ""]:

@@ -63,7 +63,7 @@ class DraftProposer:
     def grammar_masks(self, spans: Sequence[Span], draft_tokens: jax.Array) -> Iterator[tuple[int, np.ndarray]]:
         """Waits for the draft tokens, and yields the index and the bitmask of each draft span that a grammar limits."""
         lengths = _draft_lengths(spans)
-        tokens = np.asarray(draft_tokens).reshape(self._limits.dp_size, self._limits.slots, -1)
+        tokens = np.asarray(draft_tokens).reshape(self._limits.dp_size, -1, draft_tokens.shape[1])
         for index, span in enumerate(spans):
             if span.allowed_after_drafts is not None:
                 length = lengths[span.dp_rank, span.slot]

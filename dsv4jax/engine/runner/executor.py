@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jaxtyping import Int, Int32
 
-from dsv4jax.engine.contract import Limits
+from dsv4jax.engine.contract import Limits, window_reach
 from dsv4jax.engine.device.state import State
 from dsv4jax.engine.runner.buffers import IntermediateBuffers, fence_off_holes
 from dsv4jax.engine.runner.compile_cache import CompileCache
@@ -45,6 +45,7 @@ class Executor:
         self._settings = {
             "limits": limits,
             "sample rows": limits.rows,
+            "slices": (limits.max_slices, window_reach(limits.window)),
             "top logprobs": num_top_logprobs(limits),
             "record_experts": record_experts,
             "compile options": compile_options(graph_collectives),

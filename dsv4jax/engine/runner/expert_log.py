@@ -19,6 +19,8 @@ class SpanLocation(NamedTuple):
     dp_rank: int
     first_token: int  # its index in the rank's batch
     length: int
+    home_rank: int  # where its request runs: another rank, for a slice of a split prompt
+    home_pages: Int[np.ndarray, "tokens"] | None  # then the page there of each of its tokens
     prefix_pages: Int[np.ndarray, "pages"] | None  # every page up to its end, if its request has just been admitted
 
 
@@ -51,10 +53,25 @@ class ExpertLog:
         admitted = {(admission.dp_rank, admission.slot) for admission in admissions}
         locations = []
         for span, first_token in zip(spans, first_tokens, strict=True):
+            home = span.owner or span
+            end = span.start + span.length
+            home_pages = None
+            if span.owner is not None:
+                pages = home.pages[span.start // PAGE_TOKENS : pages_for(end)]
+                home_pages = np.repeat(pages, PAGE_TOKENS)[span.start % PAGE_TOKENS :][: span.length]
             prefix_pages = None
-            if (span.dp_rank, span.slot) in admitted:
-                prefix_pages = np.array(span.pages[: pages_for(span.start + span.length)])
-            locations.append(SpanLocation(span.dp_rank, first_token, length=span.length, prefix_pages=prefix_pages))
+            if (home.dp_rank, home.slot) in admitted:
+                admitted.remove((home.dp_rank, home.slot))
+                prefix_pages = np.array(home.pages[: pages_for(end)])
+            location = SpanLocation(
+                dp_rank=span.dp_rank,
+                first_token=first_token,
+                length=span.length,
+                home_rank=home.dp_rank,
+                home_pages=home_pages,
+                prefix_pages=prefix_pages,
+            )
+            locations.append(location)
         return PendingExperts(routed_experts, locations)
 
     def read(self, pending: PendingExperts) -> list[Experts]:
@@ -72,11 +89,13 @@ class ExpertLog:
 
         choices = []
         for span in pending.spans:
+            tokens = (span.dp_rank, slice(span.first_token, span.first_token + span.length))
             start = int(positions[span.dp_rank, span.first_token])
+            if span.home_pages is not None:
+                self._pages[span.home_rank, span.home_pages, positions[tokens] % PAGE_TOKENS] = expert_ids[tokens]
             if span.prefix_pages is not None:
-                by_page = self._pages[span.dp_rank, span.prefix_pages]
+                by_page = self._pages[span.home_rank, span.prefix_pages]
                 choices.append(Experts(0, by_page.reshape(-1, *by_page.shape[2:])[: start + span.length]))
             else:
-                ids = expert_ids[span.dp_rank, span.first_token : span.first_token + span.length]
-                choices.append(Experts(start, ids.astype(self._pages.dtype)))
+                choices.append(Experts(start, expert_ids[tokens].astype(self._pages.dtype)))
         return choices

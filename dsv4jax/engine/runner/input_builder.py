@@ -7,18 +7,20 @@ import numpy as np
 from jaxtyping import Int32
 
 from dsv4jax.config.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS
+from dsv4jax.engine.buckets import Bucket
 from dsv4jax.engine.contract import Admission, Limits, Span
 from dsv4jax.engine.device.inputs import FROM_HOST, NO_SLOT, SAMPLE_ROWS, SAMPLING, StepInputs
 from dsv4jax.engine.device.state import IN_PROMPT, PER_GENERATED
 from dsv4jax.engine.request import SamplingParams
-from dsv4jax.engine.runner.programs import Program, ProgramKey, num_sample_rows
+from dsv4jax.engine.runner.programs import Program, ProgramKey, num_sample_rows, step_key
+from dsv4jax.engine.runner.transfers import fill_lanes
 
 
 class PackedStep(NamedTuple):
     """The input of a step, and where each span lies in it."""
 
     packed: Int32[np.ndarray, "ranks words"]
-    rows: Int32[np.ndarray, "spans"]  # each span's sample row, counted over all ranks
+    rows: Int32[np.ndarray, "spans"]  # each span's sample row, counted over all ranks; any row for a guest's
     first_tokens: Int32[np.ndarray, "spans"]  # the index of each span's first token in its rank's batch
     needs_resample: bool  # whether some request needs more than a temperature
 
@@ -82,9 +84,9 @@ class InputBuilder:
             penalties.bias[list(params.logit_bias)] = list(params.logit_bias.values())
         return launches
 
-    def build_step(self, spans: Sequence[Span], bucket: int) -> PackedStep:
-        """Packs the spans, of which there is at least one, into a step of `bucket` tokens on each rank."""
-        packed, inputs = self._programs["step", bucket].new_input()
+    def build_step(self, spans: Sequence[Span], bucket: Bucket) -> PackedStep:
+        """Packs the spans, of which there is at least one, into a step of this size."""
+        packed, inputs = self._programs[step_key(bucket)].new_input()
         tokens_used = [0] * self._limits.dp_size
         rows_used = [0] * self._limits.dp_size
         has_masks = False
@@ -115,7 +117,7 @@ class InputBuilder:
             if span.allowed is not None:
                 has_masks = True
             tokens_used[rank] += length
-            rows_used[rank] += 1
+            rows_used[rank] += span.owner is None
         columns = np.array(numbers).reshape(len(spans), -1).T
         ranks, firsts, rows, slots, starts, lengths, samples, tokens, depths, pages, window_blocks = columns
 
@@ -129,6 +131,17 @@ class InputBuilder:
         if inputs.lookahead is not None:
             _write_lookahead(inputs, spans, firsts.tolist())
 
+        num_rows = num_sample_rows(self._limits, bucket.tokens)
+        all_rows = ranks * num_rows + np.minimum(rows, num_rows - 1)
+        first_tokens = firsts
+        if inputs.exchange is not None:
+            transfers = [span.transfers for span in spans if span.transfers]
+            window_copies = [copy for each in transfers for copy in each.window_during]
+            fill_lanes(inputs.exchange.window_blocks, window_copies, "window_blocks")
+            fill_lanes(inputs.exchange.entries, [copy for each in transfers for copy in each.pages_during], "pages")
+            # A guest's slice has no sample row.
+            ranks, firsts, rows, slots, starts, lengths, samples = columns[:7, slots < self._limits.slots]
+
         sample_rows = SAMPLE_ROWS.unpack(inputs.sample_rows)
         sample_rows.token_indices[ranks, rows] = firsts + lengths - 1
         sample_rows.slots[ranks, rows] = np.where(samples, slots, NO_SLOT)
@@ -137,8 +150,8 @@ class InputBuilder:
 
         return PackedStep(
             packed=packed,
-            rows=ranks * num_sample_rows(self._limits, bucket) + rows,
-            first_tokens=firsts,
+            rows=all_rows,
+            first_tokens=first_tokens,
             needs_resample=has_masks or bool(samples[self._needs_resample[ranks, slots]].any()),
         )
 

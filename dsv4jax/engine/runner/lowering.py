@@ -11,23 +11,33 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from dsv4jax.engine.buckets import Bucket
 from dsv4jax.engine.contract import Limits
 from dsv4jax.engine.device.state import State
-from dsv4jax.engine.runner.programs import Buffer, Program, ProgramKey, empty_state, program_name, step_programs
+from dsv4jax.engine.runner.programs import (
+    Buffer,
+    Program,
+    ProgramKey,
+    empty_state,
+    program_name,
+    step_key,
+    step_programs,
+)
 from dsv4jax.model.model import Model
 from dsv4jax.parallel.mesh import BY_REQUEST, EXPERT, partition_specs
 
 
-def lower_step(model: Model, limits: Limits, tokens: int) -> jax.stages.Lowered:
+def lower_step(model: Model, limits: Limits, tokens: int, *, context_parallel: bool = False) -> jax.stages.Lowered:
     """Lowers the step as an engine would, without making one.
 
     Args:
         model: Its weights may be `ShapeDtypeStruct`s, and its mesh may hold compile-only devices.
         limits: The engine's sizes, as from `plan_limits`.
         tokens: The bucket, which is the number of tokens on each DP rank.
+        context_parallel: Whether it is the step that can split a prompt over the ranks.
     """
-    key = ("step", tokens)
-    program = step_programs(model.setup, limits, tokens)[key]
+    key = step_key(Bucket(tokens, context_parallel))
+    program = step_programs(model.setup, limits, tokens, context_parallel=context_parallel)[key]
     return ProgramTracer(model, limits).trace(key, program).lower()
 
 

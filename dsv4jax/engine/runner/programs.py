@@ -10,9 +10,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Int32
 
 from dsv4jax.cache.cache import Capacity
+from dsv4jax.cache.transfer import Lanes
 from dsv4jax.config.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS, cdiv
-from dsv4jax.engine.buckets import token_buckets
-from dsv4jax.engine.contract import Limits
+from dsv4jax.engine.buckets import Bucket, plain_buckets, token_buckets
+from dsv4jax.engine.contract import Limits, window_reach
 from dsv4jax.engine.device import inputs, speculation, step
 from dsv4jax.engine.device.outputs import KEY_WRITES, Outputs
 from dsv4jax.engine.device.packing import Layout
@@ -20,9 +21,14 @@ from dsv4jax.engine.device.sampler import MASK_BITS
 from dsv4jax.engine.device.state import State
 from dsv4jax.engine.request import MAX_TOP_LOGPROBS
 from dsv4jax.model.context import ModelContext
+from dsv4jax.model.context_parallel import SliceExchange
 from dsv4jax.model.model import Model
 
 type ProgramKey = str | tuple[str, *tuple[int, ...]]  # a name, with the program's sizes if it has any: ("step", 16)
+
+# How many units of 128 positions one launch copies between ranks. Either comes to about 30 MB on Flash.
+_PAGE_LANES = 64
+_WINDOW_BLOCK_LANES = 8
 
 
 class Buffer(NamedTuple):
@@ -75,6 +81,11 @@ def program_name(key: ProgramKey) -> str:
     return "_".join(map(str, key)) if isinstance(key, tuple) else key
 
 
+def step_key(bucket: Bucket) -> ProgramKey:
+    """Returns the key of the step program for a bucket."""
+    return ("context_parallel_step" if bucket.context_parallel else "step", bucket.tokens)
+
+
 def draft_buckets(limits: Limits, on_gpu: bool) -> list[int]:
     """Returns the numbers of requests that a pass of the drafter is padded to."""
     buckets = token_buckets(min(limits.slots, limits.rows // 2), on_gpu, limits.token_buckets)
@@ -101,7 +112,10 @@ def num_top_logprobs(limits: Limits) -> int:
 def empty_state(setup: ModelContext, limits: Limits) -> State:
     """Returns the state with which one rank starts."""
     capacity = Capacity(
-        slots=limits.slots, pages=limits.pages, window_blocks=limits.window_blocks, max_context=limits.max_context
+        slots=limits.slots + limits.guest_slots,
+        pages=limits.pages,
+        window_blocks=limits.window_blocks,
+        max_context=limits.max_context,
     )
     return State.zeros(setup, capacity, limits.chunk_size, drafting=limits.draft_tokens > 0)
 
@@ -113,10 +127,14 @@ def build_programs(model: Model, limits: Limits, record_experts: bool = False) -
     largest come first, since they take the longest to compile.
     """
     programs: dict[ProgramKey, Program] = {}
-    for tokens in reversed(token_buckets(limits.chunk_size, model.setup.on_gpu, limits.token_buckets)):
+    for tokens in reversed(limits.context_parallel_buckets):
+        programs |= step_programs(model.setup, limits, tokens, record_experts=record_experts, context_parallel=True)
+    for tokens in reversed(plain_buckets(limits, model.setup.on_gpu)):
         programs |= step_programs(model.setup, limits, tokens, record_experts=record_experts)
     if limits.draft_tokens:
         programs |= _draft_programs(model, limits)
+    if limits.context_parallel_buckets:
+        programs |= copy_programs(model.setup, limits)
 
     programs["score"] = Program(
         functools.partial(step.score, top_logprobs=num_top_logprobs(limits)),
@@ -136,13 +154,20 @@ def build_programs(model: Model, limits: Limits, record_experts: bool = False) -
 
 
 def step_programs(
-    setup: ModelContext, limits: Limits, tokens: int, *, record_experts: bool = False
+    setup: ModelContext, limits: Limits, tokens: int, *, record_experts: bool = False, context_parallel: bool = False
 ) -> dict[ProgramKey, Program]:
     """Returns the step for a bucket of this many tokens, and the programs that can follow it."""
     ranks = limits.dp_size
     rows = num_sample_rows(limits, tokens)
     drafting = limits.draft_tokens > 0
-    layout = inputs.step_layout(tokens, rows, drafting=drafting)
+    exchange = None
+    if context_parallel:
+        blocks_before_a_slice = cdiv(window_reach(limits.window), WINDOW_BLOCK_TOKENS)
+        exchange = SliceExchange(
+            window_blocks=inputs.lanes_fields(limits.max_slices * blocks_before_a_slice),
+            entries=inputs.lanes_fields(ranks * (tokens // WINDOW_BLOCK_TOKENS)),
+        )
+    layout = inputs.step_layout(tokens, rows, drafting=drafting, exchange=exchange)
     allow_all = np.broadcast_to(np.int32(-1), (ranks, rows, cdiv(limits.vocab_size, MASK_BITS)))
 
     sampled = Buffer("sampled", (ranks * rows,), np.int32)
@@ -155,7 +180,7 @@ def step_programs(
         for_commit = (sampled, key_writes, features)
 
     programs: dict[ProgramKey, Program] = {}
-    programs["step", tokens] = Program(
+    programs[step_key(Bucket(tokens, context_parallel))] = Program(
         functools.partial(step.step, record_experts=record_experts),
         padding=layout.padding(ranks),
         layout=layout,
@@ -172,6 +197,21 @@ def step_programs(
     if drafting:
         programs["commit", tokens] = Program(speculation.commit, needs_model=True, reads=(sample_rows, *for_commit))
     return programs
+
+
+def copy_programs(setup: ModelContext, limits: Limits) -> dict[ProgramKey, Program]:
+    """Returns the programs that copy the KV cache between ranks, outside a step."""
+
+    def program(function: Callable[..., Outputs[None]], lanes: int) -> Program:
+        layout = Layout(Lanes, **inputs.lanes_fields(lanes)._asdict())
+        return Program(
+            functools.partial(function, config=setup.config), padding=layout.padding(limits.dp_size), layout=layout
+        )
+
+    return {
+        "copy_pages": program(step.copy_pages, _PAGE_LANES),
+        "copy_window_blocks": program(step.copy_window_blocks, _WINDOW_BLOCK_LANES),
+    }
 
 
 def _draft_programs(model: Model, limits: Limits) -> dict[ProgramKey, Program]:

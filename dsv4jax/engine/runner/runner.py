@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jaxtyping import Int32
 
-from dsv4jax.engine.buckets import token_buckets
-from dsv4jax.engine.contract import Admission, Limits, Span
+from dsv4jax.engine.buckets import choose_bucket, plain_buckets
+from dsv4jax.engine.contract import Admission, Copy, Limits, Span
 from dsv4jax.engine.device.inputs import SCORE_TOKENS
 from dsv4jax.engine.device.outputs import StepOutputs
 from dsv4jax.engine.runner.drafting import DraftProposer
@@ -19,7 +19,8 @@ from dsv4jax.engine.runner.expert_log import ExpertLog
 from dsv4jax.engine.runner.input_builder import InputBuilder, PackedStep
 from dsv4jax.engine.runner.multihost import MultiHostTransport
 from dsv4jax.engine.runner.pending import Pending, PendingPromptLogprobs
-from dsv4jax.engine.runner.programs import num_sample_rows, num_top_logprobs
+from dsv4jax.engine.runner.programs import num_sample_rows, num_top_logprobs, step_key
+from dsv4jax.engine.runner.transfers import Pool, copy_inputs
 from dsv4jax.engine.runner.transport import LocalTransport, Transport
 from dsv4jax.model.model import Model
 
@@ -40,7 +41,7 @@ class DeviceRunner:
 
     def __init__(self, model: Model, limits: Limits, record_experts: bool = False, graph_collectives: bool = True):
         self.limits = limits
-        self.buckets = token_buckets(limits.chunk_size, model.setup.on_gpu, limits.token_buckets)
+        self.buckets = plain_buckets(limits, model.setup.on_gpu)
         self.warm_up_runs = GPU_WARM_UP_RUNS if model.setup.on_gpu else 1
         self.executor = Executor(model, limits, record_experts=record_experts, graph_collectives=graph_collectives)
         self.transport: Transport
@@ -72,7 +73,7 @@ class DeviceRunner:
         jax.block_until_ready(self.executor.state)
 
     def bucket(self, tokens: int) -> int:
-        """Returns the smallest step size that holds this many tokens."""
+        """Returns the size of the smallest plain step that holds this many tokens."""
         return self.buckets[bisect.bisect_left(self.buckets, tokens)]
 
     def launch(self, admissions: Sequence[Admission], spans: Sequence[Span]) -> Pending:
@@ -82,24 +83,24 @@ class DeviceRunner:
                 self.transport.run(key, packed)
         draft_tokens = self.proposer.propose(spans, self.inputs.sampling) if self.proposer else None
 
-        tokens_by_rank = [0] * self.limits.dp_size
-        for span in spans:
-            tokens_by_rank[span.dp_rank] += span.length
-        bucket = self.bucket(max(tokens_by_rank))
+        bucket = choose_bucket(self.limits, self.buckets, spans)
+        transfers = [span.transfers for span in spans if span.transfers] if bucket.context_parallel else []
+        self._copy([copy for each in transfers for copy in each.pages_before], "pages")
         step = self.inputs.build_step(spans, bucket)
-        outputs: StepOutputs = self.transport.run(("step", bucket), step.packed)
+        outputs: StepOutputs = self.transport.run(step_key(bucket), step.packed)
 
         logprobs = outputs.logprobs
         top_logprobs = 0
         if step.needs_resample or draft_tokens is not None:
             # The step is queued by now, so the devices are busy while the grammars read the draft tokens.
-            logprobs = self._resample(spans, step, bucket=bucket, draft_tokens=draft_tokens)
+            logprobs = self._resample(spans, step, bucket=bucket.tokens, draft_tokens=draft_tokens)
             top_logprobs = num_top_logprobs(self.limits)
         kept = None
         if self.proposer:
-            kept = self.transport.run(("commit", bucket))
+            kept = self.transport.run(("commit", bucket.tokens))
             kept.copy_to_host_async()
         logprobs.copy_to_host_async()
+        self._copy([copy for each in transfers for copy in each.window_after], "window_blocks")
 
         experts = None
         if self._expert_log is not None and outputs.routed_experts is not None:
@@ -117,6 +118,13 @@ class DeviceRunner:
             experts=experts,
             expert_log=self._expert_log,
         )
+
+    def _copy(self, copies: Sequence[Copy], pool: Pool) -> None:
+        """Queues copies between the ranks' KV caches."""
+        if copies:
+            key = f"copy_{pool}"
+            for packed in copy_inputs(self.executor.programs[key], copies, pool):
+                self.transport.run(key, packed)
 
     def _resample(
         self, spans: Sequence[Span], step: PackedStep, *, bucket: int, draft_tokens: jax.Array | None

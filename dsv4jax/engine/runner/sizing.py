@@ -10,7 +10,7 @@ from dsv4jax.cache.cache import Capacity
 from dsv4jax.config import Config
 from dsv4jax.config.units import MAX_DRAFT_TOKENS, PAGE_TOKENS, WINDOW_BLOCK_TOKENS, cdiv
 from dsv4jax.engine import buckets
-from dsv4jax.engine.contract import DRAFT_ROWS, Limits, min_window_blocks, pages_for
+from dsv4jax.engine.contract import DRAFT_ROWS, GUEST_SLOTS, Limits, min_window_blocks, pages_for
 from dsv4jax.engine.device.state import State
 from dsv4jax.model.context import ModelContext
 from dsv4jax.parallel import hosts
@@ -81,20 +81,17 @@ def plan_limits(
                 f"each of token_buckets must be an integer from 1 to the chunk size, {chunk}, not {size!r}"
             )
     chosen = sorted(set(token_buckets or ()))
-    if context_parallel and chunk < WINDOW_BLOCK_TOKENS:
-        raise ValueError(f"context_parallel needs a chunk_size of at least {WINDOW_BLOCK_TOKENS}, not {chunk}")
-    if context_parallel is None:
-        context_parallel = _CONTEXT_PARALLEL_BY_DEFAULT
     split_buckets = []
-    if context_parallel and dp_size > 1:
+    if _resolve_context_parallel(context_parallel, config, chunk) and dp_size > 1:
         split_buckets = buckets.context_parallel_buckets(chunk, on_gpu, chosen, slots=slots)
+    all_slots = slots + (GUEST_SLOTS if split_buckets else 0)
 
     def window_blocks(pages: int) -> int:
         spare = max(slots, 16) + pages // PAGES_PER_SPARE_BLOCK
         return min_window_blocks(slots, chunk, window) + spare
 
     def state_bytes(pages: int) -> int:
-        capacity = Capacity(slots=slots, pages=pages, window_blocks=window_blocks(pages), max_context=context)
+        capacity = Capacity(slots=all_slots, pages=pages, window_blocks=window_blocks(pages), max_context=context)
         state = jax.eval_shape(functools.partial(State.zeros, setup, capacity, chunk, drafting=draft_tokens > 0))
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
 
@@ -195,6 +192,20 @@ def _check_draft_tokens(config: Config, draft_tokens: int) -> None:
     most = config.dspark_block_size or MAX_DRAFT_TOKENS
     if draft_tokens > most:
         raise ValueError(f"draft_tokens is {draft_tokens}, and this drafter makes at most {most}")
+
+
+def _resolve_context_parallel(asked: bool | None, config: Config, chunk: int) -> bool:
+    """Returns whether prompts are to be split. A slice is whole window blocks, which not every engine can take."""
+    if asked is not None and type(asked) is not bool:
+        raise ValueError(f"context_parallel must be True, False or None, not {asked!r}")
+    obstacle = None
+    if chunk < WINDOW_BLOCK_TOKENS:
+        obstacle = f"a chunk_size of at least {WINDOW_BLOCK_TOKENS}, not {chunk}"
+    elif max(config.ratios) > WINDOW_BLOCK_TOKENS:
+        obstacle = f"compress_ratios of at most {WINDOW_BLOCK_TOKENS}, not {max(config.ratios)}"
+    if asked and obstacle:
+        raise ValueError(f"context_parallel needs {obstacle}")
+    return _CONTEXT_PARALLEL_BY_DEFAULT and not obstacle if asked is None else asked
 
 
 def _check_positive(**sizes: int | None) -> None:

@@ -1,0 +1,156 @@
+"""Prompts that are split over the ranks, on a real model: the answers are those of one rank."""
+
+import dataclasses
+import functools
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import dsv4jax
+from dsv4jax.engine.core import EngineCore
+from dsv4jax.engine.runner.runner import DeviceRunner
+from dsv4jax.engine.runner.sizing import plan_limits
+from dsv4jax.engine.scheduler.draft_length import DraftLength
+from tests.golden import case as golden_case
+from tests.golden import make_checkpoint
+from tests.golden.case import relative_errors
+from tests.support.recorder import Recorder
+
+pytestmark = pytest.mark.xdist_group("context parallel")
+
+CHUNK = 132  # a window block, and room for decodes
+
+
+def make_runner(model, record_experts=False, draft_tokens=0, chunk_size=CHUNK):
+    """It runs every step, decodes too, in the one context-parallel program."""
+    dp_size = model.setup.topology.dp_size
+    limits = plan_limits(model.setup, 2 * dp_size, 1024, chunk_size, 4096, draft_tokens, context_parallel=True)
+    runner = DeviceRunner(model, limits, record_experts=record_experts)
+    runner.buckets = [0]
+    return runner
+
+
+@pytest.fixture(scope="module")
+def recorders(golden):
+    @functools.cache
+    def runner(name, mesh):
+        model = dsv4jax.load(golden(name).folder, mesh, "float32", False, "xla", drafter=False, weight_format="dense")
+        return model, make_runner(model)
+
+    return lambda mesh, name="tiny": Recorder(*runner(name, mesh))
+
+
+def others(case, *lengths):
+    return [np.random.default_rng(length).choice(case.tokens, length) for length in lengths]
+
+
+MESHES = ["8x1", pytest.param("2x4", marks=pytest.mark.extra)]
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize(("mesh", "tables"), [(4, "host"), ("2x2", "devices")])
+def test_v41_has_the_reference_logits_cold_and_after_a_prefix_hit(golden, mesh, tables):
+    case = golden("v41-tiny")
+    options = {"drafter": False, "weight_format": "dense", "engram_tables": tables}
+    model = dsv4jax.load(case.folder, mesh, "float32", False, "xla", **options)
+    recorder = Recorder(model, make_runner(model))
+    for cached in (0, 256):
+        recorder.slices = 0
+        (result,), (logits,) = recorder.run([case.tokens])
+        assert result.cached_tokens == cached and recorder.slices
+        assert relative_errors(logits, case.stored["logits"][cached:]).max() < 1e-4
+
+
+@pytest.mark.parametrize("mesh", MESHES)
+def test_a_split_prompt_has_the_reference_logits_beside_other_requests(golden, recorders, mesh):
+    case, recorder = golden("tiny"), recorders(mesh)
+    results, logits = recorder.run([*others(case, 3), case.tokens], max_tokens=2, prompt_logprobs=0)
+    assert recorder.slices >= 2 and recorder.engine.stats().pages_held == 0
+    assert all(np.isfinite(x).all() for x in logits) and case.errors(logits[1][:520], quantized=False).max() < 1e-4
+    expected = np.asarray(jax.nn.log_softmax(case.stored["logits"]))[np.arange(519), case.tokens[1:]]
+    np.testing.assert_allclose(results[1].prompt_logprobs, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("mesh", MESHES)
+def test_a_split_prompt_fills_the_prefix_cache_and_resumes_from_it(golden, recorders, mesh):
+    """A helping rank computed the first page's last window block, and the second prompt is split after that page."""
+    case, recorder = golden("tiny"), recorders(mesh)
+    recorder.run([[*case.tokens[:300], *others(case, 100)[0]]])
+    recorder.slices = 0
+    (result,), (logits,) = recorder.run([case.tokens])
+    assert result.cached_tokens == 256 and recorder.slices
+    assert relative_errors(logits, case.stored["logits"][256:]).max() < 1e-4
+
+
+def test_decoding_goes_on_from_a_last_slice_of_one_token(golden, recorders):
+    case, recorder = golden("tiny"), recorders("8x1")
+    recorder = Recorder(recorder.runner.executor.model, recorder.runner, chunk_size=128)
+    _, (logits,) = recorder.run([case.tokens[:257]], max_tokens=2, logit_bias={int(case.tokens[257]): 100})
+    assert recorder.slices == 2 and len(logits) == 258 and case.errors(logits, quantized=False).max() < 1e-4
+
+
+NARROW = {
+    "hidden_size": 128,
+    "moe_intermediate_size": 128,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "num_attention_heads": 2,
+    "o_groups": 2,
+    "index_n_heads": 2,
+}
+
+
+def generate(runner, prompts, split):
+    """Returns each prompt's result, with the drafts that followed it, from a drafter's pool that was full of NaN."""
+    state = runner.executor.state
+    spoilt = jax.tree.map(lambda x: jax.device_put(jnp.full_like(x, np.nan), x.sharding), state.drafts.window)
+    runner.executor.state = state._replace(drafts=state.drafts._replace(window=spoilt))
+    limits = runner.limits
+    runner.limits = limits if split else dataclasses.replace(limits, context_parallel_buckets=())
+    drafts = DraftLength(limits.draft_tokens, lambda *_: 1.0)
+    engine = EngineCore(runner, tokenizer=None, eos_token_id=1, step_timeout_s=900, draft_length=drafts)
+    runner.limits = limits
+
+    launch, seen = runner.launch, []
+
+    def watched_launch(admissions, spans):
+        pending = launch(admissions, spans)
+        state = runner.executor.state.drafts
+        if spans[-1].draft_depth:
+            row = spans[-1].dp_rank * (limits.slots + limits.guest_slots) + spans[-1].slot
+            seen[-1]["drafts"].append(np.asarray(state.tokens)[row, : spans[-1].draft_depth].tolist())
+        seen[-1]["slices"] += sum(span.owner is not None for span in spans)
+        return pending
+
+    runner.launch = watched_launch
+    params = dsv4jax.SamplingParams(max_tokens=6, temperature=0, ignore_eos=True, logprobs=0)
+    for prompt in prompts:
+        seen.append({"drafts": [], "slices": 0})
+        (seen[-1]["result"],) = engine.generate([prompt], params)
+    del runner.launch
+    assert np.isfinite(np.asarray(runner.executor.state.drafts.features)).all()
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("name", "mesh"), [("tiny-fp8", "2x2"), pytest.param("tiny-dspark", 4, marks=pytest.mark.extra)]
+)
+def test_drafts_and_recorded_experts_are_those_of_an_unsplit_prompt(name, mesh, tmp_path):
+    recipe = json.loads((golden_case.HERE / f"{name}.json").read_text())
+    make_checkpoint.write(recipe | {"config": recipe["config"] | NARROW}, tmp_path)
+    model = dsv4jax.load(tmp_path, mesh, "float32", False, "xla", weight_format="dense")
+    runner = make_runner(model, record_experts=True, draft_tokens=model.config.dspark_block_size or 1)
+    tokens = np.random.default_rng(0).integers(256, size=660).tolist()
+    # The drafter's window reaches into a helping rank's slice, and the last two prompts hit the prefix cache.
+    prompts = [tokens[:140], tokens[:400], tokens[:258], tokens]
+    whole, split = (generate(runner, prompts, split) for split in (False, True))
+    assert [bool(each["slices"]) for each in split] == [True, True, False, True]
+    assert [each["result"].cached_tokens for each in split] == [0, 0, 256, 256]
+    for expected, got in zip(whole, split, strict=True):
+        assert got["drafts"] == expected["drafts"] != [] and not expected["slices"]
+        assert got["result"].token_ids == expected["result"].token_ids
+        np.testing.assert_allclose(got["result"].logprobs, expected["result"].logprobs, atol=1e-3)
+        np.testing.assert_array_equal(got["result"].experts, expected["result"].experts)
