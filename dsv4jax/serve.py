@@ -64,9 +64,7 @@ def _check_flags() -> None:
 
 
 def _api_keys() -> list[str]:
-    if _API_KEYS.value is not None:
-        return _API_KEYS.value
-    return [os.environ["DSV4JAX_API_KEY"]] if "DSV4JAX_API_KEY" in os.environ else []
+    return access.keys_from(os.environ) if _API_KEYS.value is None else _API_KEYS.value
 
 
 def _request_log() -> request_log.RequestLog:

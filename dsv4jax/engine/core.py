@@ -1,5 +1,6 @@
 """The engine's host side: takes requests from any thread, steps on its own, and notices when a step fails."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -167,7 +168,7 @@ class EngineCore:
                 self._enqueue(processors)
                 self._add_user(ended)
             for _ in processors:
-                ended.get()
+                _take(ended)
         finally:
             self._remove_user(ended, processors)
         if self._failure is not None:
@@ -332,3 +333,10 @@ class EngineCore:
             for processor in list(self._open):
                 self._call_back(processor, Result(finish_reason="error", error=self._failure))
             self._lock.notify_all()
+
+
+def _take(items: queue.SimpleQueue[None]) -> None:
+    """Waits for an item, in short waits: a Ctrl-C that comes just as a wait begins is noticed only when it ends."""
+    while True:
+        with contextlib.suppress(queue.Empty):
+            return items.get(timeout=0.2)

@@ -29,6 +29,14 @@ class ApiKeys:
             raise ApiError(401, "The API key is missing or wrong")
 
 
+def keys_from(environment: Mapping[str, str]) -> list[str]:
+    """Returns the API key that the environment sets, if any.
+
+    vLLM's variable counts too, or a deployment that changes only the program's name would lose its key.
+    """
+    return [environment[name] for name in ("DSV4JAX_API_KEY", "VLLM_API_KEY") if name in environment][:1]
+
+
 def _digest(key: str) -> bytes:
     """Keys are compared by digest, so that the time taken does not tell their length either."""
     return hashlib.sha256(key.encode(errors="surrogateescape")).digest()

@@ -10,7 +10,7 @@ from typing import Any
 
 from dsv4jax.config import Encoder, choose_encoder
 from dsv4jax.engine.core import EngineCore
-from dsv4jax.engine.request import EngineFailed, InvalidRequest, Overloaded, SamplingParams
+from dsv4jax.engine.request import EngineFailed, InvalidRequest, Overloaded
 from dsv4jax.server import large_json
 from dsv4jax.server.chat_format.prompt import ChatFormat
 from dsv4jax.server.errors import ApiError, from_invalid_request, invalid
@@ -18,6 +18,7 @@ from dsv4jax.server.generation import Generation, Mailbox
 from dsv4jax.server.metrics import Metrics
 from dsv4jax.server.request_log import RequestTrace
 from dsv4jax.server.routes import chat, completions, messages, responses, tokenize
+from dsv4jax.server.wire import client
 from dsv4jax.server.wire.fields import Fields, parse_body
 from dsv4jax.server.wire.reply import PreparedRequest
 from dsv4jax.server.wire.vocabulary import Vocabulary
@@ -72,9 +73,6 @@ class Service:
         self._vocabulary = Vocabulary(engine.tokenizer, engine.limits.vocab_size, engine.limits.max_context)
         encoder = choose_encoder(engine.chat_encoder, "0731" if is_0731 else chat_encoder)
         self._format = ChatFormat.of(model, self._vocabulary, encoder)
-        if engine.tokenizer is not None:
-            # The engine indexes its vocabulary for the first grammar, holding the GIL. Better now than amid streams.
-            engine.submit([0], SamplingParams(max_tokens=1, grammar="start: /./"), lambda result: None).cancel()
         self._generations: set[Generation] = set()
         # Each slow kind of work has threads of its own, so that a plain request never waits behind it.
         self._workers = Workers(8, "request")
@@ -159,7 +157,8 @@ class Service:
             generation.submit(request.sequences, eager=request.stream or request.watch)
 
         def prepare() -> PreparedRequest | Body:
-            request = self._route(path, _parse(body, generation))
+            with client.watching(lambda: generation.closed):
+                request = self._route(path, _parse(body, generation))
             if isinstance(request, PreparedRequest):
                 self._check_fits_queue(len(request.sequences))
                 trace.prompt = self._start_of_prompt(request, trace.wanted_prompt_chars)
@@ -253,7 +252,7 @@ def _parse(body: bytes | Mapping[str, Any], generation: Generation) -> Fields:
         body = large_json.loads(body, generation.cancelled)
         if not isinstance(body, dict):
             raise ApiError(400, "The body must be a JSON object")
-    return parse_body(body, abandoned=lambda: generation.closed)
+    return parse_body(body)
 
 
 def _has_grammar(request: PreparedRequest) -> bool:

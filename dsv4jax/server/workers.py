@@ -2,13 +2,8 @@
 
 import asyncio
 import concurrent.futures
-import threading
 from collections.abc import Callable
 from typing import Any
-
-# llguidance recurses along references. A chain of them within the size limits overflows the usual stack, which ends
-# the process. Only the part of a stack that is used takes memory.
-_STACK_BYTES = 128 * 2**20
 
 
 class Workers:
@@ -19,12 +14,7 @@ class Workers:
 
     async def run[T](self, function: Callable[..., T], *args: Any) -> T:
         """Returns `function(*args)`, computed on one of the threads."""
-        usual_stack_bytes = threading.stack_size(_STACK_BYTES)  # the pool starts its threads inside `submit`
-        try:
-            future = self._pool.submit(function, *args)
-        finally:
-            threading.stack_size(usual_stack_bytes)
-        return await asyncio.wrap_future(future)
+        return await asyncio.wrap_future(self._pool.submit(function, *args))
 
     def close(self) -> None:
         """Drops the work that has not started, and does not wait for the rest."""

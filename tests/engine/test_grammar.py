@@ -1,13 +1,16 @@
 """Requests with a grammar: their output, their draft tokens, and the limits that keep them from harming others."""
 
 import contextlib
+import hashlib
 import json
 import re
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import llguidance
+import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
@@ -167,17 +170,46 @@ def test_a_slow_mask_delays_only_its_own_request(monkeypatch):
     assert re.fullmatch("[a-z]{10}", slow.result.text) and slow.result.finish_reason == "stop"
 
 
-def test_masks_that_come_too_late_for_their_draft_tokens_change_no_output(monkeypatch):
+@pytest.fixture
+def endless(monkeypatch):
+    """Stands in for `Grammar.masks_after`, and computes until the test ends."""
+    ended = threading.Event()
+
+    def compute(*_):
+        while not ended.is_set():
+            hashlib.sha256(bytes(2**20))  # which releases the GIL, as llguidance does
+
+    monkeypatch.setattr(mask_queue, "_STEP_WAIT_CPU_S", 0.01)
+    yield compute
+    ended.set()
+
+
+def test_masks_that_come_too_late_for_their_draft_tokens_change_no_output(monkeypatch, endless):
     expected = run(make_rig(), GRAMMARS[1])
-    released = threading.Event()
-    monkeypatch.setattr(Grammar, "masks_after", lambda *_: released.wait())
-    monkeypatch.setattr(mask_queue, "_STEP_WAIT_CPU_S", 0)
+    monkeypatch.setattr(Grammar, "masks_after", endless)
     rig = make_rig(make_limits(draft_tokens=3))
-    try:
-        assert run(rig, GRAMMARS[1]) == expected
-    finally:
-        released.set()
+    assert run(rig, GRAMMARS[1]) == expected
     assert rig.scheduler.stats().preemptions_total == 1
+
+
+def test_only_the_request_that_uses_up_the_steps_time_loses_its_draft_tokens(endless):
+    queue = mask_queue.MaskQueue()
+    requests = [mock.Mock(tokens=np.zeros(0), prompt_length=0) for _ in range(2)]
+    for request in requests:
+        queue.add(request, mock.Mock(slow=False, output=[], masks_after=endless))
+
+    def next_step():
+        for request in requests:
+            queue.submit(request)
+        while queue.busy:
+            queue.collect()
+
+    next_step()
+    for request in requests:
+        request.draft_masks([5, 6])
+    assert queue.unmasked == set(requests)
+    next_step()
+    assert [request.draft_masks is not None for request in requests] == [False, True]
 
 
 def test_a_draft_token_that_leads_past_a_limit_does_not_fail_the_request(monkeypatch):

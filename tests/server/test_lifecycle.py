@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from dsv4jax.server import access
 from tests.server.harness import events, wait_until
 from tests.server.process import STAND_IN, Process
 
@@ -27,6 +28,18 @@ def test_sigterm_stops_a_server_that_is_loading_as_process_1(tmp_path):
         (child,) = Path(f"/proc/{parent}/task/{parent}/children").read_text().split()
         os.kill(int(child), signal.SIGTERM)
         assert server.exit_status() == 128 + signal.SIGTERM
+
+
+@pytest.mark.parametrize(
+    ("environment", "keys"),
+    [
+        ({}, []),
+        ({"VLLM_API_KEY": "theirs"}, ["theirs"]),
+        ({"VLLM_API_KEY": "theirs", "DSV4JAX_API_KEY": "ours"}, ["ours"]),
+    ],
+)
+def test_the_key_comes_from_our_variable_or_from_vllms(environment, keys):
+    assert access.keys_from(environment) == keys
 
 
 def test_https_with_two_keys_and_names_a_json_log_and_a_drain_that_outwaits_no_abandoned_work(tmp_path):

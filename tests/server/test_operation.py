@@ -10,6 +10,7 @@ import pytest
 from dsv4jax.engine.contract import min_window_blocks, pages_for
 from dsv4jax.server import http, service
 from dsv4jax.server.errors import ApiError
+from dsv4jax.server.wire.client import check_connected
 from dsv4jax.server.wire.vocabulary import Vocabulary
 from tests.server.harness import HI, MODEL, events, wait_until
 
@@ -95,7 +96,7 @@ def test_preparation_learns_that_its_client_has_left(serve, monkeypatch):
     def prepare(fields, *args):
         connection.close()
         with pytest.raises(ApiError, match="client left"):
-            wait_until(fields.check_wanted)
+            wait_until(check_connected)
         stopped.append(True)
 
     monkeypatch.setattr(service.completions, "prepare", prepare)

@@ -5,8 +5,7 @@ import re
 import pytest
 
 from dsv4jax.server.errors import ApiError
-from dsv4jax.server.routes import completions
-from dsv4jax.server.wire.fields import parse_body
+from dsv4jax.server.wire import client
 from dsv4jax.server.wire.limits import MAX_CHAT_LOGPROBS, MAX_ECHOED_TOKENS, MAX_LOGPROBS, MAX_RESPONSES_LOGPROBS
 from dsv4jax.server.wire.vocabulary import Vocabulary
 from tests.server.by_hand import CHAT, MESSAGES, RESPONSES, TEXT, chat_format, prepare
@@ -87,7 +86,19 @@ def test_the_limit_on_logprobs_bounds_a_reply_without_max_tokens():
 
 
 def test_a_batch_is_not_tokenised_further_once_its_client_has_left(encoded):
-    fields = parse_body({"prompt": ["a", "b", "c"]}, abandoned=lambda: bool(encoded))
-    with pytest.raises(ApiError, match="client left"):
-        completions.prepare(fields, "model", chat_format().vocabulary)
+    with client.watching(lambda: bool(encoded)), pytest.raises(ApiError, match="client left"):
+        prepare(TEXT, {"prompt": ["a", "b", "c"]})
     assert encoded == [1]
+
+
+@pytest.mark.parametrize("path", bodies(""))
+def test_a_long_prompt_is_not_counted_further_once_its_client_has_left(encoded, path):
+    with client.watching(lambda: bool(encoded)), pytest.raises(ApiError, match="client left"):
+        prepare(path, bodies("a" * 3 * MILLION)[path], max_context=MILLION)
+    assert len(encoded) == 1
+
+
+@pytest.mark.parametrize("path", bodies(""))
+def test_a_prompt_is_not_encoded_for_a_client_that_has_left(path):
+    with client.watching(lambda: True), pytest.raises(ApiError, match="client left"):
+        prepare(path, bodies("Hi")[path])

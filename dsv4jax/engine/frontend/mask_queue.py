@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 # A step waits at most this long for the masks of its first draws, and as long again for those after draft tokens.
 _STEP_WAIT_CPU_S = 0.03
+# Each draft token gets this long for its mask even after that, so that one slow grammar costs the others nothing.
+_DRAFT_MASK_CPU_S = 0.001
 _IDLE_WAIT_S = 0.01
 
 _quick_pool = ThreadPool(min(max(os.cpu_count() or 1, 2), 8), "dsv4jax-masks")
@@ -107,12 +109,15 @@ class MaskQueue:
         """Serves as `Span.allowed_after_drafts`. The whole step waits for it, so it must answer soon and not raise."""
         entry = self._entries[request]
         future = _quick_pool.submit(entry.grammar.masks_after, [int(token) for token in drafts])
-        self._draft_wait_s -= _quick_pool.wait([future], self._draft_wait_s)
+        step_had_time = self._draft_wait_s > 0
+        self._draft_wait_s -= _quick_pool.wait([future], max(self._draft_wait_s, _DRAFT_MASK_CPU_S * len(drafts)))
         try:
             return future.result(timeout=0)
-        except (TimeoutError, GrammarError):
+        except (TimeoutError, GrammarError) as error:
             future.cancel()
-            logger.warning("A request gets no more draft tokens, since its grammar could not check them in time")
-            entry.may_draft = False
+            # A request that is late only because another used up the step's time is not to blame.
+            if step_had_time or isinstance(error, GrammarError):
+                logger.warning("A request gets no more draft tokens, since its grammar could not check them in time")
+                entry.may_draft = False
             self.unmasked.add(request)
             return [entry.grammar.mask] * len(drafts)

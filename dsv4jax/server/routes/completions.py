@@ -94,7 +94,6 @@ def prepare(fields: Fields, model: str, vocabulary: Vocabulary) -> PreparedReque
     choices = []
     sequences = []
     for index, prompt in enumerate(request.prompt):
-        fields.check_wanted()
         param = "prompt" if len(request.prompt) == 1 else f"prompt[{index}]"
         ids = _encode(param, prompt, vocabulary, request.max_tokens)
         echo = _echo_text(param, prompt, vocabulary) if request.echo else None

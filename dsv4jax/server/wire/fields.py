@@ -3,7 +3,7 @@
 import json
 import math
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import pydantic
@@ -12,20 +12,12 @@ from dsv4jax.server.errors import ApiError, invalid
 from dsv4jax.server.wire import validation
 from dsv4jax.server.wire.limits import MAX_JSON_DEPTH
 
-_CLIENT_LEFT = 499
-
 
 class Fields:
-    """The fields of a request's body, before they are validated. A null counts as absent.
+    """The fields of a request's body, before they are validated. A null counts as absent."""
 
-    Args:
-        values: The body.
-        abandoned: Tells whether the client has left, so that long preparation can stop early.
-    """
-
-    def __init__(self, values: Mapping[str, Any], abandoned: Callable[[], bool] | None = None) -> None:
+    def __init__(self, values: Mapping[str, Any]) -> None:
         self.given = {name: value for name, value in values.items() if value is not None}
-        self._abandoned = abandoned
 
     def take(self, name: str, *types: type) -> Any:
         """Returns one field, or None, for a caller that needs it before the endpoint validates the body."""
@@ -42,14 +34,9 @@ class Fields:
         except pydantic.ValidationError as error:
             raise validation.to_api_error(error) from None
 
-    def check_wanted(self) -> None:
-        """Raises if the client has left."""
-        if self._abandoned is not None and self._abandoned():
-            raise ApiError(_CLIENT_LEFT, "The client left before the request was prepared")
 
-
-def parse_body(body: bytes | Mapping[str, Any], *, abandoned: Callable[[], bool] | None = None) -> Fields:
-    """Returns the fields of a body, which may be JSON text or already parsed. `abandoned` is as for `Fields`."""
+def parse_body(body: bytes | Mapping[str, Any]) -> Fields:
+    """Returns the fields of a body, which may be JSON text or already parsed."""
     try:
         parsed = json.loads(body) if isinstance(body, bytes) else body
     except (ValueError, RecursionError) as error:
@@ -57,7 +44,7 @@ def parse_body(body: bytes | Mapping[str, Any], *, abandoned: Callable[[], bool]
     if not isinstance(parsed, Mapping):
         raise ApiError(400, "The body must be a JSON object")
     _check_value(dict(parsed), [])
-    return Fields(parsed, abandoned)
+    return Fields(parsed)
 
 
 def _check_value(value: Any, path: list[str | int]) -> None:

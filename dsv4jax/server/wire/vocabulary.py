@@ -8,6 +8,7 @@ import tokenizers
 
 from dsv4jax.config.units import cdiv
 from dsv4jax.server.errors import ApiError, ContextLengthExceeded, invalid
+from dsv4jax.server.wire.client import check_connected
 from dsv4jax.server.wire.limits import MAX_BYTES_PER_TOKEN, MAX_EXCESS_TOKENS
 
 _COUNTING_CHARS = 2**16  # tokenised at a time, when a text is only being counted
@@ -88,11 +89,14 @@ class Vocabulary:
     def check_texts(self, param: str, texts: Sequence[str], markup_tokens: int = 0) -> None:
         """Refuses a prompt that is far too long, before it is encoded. That costs time and memory for every byte.
 
+        It also stops the preparation of a request whose client has left.
+
         Args:
             param: The field that holds the prompt.
             texts: The texts that make up the prompt.
             markup_tokens: A lower bound on the tokens that the chat format adds to them.
         """
+        check_connected()
         size = self.check_bytes(param, texts)
         if size + markup_tokens <= self.max_tokenized * _UNCOUNTED_BYTES_PER_TOKEN:
             return
@@ -101,6 +105,7 @@ class Vocabulary:
         for start in range(0, len(whole), _COUNTING_CHARS):
             counted = whole[start : start + _COUNTING_CHARS]
             count += len(self.encode(counted))
+            check_connected()
             if count > self.max_tokenized:
                 text_tokens = (count - markup_tokens) * len(whole) // (start + len(counted))
                 raise self._far_too_long(param, markup_tokens + text_tokens)
