@@ -1,3 +1,3 @@
 """The package's version, for modules that must not import the package's other names."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

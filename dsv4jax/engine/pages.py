@@ -1,4 +1,4 @@
-"""The first release's home of two sizing functions, which programs may still import from here."""
+"""Two sizing functions, at the path from which programs written for dsv4jax 0.1 import them."""
 
 from dsv4jax.engine.contract import min_window_blocks, pages_for
 

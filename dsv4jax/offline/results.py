@@ -175,7 +175,7 @@ class ResultFile:
 
 
 def _settings_of(record: Record) -> Settings:
-    """Returns a result's settings. The first release kept none, but its replies name their model."""
+    """Returns a result's settings. dsv4jax 0.1 kept none, but its replies name their model."""
     if isinstance(record.get("settings"), dict):
         return record["settings"]
     body = record["response"]["body"]
