@@ -27,7 +27,7 @@ type Location = Literal["devices", "host"]
 
 PIECE_ROWS = 2**17  # how many rows are read at once: 35 MB at the released width
 _THREADS = 16
-_SHARE_FOR_WEIGHTS = 0.8  # of a GPU's memory; the rest is the least that leaves a useful KV cache
+SHARE_FOR_WEIGHTS = 0.8  # of a GPU's memory; the rest is the least that leaves a useful KV cache
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -58,7 +58,7 @@ def choose_location(wanted: str, specs: Sequence[WeightSpec], mesh: Mesh, other_
     share = cdiv(size, mesh.size)
     memory = mesh.local_devices[0].memory_stats()  # None on a CPU, whose devices are in host memory too
     # This goes by the limit and not by what is free, so that all hosts decide alike.
-    is_crowded = memory is not None and other_bytes + share > _SHARE_FOR_WEIGHTS * memory["bytes_limit"]
+    is_crowded = memory is not None and other_bytes + share > SHARE_FOR_WEIGHTS * memory["bytes_limit"]
     location: Location = "host" if wanted == "host" or (wanted == "auto" and is_crowded) else "devices"
 
     figures = f"Engram's tables take {size / 1e9:.1f} GB. The host has {available_host_bytes() / 1e9:.1f} GB available"

@@ -131,6 +131,10 @@ class CostModel:
         """Returns the predicted time of such a step, with the wait for the device that touches the most experts."""
         return sum(self.seconds(self.mixed_step(load)).values()) + self.straggling(load.mean_tokens)
 
+    def prefill_seconds(self, tokens: int, context: int) -> float:
+        """Returns the predicted time of a step in which every rank prefills `tokens` after `context` others."""
+        return sum(self.seconds(self.step(1, context, tokens)).values())
+
     def round(self, requests: float, context: int, drafts: int, *, touched: float | None = None) -> Step:
         """Returns the work of a step that verifies `drafts` draft tokens a request, and of making the next ones.
 

@@ -13,7 +13,7 @@ from dsv4jax.diagnose.profile import PARTS
 
 # The first pattern found gives the part: in a kernel's name, or for XLA's own kernels in the scope that made them.
 _PATTERNS = {
-    "exchange": r"nccl|all.to.all|all.reduce|all.gather",
+    "exchange": r"nccl|all.to.all|all.reduce|all.gather|reduce.scatter",
     "attention": r"^sparse_attention|^merge_attention|/attention/",
     "indexer": r"^indexer_|/indexer/",
     "experts": r"^grouped_|^dispatch_token|^combine_token|/routed_experts/",

@@ -65,19 +65,31 @@ class Workload:
         context: About how many tokens each request has cached.
         tokens: How many tokens each request takes in a step: 1 decodes, and more prefill.
         drafts: How many draft tokens a decode step verifies for each request.
+        decodes_beside: The number and the context of further requests, which decode in the same steps.
     """
 
-    def __init__(self, runner: DeviceRunner, requests: int, context: int, tokens: int = 1, drafts: int = 0):
+    def __init__(
+        self,
+        runner: DeviceRunner,
+        requests: int,
+        context: int,
+        tokens: int = 1,
+        drafts: int = 0,
+        *,
+        decodes_beside: tuple[int, int] = (0, 0),
+    ):
+        decodes, decode_context = decodes_beside
+        contexts = [context] * requests + [decode_context] * decodes
         self._runner = runner
-        self._tokens = tokens
+        self._tokens = [tokens] * requests + [1] * decodes  # by slot
         self._drafts = drafts
         self._rng = np.random.default_rng(0)
         self._steps = 0
 
         limits = runner.limits
-        length = min(context + tokens + HEADROOM, limits.max_context)
+        length = min(max(context + tokens, decode_context + 1) + HEADROOM, limits.max_context)
         pages = pages_for(length)
-        own_blocks = limits.window_blocks // requests
+        own_blocks = limits.window_blocks // len(contexts)
         # The drafter shares the model's Gumbel noise, so with random weights a temperature would get drafts accepted.
         params = SamplingParams(temperature=0 if drafts else 1)
         self._admissions = [
@@ -85,30 +97,32 @@ class Workload:
                 dp_rank=rank,
                 slot=slot,
                 params=params,
-                seed=rank * requests + slot,
+                seed=rank * len(contexts) + slot,
                 prompt=[],
                 output=[],
                 pages=[(slot * pages + i) % limits.pages for i in range(pages)],
                 window_blocks=[slot * own_blocks + i % own_blocks for i in range(cdiv(length, WINDOW_BLOCK_TOKENS))],
             )
             for rank in range(limits.dp_size)
-            for slot in range(requests)
+            for slot in range(len(contexts))
         ]
         # Requests differ in where they stand within a compression group, as they would in a server.
-        self._starts = [context + slot * 37 % (PAGE_TOKENS // 2) for slot in range(requests)]
+        self._starts = [context + slot * 37 % (PAGE_TOKENS // 2) for slot, context in enumerate(contexts)]
         runner.launch(self._admissions, self._next_spans()).wait()
 
     def _next_spans(self) -> list[Span]:
         """Returns the spans of the next step. Decoding starts over, from a random token, after each window block."""
-        advance = self._steps % WINDOW_BLOCK_TOKENS if self._tokens == 1 else 0
+        decoded = self._steps % WINDOW_BLOCK_TOKENS
         self._steps += 1
         spans = []
         for request in self._admissions:
+            tokens = self._tokens[request.slot]
+            advance = decoded if tokens == 1 else 0
             start = self._starts[request.slot] + advance
             if advance:
                 spans += [_span(request, start + depth, [], depth) for depth in range(1 + self._drafts)]
             else:
-                token_ids = self._rng.integers(self._runner.limits.vocab_size, size=self._tokens).tolist()
+                token_ids = self._rng.integers(self._runner.limits.vocab_size, size=tokens).tolist()
                 spans.append(_span(request, start, token_ids, None))
         return spans
 

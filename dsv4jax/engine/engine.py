@@ -238,12 +238,7 @@ class Engine(EngineCore):
 def _prefill_delay(model: Model, max_ms: float) -> PrefillDelay:
     if isinstance(max_ms, bool) or not isinstance(max_ms, int | float) or not max_ms > 0:
         raise ValueError(f"max_prefill_delay_ms must be a number above 0, not {max_ms!r}")
-    costs = cost.CostModel.of(model)
-
-    def predicted_seconds(tokens: int, context: int) -> float:
-        return sum(costs.seconds(costs.step(1, context, tokens)).values())
-
-    return PrefillDelay(max_ms / 1000, predicted_seconds)
+    return PrefillDelay(max_ms / 1000, cost.CostModel.of(model).prefill_seconds)
 
 
 def _draft_length(model: Model, max_draft_tokens: int) -> DraftLength:

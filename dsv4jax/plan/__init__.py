@@ -1,4 +1,5 @@
 """`dsv4jax plan` predicts the capacity, speed and price of a deployment, with no GPU and no weights.
 
-`capacity` holds the calculations, which rest on `dsv4jax.cost` and on the engine's own sizing. `__main__` prints them.
+`capacity` asks the engine's own sizing what fits. `replay` runs traffic through the engine's own scheduler, and
+`forecast` prices its steps with `dsv4jax.cost`. `__main__` prints the results.
 """

@@ -1,0 +1,152 @@
+"""Estimates a node of eight under mixed traffic, by replaying the real scheduler over one rank's measured steps.
+
+python -m bench.node --measure    # on a GPU: times the steps, replays, and writes bench/results/node.json
+python -m bench.node              # anywhere: replays again over the steps in that file, and updates it
+python -m bench.node --modelled   # anywhere: replays over the cost model's steps, and writes nothing
+"""
+
+import dataclasses
+import json
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from absl import app, flags
+
+from bench import node_steps
+from bench.step_cases import CONTEXT, RANKS
+from bench.timing import RESULTS, Row, write_results
+from dsv4jax.config import FLASH
+from dsv4jax.cost import GPUS, CostModel, Load
+from dsv4jax.diagnose.one_rank import one_rank
+from dsv4jax.engine.buckets import plain_buckets
+from dsv4jax.engine.contract import Limits
+from dsv4jax.engine.runner.sizing import plan_limits
+from dsv4jax.engine.scheduler.step_size import PrefillDelay
+from dsv4jax.parallel import DEFAULT_EXCHANGE
+from dsv4jax.parallel.dispatch import DISPATCHERS
+from dsv4jax.plan.capacity import planning_context
+from dsv4jax.plan.replay import Traffic, replay
+
+_MEASURE = flags.DEFINE_bool("measure", False, "Time the steps on this machine's GPU first.")
+_MODELLED = flags.DEFINE_bool("modelled", False, "Take the steps' times from the cost model, and write no results.")
+flags.mark_bool_flags_as_mutual_exclusive([_MEASURE, _MODELLED])
+_CLIENTS = flags.DEFINE_multi_integer("clients", [1, 16, 64, 256], "The C of a case; repeatable.", lower_bound=1)
+_REQUESTS = flags.DEFINE_integer("requests", 512, "How many requests a case averages over.", lower_bound=1)
+_PROMPT_TOKENS = flags.DEFINE_integer("prompt_tokens", CONTEXT, "The mean; they vary by a quarter.", lower_bound=4)
+_OUTPUT_TOKENS = flags.DEFINE_integer("output_tokens", 1024, "The mean; they vary by half.", lower_bound=4)
+_EXCHANGE = flags.DEFINE_enum("exchange", DEFAULT_EXCHANGE, list(DISPATCHERS), "As the server's flag.")
+_MAX_PREFILL_DELAY_MS = flags.DEFINE_float("max_prefill_delay_ms", None, "As the server's flag.", lower_bound=0.001)
+_MAX_BATCH_SIZE = flags.DEFINE_integer("max_batch_size", None, "As the server's flag.", lower_bound=2 * RANKS)
+_CHUNK_SIZE = flags.DEFINE_integer("chunk_size", None, "As the server's flag.")
+_TOKEN_BUCKETS = flags.DEFINE_multi_integer("token_buckets", None, "As the server's flag, but repeatable.")
+_BACKEND = flags.DEFINE_enum("backend", "pallas", ["pallas", "triton", "xla"], "The kernels to measure.")
+_OVERRIDES = flags.DEFINE_string("config_overrides", "{}", "JSON: fields of Flash's config to replace.")
+_FOLDER = flags.DEFINE_string("results", str(RESULTS), "The folder of node.json.")
+
+_FREE_BYTES = 50 * 10**9  # of an H100, once Flash is loaded
+_PEER = "SGLang, as published, with MTP"
+_PEER_TOKEN_US = {1: 3_200, 16: 8_500, 64: 23_000}  # by clients, for 8K tokens in and 1K out on eight H100s
+
+type _StepSeconds = Callable[[Load], float]
+
+
+def _limits(costs: CostModel, context_parallel: bool) -> Limits:
+    return plan_limits(
+        planning_context(costs),
+        max_batch_size=_MAX_BATCH_SIZE.value,
+        max_context=None,
+        chunk_size=_CHUNK_SIZE.value,
+        cache_tokens=None,
+        free_bytes=_FREE_BYTES,
+        token_buckets=_TOKEN_BUCKETS.value,
+        context_parallel=context_parallel,
+    )
+
+
+def _measure(costs: CostModel) -> None:
+    """Times the steps, and writes the results.
+
+    A context-parallel step is timed as a plain one of its size. It also stands in for the plain bucket that is a few
+    tokens smaller, since compiling takes most of the time.
+    """
+    limits = _limits(costs, context_parallel=True)
+    buckets = sorted({*plain_buckets(limits, on_gpu=True), *limits.context_parallel_buckets})
+    model = one_rank(costs.config, RANKS, _BACKEND.value, exchange=_EXCHANGE.value)
+    rows = []
+    for row in node_steps.measure(model, buckets, slots=limits.slots, context=_PROMPT_TOKENS.value):
+        print(f"{row['case']:56}{row['us'] / 1e3:9.2f} ms", flush=True)
+        rows.append(row | {"exchange": _EXCHANGE.value})
+        write_results("node", rows, folder=Path(_FOLDER.value))  # so that a run which is cut short loses nothing
+
+
+def _replay_cases(costs: CostModel, without_exchange: _StepSeconds, with_exchange: _StepSeconds) -> Iterator[Row]:
+    """Yields each case with context-parallel prefill, and then each without."""
+    prompt = _PROMPT_TOKENS.value
+    output = _OUTPUT_TOKENS.value
+    delay_ms = _MAX_PREFILL_DELAY_MS.value
+    delay = None if delay_ms is None else PrefillDelay(delay_ms / 1000, costs.prefill_seconds)
+    is_peers_traffic = (prompt, output) == (_PROMPT_TOKENS.default, _OUTPUT_TOKENS.default)
+    for context_parallel, suffix in ((True, ""), (False, "/no_context_parallel")):
+        limits = _limits(costs, context_parallel)
+        alone = Traffic(clients=1, prompt_tokens=(prompt, prompt), output_tokens=(1, 1))
+        yield {
+            "case": f"prompt/T={prompt}{suffix}",
+            "us": _us(replay(limits, alone, without_exchange, requests=1).first_token_s),
+            "first_token_us": _us(replay(limits, alone, with_exchange, requests=1).first_token_s),
+        }
+        for clients in _CLIENTS.value:
+            traffic = Traffic(clients, (prompt * 3 // 4, prompt * 5 // 4), (output // 2, output * 3 // 2))
+            times = replay(limits, traffic, with_exchange, requests=_REQUESTS.value, prefill_delay=delay)
+            peer_us = _PEER_TOKEN_US.get(clients) if is_peers_traffic else None
+            yield {
+                "case": f"replay/C={clients}{suffix}",
+                "us": _us(times.token_s),
+                "first_token_us": _us(times.first_token_s),
+                "longest_token_us": _us(times.longest_token_s),
+                "real_share": round(times.real_share, 3),
+                "max_prefill_delay_ms": delay_ms,
+                "peer": _PEER if peer_us else None,
+                "peer_us": peer_us,
+            }
+
+
+def _us(seconds: float) -> float:
+    return round(seconds * 1e6, 1)
+
+
+def _show(row: Row) -> None:
+    what = f"a token, {row['real_share']:4.0%} real" if "real_share" in row else "with no exchange"
+    times = f"{row['us'] / 1e3:7.1f} ms {what:18} first token in {row['first_token_us'] / 1e3:5.0f} ms"
+    print(f"{row['case']:36}{times}", flush=True)
+
+
+def main(_: list[str]) -> None:
+    logging.getLogger("jax").setLevel(logging.WARNING)
+    config = FLASH.override(json.loads(_OVERRIDES.value))
+    costs = CostModel(config, GPUS["H100"], RANKS, dispatcher=DISPATCHERS[_EXCHANGE.value])
+    if _MODELLED.value:
+        print("Every time below comes from the cost model. None is measured.")
+        for row in _replay_cases(costs, dataclasses.replace(costs, exchanges=False).mixed_seconds, costs.mixed_seconds):
+            _show(row)
+        return
+
+    file = Path(_FOLDER.value) / "node.json"
+    if _MEASURE.value:
+        _measure(costs)
+    elif not file.exists():
+        raise app.UsageError(f"{file} does not exist: pass --measure on a GPU, or --modelled")
+    results = json.loads(file.read_text("utf-8"))
+    rows = [row for row in results["rows"] if row["case"].startswith("step/")]
+    if rows[0]["exchange"] != _EXCHANGE.value:
+        raise app.UsageError(f"the steps in {file} were measured with --exchange {rows[0]['exchange']}")
+    steps = node_steps.MeasuredSteps(rows, costs)
+    print(f"An estimate: the steps were measured on one {results['device']}, and the exchange is modelled.")
+    for row in _replay_cases(costs, steps.without_exchange, steps.with_exchange):
+        _show(row)
+        rows.append(row | {"estimate": True} | {key: row.get(key) for key in ("floor_us", "peer", "peer_us")})
+    file.write_text(json.dumps(results | {"rows": rows}, indent=1) + "\n", "utf-8")
+
+
+if __name__ == "__main__":
+    app.run(main)
