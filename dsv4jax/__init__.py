@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from dsv4jax.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from dsv4jax.checkpoint.adapter import load_adapter, save_adapter
     from dsv4jax.checkpoint.load import load
     from dsv4jax.checkpoint.save import save
     from dsv4jax.config import Config
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from dsv4jax.entrypoint import Engine
     from dsv4jax.model.lora import add_lora
     from dsv4jax.model.model import Model
+    from dsv4jax.model.precision import with_master_weights
     from dsv4jax.model.sequences import Output
     from dsv4jax.parallel.placement import Placement
     from dsv4jax.server.in_process import ChatResult
@@ -31,7 +33,10 @@ __all__ = [
     "SamplingParams",
     "add_lora",
     "load",
+    "load_adapter",
     "save",
+    "save_adapter",
+    "with_master_weights",
 ]
 
 # Each name is imported on first use, so that the scheduler and the server can be imported without JAX.
@@ -49,7 +54,10 @@ _MODULES = {
     "SamplingParams": "engine.request",
     "add_lora": "model.lora",
     "load": "checkpoint.load",
+    "load_adapter": "checkpoint.adapter",
     "save": "checkpoint.save",
+    "save_adapter": "checkpoint.adapter",
+    "with_master_weights": "model.precision",
 }
 
 

@@ -8,5 +8,6 @@ describes them.
 - To the devices: `assemble`, with `stream` as its fast path and `packing` as its device programs. `tables` brings
   Engram's tables there, or to host memory.
 - To files: `export` (safetensors) and `orbax`, inside a `folder`.
+- Adapters: `adapter` converts them, `peft` holds their files, and `adapter_names` names their modules.
 - Before any weight is read: `hub`, `metadata`, `encoder`, `safetensors`, `names`, `matrices` and `foreign`.
 """

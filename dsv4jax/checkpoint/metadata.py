@@ -38,8 +38,8 @@ def refuse_adapter(folder: Folder) -> None:
         return
     base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path") or "its base model"
     raise ValueError(
-        f"{folder} holds a PEFT adapter, not a model: merge it into {base} with PEFT's merge_and_unload, "
-        "save the result, and load that"
+        f"{folder} holds a PEFT adapter, not a model: load {base}, and give this folder to "
+        "dsv4jax.load_adapter or --adapter"
     )
 
 

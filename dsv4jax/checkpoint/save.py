@@ -15,6 +15,7 @@ from dsv4jax.checkpoint.load import OpenCheckpoint, open_checkpoint
 from dsv4jax.checkpoint.quantize import Requantized
 from dsv4jax.checkpoint.resident import ResidentWeights
 from dsv4jax.model.model import Model
+from dsv4jax.model.precision import rounded
 from dsv4jax.progress import progress_bar
 from pallas_kernels.gemm import Format
 
@@ -43,7 +44,7 @@ def save(
     if not isinstance(model, Model):
         raise TypeError(f"save takes a model and then a folder, not {type(model).__name__} first")
     destination = _destination(folder, format)
-    checkpoint = OpenCheckpoint(model.setup, ResidentWeights(model), model.tokenizer)
+    checkpoint = OpenCheckpoint(model.setup, ResidentWeights(rounded(model)), model.tokenizer)
     _write(checkpoint, destination, format=format, weight_format=weight_format, progress=progress)
 
 

@@ -1,34 +1,49 @@
 """LoRA adapters beside frozen matrices. They stay separate when served, since FP4 or FP8 would round a merge away."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Float32
 
-from dsv4jax.model.linear import ExpertMatrices, Linear
+from dsv4jax.model.linear import ExpertMatrices, Fixed, Linear
 from dsv4jax.model.model import Model
-from dsv4jax.parallel.mesh import partition_spec
+from dsv4jax.parallel.mesh import partition_spec, put
 from pallas_kernels import gemm
 from pallas_kernels.gemm.reference import swiglu
 from pallas_kernels.pools import Layer
 
 
-class Adapted(Linear):
-    """A `Linear` that multiplies by `weight + lora_b @ lora_a`."""
+class Adapter(NamedTuple):
+    """The update of one matrix in all its layers, which is `alpha / rank * b @ a`."""
 
-    def __init__(self, base: Linear, path: str, *, rank: int, key: Array):
+    a: Float32[Array | np.ndarray, "layers *groups rank inputs"]
+    b: Float32[Array | np.ndarray, "layers *groups outputs rank"]
+    alpha: Float32[Array, ""] | float
+
+
+class Adapted(Linear):
+    """A `Linear` that multiplies by `weight + lora_alpha / rank * lora_b @ lora_a`."""
+
+    def __init__(self, base: Linear, path: str, adapter: Adapter):
         super().__init__(base.setup, base.stack)
-        *leading, outputs, inputs = base.stack.shape
-        a_sharding = NamedSharding(base.setup.mesh, partition_spec(f"{path}.lora_a"))
-        b_sharding = NamedSharding(base.setup.mesh, partition_spec(f"{path}.lora_b"))
-        lora_a = jax.random.normal(key, (*leading, rank, inputs)) / math.sqrt(inputs)
-        self.lora_a = nnx.LoRAParam(jax.device_put(lora_a, a_sharding))
-        self.lora_b = nnx.LoRAParam(jnp.zeros((*leading, outputs, rank), device=b_sharding))
+        self.weight = base.weight  # it may be a master weight
+        mesh = base.setup.mesh
+        self.lora_a = nnx.LoRAParam(_on_mesh(adapter.a, f"{path}.lora_a", mesh))
+        self.lora_b = nnx.LoRAParam(_on_mesh(adapter.b, f"{path}.lora_b", mesh))
+        # As an array, it can change with the weights and needs no new program.
+        self.lora_alpha = Fixed(_on_mesh(adapter.alpha, f"{path}.lora_alpha", mesh))
+
+    def factors(self, layer: Layer) -> tuple[Float32[Array, "*groups rank inputs"], Float32[Array, "*groups out rank"]]:
+        """Returns one layer's two factors, with the scale in the first."""
+        lora_a = self.lora_a[...][layer]
+        return lora_a * (self.lora_alpha[...] / lora_a.shape[-2]), self.lora_b[...][layer]
 
     def __call__(
         self,
@@ -38,8 +53,7 @@ class Adapted(Linear):
         swiglu_limit: float | None = None,
         dtype: DTypeLike | None = None,
     ) -> Float[Array, "tokens *groups outputs"]:
-        lora_a = self.lora_a[...][layer]
-        lora_b = self.lora_b[...][layer]
+        lora_a, lora_b = self.factors(layer)
         y = super().__call__(x, layer, dtype=jnp.float32)
         # The contraction order takes x down to the rank first, so that the full update is never formed.
         y += jnp.einsum("t...k,...rk,...nr->t...n", x, lora_a, lora_b, precision="highest", optimize=[(0, 1), (0, 1)])
@@ -51,12 +65,18 @@ class Adapted(Linear):
     def merged(self, layer: Layer) -> Float[Array, "*groups outputs inputs"]:
         """Returns one layer's matrix with its adapter added, dense and in the model's dtype."""
         base = gemm.dequantize(jax.tree.map(lambda leaf: leaf[layer], self.stack))
-        update = jnp.matmul(self.lora_b[...][layer], self.lora_a[...][layer], precision="highest")
+        lora_a, lora_b = self.factors(layer)
+        update = jnp.matmul(lora_b, lora_a, precision="highest")
         return (base + update).astype(self.setup.dtype)
 
 
 def add_lora(
-    model: Model, rank: int, targets: Sequence[str] = ("attn.wq_b", "attn.wo_b", "ffn.shared_w2"), seed: int = 0
+    model: Model,
+    rank: int,
+    targets: Sequence[str] = ("attn.wq_b", "attn.wo_b", "ffn.shared_w2"),
+    seed: int = 0,
+    *,
+    alpha: float | None = None,
 ) -> Model:
     """Returns a model that shares the weights of `model`, and has an adapter of `nnx.LoRAParam`s on each target.
 
@@ -67,21 +87,63 @@ def add_lora(
         rank: The rank of each adapter.
         targets: The paths of the matrices to adapt. Each covers all its layers. Routed experts cannot be adapted.
         seed: Seeds the random `lora_a`.
+        alpha: Each update is scaled by `alpha / rank`, as in PEFT. The default is the rank.
 
     Raises:
-        ValueError: The rank is not a positive integer, or a target is not a matrix that can be adapted.
+        ValueError: The rank or `alpha` is not positive, or a target is not a matrix that can be adapted.
     """
     if type(rank) is not int or rank < 1:
         raise ValueError(f"rank must be a positive integer, not {rank!r}")
-    adapted = jax.tree.map(lambda leaf: leaf, model)  # New modules around the same arrays.
-    modules = {".".join(map(str, path)): module for path, module in nnx.iter_modules(adapted)}
+    if alpha is not None and not (isinstance(alpha, int | float) and 0 < alpha < math.inf):
+        raise ValueError(f"alpha must be a positive number, not {alpha!r}")
+    modules = _modules(model)
     _check_targets(targets, modules)
+    adapters = adapters_of(model)
     for number, target in enumerate(sorted(set(targets))):
-        owner_path, _, name = target.rpartition(".")
-        owner = modules[owner_path]
+        *leading, outputs, inputs = modules[target].stack.shape
         key = jax.random.fold_in(jax.random.key(seed), number)
-        setattr(owner, name, Adapted(getattr(owner, name), target, rank=rank, key=key))
+        lora_a = jax.random.normal(key, (*leading, rank, inputs)) / math.sqrt(inputs)
+        adapters[target] = Adapter(lora_a, jnp.zeros((*leading, outputs, rank)), alpha=alpha or rank)
+    return with_adapters(model, adapters)
+
+
+def adaptable(model: Model) -> set[str]:
+    """Returns the paths of the matrices that can have an adapter."""
+    return {path for path, module in _modules(model).items() if type(module) in (Linear, Adapted)}
+
+
+def adapters_of(model: Model) -> dict[str, Adapter]:
+    """Returns a model's adapters, by the paths of their matrices."""
+    return {
+        path: Adapter(module.lora_a.get_value(), module.lora_b.get_value(), module.lora_alpha.get_value())
+        for path, module in _modules(model).items()
+        if isinstance(module, Adapted)
+    }
+
+
+def with_adapters(model: Model, adapters: Mapping[str, Adapter]) -> Model:
+    """Returns a model that shares the weights of `model`, and has these adapters and no others."""
+    adapted = jax.tree.map(lambda leaf: leaf, model)  # New modules around the same arrays.
+    modules = _modules(adapted)
+    for path, module in modules.items():
+        owner, _, name = path.rpartition(".")
+        if path in adapters:
+            setattr(modules[owner], name, Adapted(module, path, adapters[path]))
+        elif isinstance(module, Adapted):
+            plain = Linear(module.setup, module.stack)
+            plain.weight = module.weight
+            setattr(modules[owner], name, plain)
     return adapted
+
+
+def _modules(model: Model) -> dict[str, Any]:
+    return {".".join(map(str, path)): module for path, module in nnx.iter_modules(model)}
+
+
+def _on_mesh(values: Array | np.ndarray | float, path: str, mesh: Mesh) -> Array:
+    array = values if isinstance(values, jax.Array) else np.asarray(values, np.float32)
+    sharding = NamedSharding(mesh, partition_spec(path, array.ndim))
+    return jax.device_put(array, sharding) if isinstance(array, jax.Array) else put(array, sharding)
 
 
 def _check_targets(targets: Sequence[str], modules: dict[str, nnx.Module]) -> None:

@@ -23,6 +23,7 @@ from dsv4jax.model.linear import Linear
 from dsv4jax.model.metadata import build_metadata
 from dsv4jax.model.mhc import HyperConnection, head_connection, initial_residual
 from dsv4jax.model.moe import MoE
+from dsv4jax.model.precision import rounded
 from dsv4jax.model.probe import Probe, StepOptions, StepResult, Taps
 from dsv4jax.model.sequences import Output, Wanted, run_sequences
 from dsv4jax.model.stack import Records, ScannedLayer, scan_layers
@@ -98,9 +99,9 @@ class Model(nnx.Module):
             streams=return_streams, experts=return_experts, selections=return_selections, drafts=return_drafts
         )
         if inputs.tokens.size:
-            return run_sequences(self, inputs, wanted)
+            return run_sequences(rounded(self), inputs, wanted)
         # A step needs at least one token, so an empty batch takes only its shapes from one.
-        shapes = run_sequences.eval_shape(self, check_inputs(self.config, [[0]]), wanted)
+        shapes = run_sequences.eval_shape(rounded(self), check_inputs(self.config, [[0]]), wanted)
         return jax.tree.map(lambda x: jnp.zeros(inputs.tokens.shape + x.shape[2:], x.dtype), shapes)
 
     def step(

@@ -89,7 +89,7 @@ def test_a_preset_and_an_adapter_name_the_mend(tmp_path):
     with pytest.raises(FileNotFoundError, match="deepseek-ai/DeepSeek-V4-Flash, or ask for random_weights"):
         dsv4jax.load("flash")
     (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "owner/base"}')
-    with pytest.raises(ValueError, match="PEFT adapter, not a model: merge it into owner/base"):
+    with pytest.raises(ValueError, match=r"PEFT adapter, not a model: load owner/base, .*load_adapter"):
         dsv4jax.load(tmp_path)
 
 

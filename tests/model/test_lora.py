@@ -13,7 +13,7 @@ def test_adapters_start_at_zero_and_a_save_merges_them(golden, tmp_path):
     base = dsv4jax.load(
         golden("tiny-fp8").folder, 2, "float32", False, "xla", config_overrides={"num_hidden_layers": 2}
     )
-    model, rng = dsv4jax.add_lora(base, 2, ["attn.wo_a", "ffn.shared_w13"]), np.random.default_rng(0)
+    model, rng = dsv4jax.add_lora(base, 2, ["attn.wo_a", "ffn.shared_w13"], alpha=6), np.random.default_rng(0)
     assert not nnx.state(base, nnx.LoRAParam) and model.ffn.w2.stack.values is base.ffn.w2.stack.values
     heads, x = rng.standard_normal((3, 8, 128), np.float32), rng.standard_normal((3, 256), np.float32)
 
@@ -32,6 +32,9 @@ def test_adapters_start_at_zero_and_a_save_merges_them(golden, tmp_path):
     assert (merged.attn.wo_a.stack.format, merged.attn.wo_b.stack.format) == ("dense", "fp8")
     np.testing.assert_allclose(run(merged), run(model), atol=1e-4)
     assert np.abs(run(model) - run(base)).max() > 1
+    wo_a = model.attn.wo_a
+    update = np.einsum("tgk,grk,gnr->tgn", heads, np.asarray(wo_a.lora_a[...])[1], np.asarray(wo_a.lora_b[...])[1])
+    np.testing.assert_allclose((run(model) - run(base))[: update.size], 6 / 2 * update.ravel(), atol=1e-3)
 
 
 @pytest.fixture(scope="module")
@@ -50,3 +53,9 @@ def test_a_wrong_target_lists_the_right_ones(with_drafter, targets):
 def test_routed_experts_are_refused(with_drafter, target):
     with pytest.raises(ValueError, match=rf"routed experts \({target}\) take no adapters"):
         dsv4jax.add_lora(with_drafter, 2, ["head", target])
+
+
+@pytest.mark.parametrize("alpha", [0, -1, float("nan"), "16"])
+def test_a_wrong_alpha_is_refused(with_drafter, alpha):
+    with pytest.raises(ValueError, match="alpha must be a positive number"):
+        dsv4jax.add_lora(with_drafter, 2, alpha=alpha)
