@@ -32,6 +32,11 @@ _NAMES = flags.DEFINE_multi_string(
     "served_model_name", None, "A name for requests to use; replies carry the first. The default is --model."
 )
 _API_KEYS = flags.DEFINE_multi_string("api_key", None, "A key for all but /health. The default is $DSV4JAX_API_KEY.")
+_ADMIN_KEYS = flags.DEFINE_multi_string(
+    "admin_key", None, "A key that turns on, and guards, the trainer's routes. The default is $DSV4JAX_ADMIN_KEY."
+)
+_WEIGHTS_DIR = flags.DEFINE_string("weights_dir", None, "The folder below which those routes may read new weights.")
+_RECORD_EXPERTS = flags.DEFINE_bool("record_experts", False, "Give each choice the experts that its tokens chose.")
 _PUBLIC_METRICS = flags.DEFINE_bool("public_metrics", False, "Serve /metrics without a key.")
 _SSL_CERTFILE = flags.DEFINE_string("ssl_certfile", None, "A PEM certificate chain, to serve HTTPS.")
 _SSL_KEYFILE = flags.DEFINE_string("ssl_keyfile", None, "The certificate's key, unless it is in the same file.")
@@ -53,6 +58,15 @@ _SAVE_PLACEMENT = flags.DEFINE_string("save_placement", None, "A file that gets 
 def _check_flags() -> None:
     if "" in _api_keys():
         raise ValueError("The API key is empty; leave it unset to serve without one")
+    if "" in _admin_keys():
+        raise ValueError("The admin key is empty; leave it unset to serve without the trainer's routes")
+    if set(_admin_keys()) & set(_api_keys()):
+        raise ValueError("The admin key must differ from every API key")
+    if _WEIGHTS_DIR.value is not None:
+        if not _admin_keys() and not engine_flags.HOST_INDEX.value:
+            raise ValueError("--weights_dir needs an admin key")
+        if not os.path.isdir(_WEIGHTS_DIR.value):
+            raise ValueError(f"--weights_dir: {_WEIGHTS_DIR.value!r} is not a folder")
     if "" in (_NAMES.value or ()):
         raise ValueError("--served_model_name is empty")
     if _SSL_KEYFILE.value is not None and not _SSL_CERTFILE.value:
@@ -65,6 +79,12 @@ def _check_flags() -> None:
 
 def _api_keys() -> list[str]:
     return access.keys_from(os.environ) if _API_KEYS.value is None else _API_KEYS.value
+
+
+def _admin_keys() -> list[str]:
+    if _ADMIN_KEYS.value is not None:
+        return _ADMIN_KEYS.value
+    return [os.environ["DSV4JAX_ADMIN_KEY"]] if "DSV4JAX_ADMIN_KEY" in os.environ else []
 
 
 def _request_log() -> request_log.RequestLog:
@@ -85,6 +105,7 @@ def main() -> None:
     server = http.Server(
         registry,
         api_key=_api_keys(),
+        admin_keys=_admin_keys(),
         max_body_bytes=_MAX_BODY_BYTES.value,
         public_metrics=_PUBLIC_METRICS.value,
         allowed_origins=_ALLOWED_ORIGINS.value or (),
@@ -98,8 +119,9 @@ def main() -> None:
         drain_timeout_s=_DRAIN_TIMEOUT_S.value,
         rebalance_every_s=_REBALANCE_EVERY_S.value,
         save_placement=_SAVE_PLACEMENT.value,
+        weights_dir=_WEIGHTS_DIR.value,
     )
-    start = functools.partial(startup.start_engine, registry, _NAMES.value or ())
+    start = functools.partial(startup.start_engine, registry, _NAMES.value or (), record_experts=_RECORD_EXPERTS.value)
     asyncio.run(lifecycle.serve(server, start, settings))
 
 

@@ -27,7 +27,7 @@ with epy.lazy_imports():
     import tokenizers
 
     from dsv4jax import config as configs
-    from dsv4jax.checkpoint import encoder, hub, load, metadata
+    from dsv4jax.checkpoint import encoder, hub, load, metadata, peft
     from dsv4jax.engine import contract
     from dsv4jax.engine.runner import sizing
     from dsv4jax.parallel import hosts, mesh
@@ -41,6 +41,7 @@ _CACHE_HOME = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
 # The model.
 MODEL = flags.DEFINE_string("model", "nano", "A checkpoint folder, a Hugging Face id, or `nano`, the bundled model.")
 REVISION = flags.DEFINE_string("revision", None, "The branch, tag or commit of a Hugging Face id.")
+ADAPTER = flags.DEFINE_string("adapter", None, "A folder with a LoRA adapter in PEFT's files, for every request.")
 TOKENIZER = flags.DEFINE_string("tokenizer", None, "A tokenizer.json to use instead of the checkpoint's.")
 CHAT_ENCODER = flags.DEFINE_enum(
     "chat_encoder", "auto", ["auto", "first", "0731"], "Which of V4's prompt formats to use; auto asks the checkpoint."
@@ -222,27 +223,35 @@ def model_from_flags() -> dsv4jax.Model:
     """Loads the model, after refusing every flag that its config alone shows to be wrong."""
     overrides = overrides_from_flags()
     tokenizer = _read_tokenizer()
-    backend = start_from_flags()
-    _check_against_config(config_from_flags(), tokenizer, backend)
+    if ADAPTER.value is not None:
+        peft.read(Path(ADAPTER.value))  # so that a bad one is refused before the weights are read
+    _check_against_config(config_from_flags(), tokenizer, start_from_flags())
     model = dsv4jax.load(
         MODEL.value,
-        mesh=MESH.value,
-        dtype=DTYPE.value,
-        quantize_cache=QUANTIZE_CACHE.value,
-        backend=backend,
         random_weights=RANDOM_WEIGHTS.value,
         config_overrides=overrides,
         drafter=None if DRAFT_TOKENS.value is None else DRAFT_TOKENS.value > 0,
-        spare_experts=SPARE_EXPERTS.value,
         placement=PLACEMENT.value,
-        progress=True,
         revision=revision_from_flags(),
-        exchange=EXCHANGE.value,
         engram_tables=ENGRAM_TABLES.value,
+        **load_options_from_flags(),
     )
     if tokenizer is not None:
         model.tokenizer = tokenizer
-    return model
+    return model if ADAPTER.value is None else dsv4jax.load_adapter(model, Path(ADAPTER.value))
+
+
+def load_options_from_flags() -> dict[str, Any]:
+    """Returns the arguments of `load` that also hold for the checkpoints which a server loads later."""
+    return {
+        "mesh": MESH.value,
+        "dtype": DTYPE.value,
+        "quantize_cache": QUANTIZE_CACHE.value,
+        "backend": start_from_flags(),
+        "spare_experts": SPARE_EXPERTS.value,
+        "exchange": EXCHANGE.value,
+        "progress": True,
+    }
 
 
 def _check_against_config(
@@ -276,11 +285,12 @@ def _sizes() -> dict[str, Any]:
     }
 
 
-def engine_from_flags(model: dsv4jax.Model | None = None) -> dsv4jax.Engine:
+def engine_from_flags(model: dsv4jax.Model | None = None, *, record_experts: bool = False) -> dsv4jax.Engine:
     """Returns an engine that is neither warmed up nor started.
 
     Args:
         model: The model to serve. By default it is loaded as the flags say.
+        record_experts: Whether each result has its experts.
     """
     if model is None:
         model = model_from_flags()
@@ -294,6 +304,7 @@ def engine_from_flags(model: dsv4jax.Model | None = None) -> dsv4jax.Engine:
         max_queue=MAX_QUEUE.value,
         step_timeout_s=STEP_TIMEOUT_S.value,
         prefix_cache=PREFIX_CACHE.value,
+        record_experts=record_experts,
         draft_tokens=draft_tokens,
         admission=ADMISSION.value,  # type: ignore[arg-type]
         graph_collectives=GRAPH_COLLECTIVES.value,

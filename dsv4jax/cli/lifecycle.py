@@ -13,7 +13,9 @@ from typing import NoReturn
 import dsv4jax
 from dsv4jax.cli import signals
 from dsv4jax.cli.command import BAD_INPUT
+from dsv4jax.cli.weights import WeightLoader
 from dsv4jax.parallel import hosts
+from dsv4jax.server.admin import Admin
 from dsv4jax.server.http import Server
 from dsv4jax.server.service import Service
 
@@ -35,6 +37,7 @@ class Settings:
     drain_timeout_s: float
     rebalance_every_s: float | None
     save_placement: str | None
+    weights_dir: str | None
 
 
 async def serve(server: Server, start: Start, settings: Settings) -> NoReturn:
@@ -75,14 +78,16 @@ async def _work(server: Server, *, start: Start, settings: Settings, url: str) -
     for number in signals.STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     hosts.announce_ready()
+    loader = WeightLoader(engine, settings.weights_dir)
 
     if settings.host_index > 0:
         # A signal does not end this: host 0 needs every device while it drains.
         server.follows = True
         logger.info("Ready: following host 0")
-        await asyncio.to_thread(engine.follow)
+        await asyncio.to_thread(engine.follow, loader.load)
         return
 
+    server.admin = Admin(service, loader.update if settings.weights_dir else None)
     server.service = service
     logger.info("Ready: serving %r on %s", service.model, url)
     rebalancing = asyncio.create_task(_rebalance_until(stop, engine, settings))

@@ -15,15 +15,18 @@ from dsv4jax.server.service import Service
 logger = logging.getLogger(__name__)
 
 
-def start_engine(metrics: Metrics, names: Sequence[str] = ()) -> tuple[Service, "dsv4jax.Engine"]:
+def start_engine(
+    metrics: Metrics, names: Sequence[str] = (), *, record_experts: bool = False
+) -> tuple[Service, "dsv4jax.Engine"]:
     """Loads the model, compiles every program and starts the engine, all as the shared flags say.
 
     Args:
         metrics: Reports on the engine from now on.
         names: The model's names in requests. The default is `--model`.
+        record_experts: Whether replies give the experts that their tokens chose.
     """
     encoder = engine_flags.chat_encoder_from_flags()  # first, since it can fail and loading takes minutes
-    engine = engine_flags.engine_from_flags()
+    engine = engine_flags.engine_from_flags(record_experts=record_experts)
     engine_flags.warm_up_from_flags(engine)
     _count_compilations(metrics)
     metrics.watch_devices(engine.device_loads)

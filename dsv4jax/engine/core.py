@@ -9,6 +9,7 @@ import queue
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError
+from typing import Literal
 
 from tokenizers import Tokenizer
 
@@ -46,6 +47,7 @@ class EngineCore:
         tokenizer: Without one, prompts are token ids and results have no text.
         eos_token_id: The token that ends a sequence.
         chat_encoder: The release whose chat format the model was trained on.
+        records_experts: Whether the runner reports the experts that each token chose.
         max_queue: How many requests may wait before `submit` refuses more.
         step_timeout_s: A step that takes longer, apart from compiling, fails the engine.
         prefix_cache: Whether requests reuse each other's prefixes.
@@ -61,6 +63,7 @@ class EngineCore:
         tokenizer: Tokenizer | None,
         eos_token_id: int,
         chat_encoder: Encoder = "first",
+        records_experts: bool = False,
         max_queue: int = 4096,
         step_timeout_s: float = 120,
         prefix_cache: bool = True,
@@ -76,6 +79,7 @@ class EngineCore:
         self.tokenizer = tokenizer
         self.eos_token_id = eos_token_id
         self.chat_encoder = chat_encoder
+        self.records_experts = records_experts
         self._max_queue = max_queue
         self._step_timeout_s = step_timeout_s
         self._is_compiling = lambda: runner.compiling
@@ -99,6 +103,8 @@ class EngineCore:
         self._drop_cache = False
         self._users: set[object] = set()  # who keeps the thread alive: `start`, and each call of `generate`
         self._stepping = False
+        self._pause: Literal["draining", "frozen"] | None = None
+        self._at_rest = False  # whether the thread has done all that the latest pause lets it do
         self._closed = False
         self._exiting = False
         self._failure: str | None = None
@@ -232,6 +238,29 @@ class EngineCore:
                 self._apply_changes()
             self._lock.notify_all()
 
+    @property
+    def paused(self) -> bool:
+        """Whether `pause` has been called since the last `resume`."""
+        return self._pause is not None
+
+    def pause(self, drain: bool = False) -> None:
+        """Holds new requests until `resume`, and returns once the devices are at rest.
+
+        Args:
+            drain: Whether the requests that came before run to their end first. Otherwise they stand still too.
+        """
+        with self._lock:
+            self._pause = "draining" if drain else "frozen"
+            self._at_rest = False
+            self._lock.notify_all()
+            self._lock.wait_for(lambda: self._at_rest or not self._stepping or self._failure is not None)
+
+    def resume(self) -> None:
+        """Ends a pause."""
+        with self._lock:
+            self._pause = None
+            self._lock.notify_all()
+
     def _check_room(self) -> None:
         if self._failure is not None or self._closed:
             raise EngineFailed(self._failure or "the engine is closed")
@@ -283,19 +312,21 @@ class EngineCore:
                     self._cancel(self._open)
                     self._users.clear()
                 self._apply_changes()
-                if not self._stepper.idle:
+                if self._stepper.in_flight or not (self._stepper.idle or self._pause == "frozen"):
                     return True
-                if self._arrived or self._cancelled:
+                if self._cancelled or (self._arrived and not self.paused):
                     continue  # a callback has just asked for more
                 if not self._users:
                     break
+                self._at_rest = True
+                self._lock.notify_all()
                 self._lock.wait()
             self._stepping = False
             self._lock.notify_all()
             return False
 
     def _step(self) -> None:
-        for updates in itertools.batched(self._stepper.step(), _DELIVERY_BATCH):
+        for updates in itertools.batched(self._stepper.step(launch=self._pause != "frozen"), _DELIVERY_BATCH):
             with self._lock:
                 self._deliver(updates)
 
@@ -303,9 +334,12 @@ class EngineCore:
         if self._drop_cache:
             self._drop_cache = False
             self._scheduler.drop_prefix_cache()
+        # A pause holds new requests back, but one that is cancelled is still owed its last result.
+        held = set(self._arrived).difference(self._cancelled) if self.paused else set()
         for processor in self._arrived:
-            self._stepper.add(processor)
-        self._arrived.clear()
+            if processor not in held:
+                self._stepper.add(processor)
+        self._arrived = [processor for processor in self._arrived if processor in held]
         updates = [update for processor in self._cancelled for update in self._stepper.abort(processor)]
         self._cancelled.clear()
         self._deliver(updates)

@@ -20,6 +20,7 @@ from dsv4jax.engine.scheduler.draft_length import DraftLength
 from dsv4jax.engine.scheduler.routing_order import LoadEstimator, RoutingAwareOrder, hash_forecast
 from dsv4jax.engine.scheduler.step_size import PrefillDelay
 from dsv4jax.model.model import Model
+from dsv4jax.model.precision import rounded
 from dsv4jax.parallel.balance import imbalance, plan_placement
 from dsv4jax.parallel.placement import Placement
 
@@ -75,6 +76,9 @@ class Engine(EngineCore):
         context_parallel: bool | None = None,
         max_prefill_delay_ms: float | None = None,
     ):
+        if not isinstance(model, Model):
+            raise TypeError(f"Engine takes a Model, not {type(model).__name__}; write Engine(dsv4jax.load(...))")
+        model = rounded(model)
         if admission not in ("arrival", "routing"):
             raise ValueError(f"admission must be arrival or routing, not {admission!r}")
         if admission == "routing" and not model.config.num_hash_layers:
@@ -106,6 +110,7 @@ class Engine(EngineCore):
             tokenizer=model.tokenizer,
             eos_token_id=model.config.eos_token_id,
             chat_encoder=encoder_of(model.config),
+            records_experts=record_experts,
             max_queue=max_queue,
             step_timeout_s=step_timeout_s,
             prefix_cache=prefix_cache,
@@ -113,6 +118,11 @@ class Engine(EngineCore):
             admission_order=self._routing_order,
             prefill_delay=prefill_delay,
         )
+
+    @property
+    def model(self) -> Model:
+        """A model that shares the weights which are being served."""
+        return self._runner.executor.model
 
     def update_weights(self, model: Model | Callable[[], Model]) -> None:
         """Serves new weights from now on, with no compilation, and drops the prefix cache.
@@ -127,7 +137,7 @@ class Engine(EngineCore):
         """
         load_weights = model if callable(model) and not isinstance(model, Model) else lambda: model
         with self._changing_weights:
-            self._runner.transport.update_weights(load_weights)
+            self._runner.transport.update_weights(lambda: rounded(load_weights()))
             # The drop comes second, so that no step on the old weights can fill the prefix cache after it.
             self.drop_prefix_cache()
             self._refresh_load_estimator()
@@ -151,7 +161,7 @@ class Engine(EngineCore):
             load_weights: Called once for each `update_weights` on host 0, and returns the same model for this host.
                 Without it, updates are refused.
         """
-        self._runner.transport.follow(load_weights)
+        self._runner.transport.follow(None if load_weights is None else lambda: rounded(load_weights()))
 
     def close(self) -> None:
         """Aborts every open request, stops the engine's thread, and ends the other hosts' `follow`."""
@@ -170,7 +180,7 @@ class Engine(EngineCore):
     @property
     def placement(self) -> Placement:
         """Which device holds which experts now."""
-        return self._runner.executor.model.ffn.placement
+        return self.model.ffn.placement
 
     def place_experts(self, placement: Placement) -> None:
         """Moves the experts, a layer at a time between steps. Requests go on meanwhile.
@@ -228,7 +238,7 @@ class Engine(EngineCore):
             return planned
 
     def _load_estimator(self) -> LoadEstimator:
-        return hash_forecast(np.asarray(self._runner.executor.model.ffn.tid2eid[...]), self.placement)
+        return hash_forecast(np.asarray(self.model.ffn.tid2eid[...]), self.placement)
 
     def _refresh_load_estimator(self) -> None:
         if self._routing_order is not None:

@@ -32,6 +32,11 @@ class Stepper:
         """Whether `step` has nothing left to do."""
         return not self._open and self._unread is None and not self._garbage
 
+    @property
+    def in_flight(self) -> bool:
+        """Whether a step has been launched and not read."""
+        return self._unread is not None
+
     def add(self, processor: OutputProcessor) -> None:
         """Queues a request that `Intake` has prepared."""
         self._open[processor.request] = processor
@@ -47,14 +52,18 @@ class Stepper:
         self._garbage += processor.take_unfinished_alternatives()
         return [(processor, processor.end("abort"))]
 
-    def step(self) -> Iterator[Update]:
-        """Launches a step, and yields the results of the one before. It runs as it is iterated, to the very end."""
+    def step(self, launch: bool = True) -> Iterator[Update]:
+        """Launches a step, and yields the results of the one before. It runs as it is iterated, to the very end.
+
+        Args:
+            launch: If false, it only reads the step before.
+        """
         del self._garbage[-_FREED_PER_STEP:]
         previous = self._unread
         self._unread = None
         # A grammar's mask depends on the last token, so under overlap such a request joins only every other step.
         # That costs the others nothing; but when they are few, it is cheaper for the devices to wait for the host.
-        if previous is None or not self._scheduler.mostly_constrained():
+        if launch and (previous is None or not self._scheduler.mostly_constrained()):
             yield from self._collect_masks()
             step = self._scheduler.plan()
             if step.spans:

@@ -33,10 +33,12 @@ _NAME = flags.DEFINE_string("served_model_name", None, "The name that requests u
 def _settings() -> Settings:
     """Returns what changes the answers by more than rounding. The mesh, the kernels and drafting do not."""
     tokenizer = engine_flags.TOKENIZER.value
+    adapter = engine_flags.ADAPTER.value
     return {
         "model": _NAME.value or engine_flags.MODEL.value,
         "revision": engine_flags.revision_from_flags(),
         "checkpoint": _checkpoint(),
+        "adapter": fingerprint.of_adapter(Path(adapter)) if adapter else None,
         "random_weights": engine_flags.RANDOM_WEIGHTS.value,
         "config_overrides": engine_flags.overrides_from_flags() or None,
         "tokenizer": fingerprint.of_file(Path(tokenizer)) if tokenizer else None,

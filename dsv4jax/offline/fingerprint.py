@@ -5,7 +5,8 @@ import os
 from pathlib import Path
 
 from dsv4jax.checkpoint.folder import MANIFEST, ORBAX_FOLDER
-from dsv4jax.checkpoint.metadata import CONFIG, TOKENIZER
+from dsv4jax.checkpoint.metadata import ADAPTER_CONFIG, CONFIG, TOKENIZER
+from dsv4jax.checkpoint.peft import ADAPTER_WEIGHTS
 
 # The files that decide a model's answers. Others may come and go, such as the results themselves.
 _SMALL_FILES = (CONFIG, TOKENIZER, MANIFEST)
@@ -20,6 +21,11 @@ _DIGITS = 16
 def of_file(file: Path) -> str:
     """Returns a digest of all of a small file."""
     return hashlib.sha256(file.read_bytes()).hexdigest()[:_DIGITS]
+
+
+def of_adapter(folder: Path) -> str:
+    """Returns a digest of all of an adapter."""
+    return f"{of_file(folder / ADAPTER_CONFIG)}-{of_file(folder / ADAPTER_WEIGHTS)}"
 
 
 def of_checkpoint(folder: Path) -> str:

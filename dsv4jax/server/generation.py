@@ -42,6 +42,7 @@ class _Choice:
     cached_tokens: int = 0
     finish_reason: str | None = None
     finished: bool = False  # the reader wants no more
+    cut_short: bool = False  # its reply is whole, and the reader waits only for the engine's last result
 
 
 class Mailbox:
@@ -77,6 +78,7 @@ class Generation:
     """The sequences of one request. Results pile up until the reader asks for them, so the engine never waits on it."""
 
     def __init__(self, engine: EngineCore, *, mailbox: Mailbox, metrics: Metrics, trace: RequestTrace) -> None:
+        self.id = trace.id
         self.closed = False
         self.cancelled = threading.Event()  # tells the request's work on other threads to give up
         self._engine = engine
@@ -84,7 +86,7 @@ class Generation:
         self._metrics = metrics
         self._observe_token_time = metrics.vllm.inter_token.observe
         self._trace = trace
-        self._lock = threading.Lock()  # between `submit` and `close`
+        self._lock = threading.Lock()  # between `submit`, and `abort` or `close`
         self._choices: list[_Choice] = []
         self._cancels: dict[int, Callable[[], None]] = {}  # of the sequences that the reader has not finished
         self._unread: list[tuple[int, Result]] = []
@@ -92,15 +94,21 @@ class Generation:
         self._readable = asyncio.Event()
         self._error: ApiError | None = None
         self._eager = True
+        self._reports_abort = False
+        self._aborted = False
 
-    def submit(self, sequences: Sequence[tuple[Sequence[int], SamplingParams]], eager: bool) -> None:
+    def submit(
+        self, sequences: Sequence[tuple[Sequence[int], SamplingParams]], *, eager: bool, reports_abort: bool = False
+    ) -> None:
         """Gives the sequences to the engine, on a worker thread. The client may leave at any point of this.
 
         Args:
             sequences: The prompt and the parameters of each choice.
             eager: Whether the reader wants each token as it comes, rather than in batches.
+            reports_abort: Whether the reader gets the results that `abort` brings about, rather than an error.
         """
         self._eager = eager
+        self._reports_abort = reports_abort
         for index, (prompt, params) in enumerate(sequences):
             if self.closed:
                 return
@@ -112,9 +120,9 @@ class Generation:
             on_result = functools.partial(self._mailbox.post, self, choice)
             handle = self._engine.submit(prompt, params, on_result, cancelled=self.cancelled)
             with self._lock:
-                if self.closed:
+                if self.closed or self._aborted:
                     handle.cancel()
-                else:
+                if not self.closed:
                     self._choices.append(choice)
                     self._cancels[index] = handle.cancel
 
@@ -123,7 +131,11 @@ class Generation:
         if self.closed or choice.finished:
             return
         choice.finish_reason = result.finish_reason
-        if result.finish_reason in ("error", "abort"):
+        asked_for = result.finish_reason == "abort" and (choice.cut_short or self._aborted)
+        if asked_for and not (choice.cut_short or self._reports_abort):
+            self.fail(ApiError(503, "The server's administrator has aborted the request"))
+            return
+        if result.finish_reason in ("error", "abort") and not asked_for:
             # A healthy engine fails a request only for its grammar, so sending it again would not help.
             status = 400 if result.error and not self._engine.failure else 500
             self.fail(ApiError(status, result.error or "The engine dropped the request"))
@@ -159,6 +171,19 @@ class Generation:
         self.cancelled.set()
         self._readable.set()
 
+    def abort(self) -> None:
+        """Ends every sequence with what it has generated so far."""
+        with self._lock:
+            self._aborted = True
+            cancels = list(self._cancels.values())
+        for cancel in cancels:
+            cancel()
+
+    def cut_short(self, index: int) -> None:
+        """Stops a sequence whose reply has met a stop string, and lets its last result come."""
+        self._choices[index].cut_short = True
+        self._cancels[index]()
+
     @property
     def running(self) -> bool:
         """Whether the reader has any sequence left to finish."""
@@ -182,7 +207,7 @@ class Generation:
         """Ends a sequence whose reply is whole. The engine may still be running it, if the reply met a stop string."""
         choice = self._choices[index]
         choice.finished = True
-        choice.finish_reason = last_result.finish_reason or "stop"
+        choice.finish_reason = "stop" if choice.cut_short else last_result.finish_reason or "stop"
         self._cancels.pop(index)()
 
         queue_s = choice.queue_s or 0.0

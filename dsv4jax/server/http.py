@@ -12,7 +12,7 @@ import prometheus_client
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from dsv4jax.server import large_json, openapi, sse
+from dsv4jax.server import admin, large_json, openapi, sse
 from dsv4jax.server.access import ApiKeys, Cors
 from dsv4jax.server.errors import ApiError
 from dsv4jax.server.metrics import Metrics
@@ -40,6 +40,7 @@ class Server:
     Args:
         metrics: What /metrics serves.
         api_key: A key, or several. Every path but /health then needs one of them.
+        admin_keys: The keys of the trainer's routes, which take no other and do not exist without one.
         max_body_bytes: The size of the largest request body.
         public_metrics: Whether /metrics needs no key either.
         allowed_origins: The origins whose pages may call the server from a browser.
@@ -51,16 +52,20 @@ class Server:
         metrics: Metrics,
         *,
         api_key: str | Sequence[str] | None = None,
+        admin_keys: Sequence[str] = (),
         max_body_bytes: int = MAX_BODY_BYTES,
         public_metrics: bool = False,
         allowed_origins: Sequence[str] = (),
         request_log: RequestLog | None = None,
     ) -> None:
         self.service: Service | None = None
+        self.admin: admin.Admin | None = None  # set with `service`
         self.follows = False  # another host takes the requests, so this one answers only about itself
         self._metrics = metrics
         self._needs_key = bool(api_key)
         self._keys = ApiKeys([api_key] if api_key and isinstance(api_key, str) else api_key or ())
+        self._admin_keys = ApiKeys(admin_keys)
+        self._admin_paths = admin.METHODS if admin_keys else {}
         self._open_paths = frozenset(["/health", "/metrics"] if public_metrics else ["/health"])
         self._cors = Cors(allowed_origins)
         self._request_log = request_log or RequestLog()
@@ -80,6 +85,8 @@ class Server:
         app.router.add_get("/v1/models/{name:.+}", self._model)
         for path in PATHS:
             app.router.add_post(path, self._post)
+        for path, method in self._admin_paths.items():
+            app.router.add_route(method, path, self._administer)
         # With `handler_cancellation`, a client that leaves is noticed even while nothing is being written to it.
         self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WORDS_S)
 
@@ -103,14 +110,16 @@ class Server:
     async def _handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """Checks the key, turns errors into responses, and counts and logs the outcome."""
         request[_ID] = request_id(request.headers.get("X-Request-Id"))
-        trace = request[_TRACE] = RequestTrace(wanted_prompt_chars=self._request_log.prompt_chars)
+        trace = request[_TRACE] = RequestTrace(id=request[_ID], wanted_prompt_chars=self._request_log.prompt_chars)
         client = request.remote
         status = _CLIENT_LEFT  # if the handler is cancelled
         try:
             if self._cors.is_preflight(request.method, request.headers):
                 status = 204
                 return web.Response(status=status)
-            if request.path not in self._open_paths:
+            if request.path in self._admin_paths:
+                self._admin_keys.check(request.headers)
+            elif request.path not in self._open_paths:
                 self._keys.check(request.headers)
             response = await handler(request)
             status = response.status if trace.error is None else trace.error.status
@@ -189,6 +198,11 @@ class Server:
             self._open_requests -= 1
             if not self._open_requests:
                 self._idle.set()
+
+    async def _administer(self, request: web.Request) -> web.Response:
+        self._ready_service()
+        assert self.admin is not None
+        return _json(await self.admin.respond(request.path, request.query, await self._read(request)))
 
     async def _read(self, request: web.Request) -> bytes:
         too_large = ApiError(413, f"The body is larger than the limit of {self._max_body_bytes} bytes")

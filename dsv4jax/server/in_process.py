@@ -112,19 +112,19 @@ class _Choice:
     def watch(self, delta: Result) -> bool:
         """Takes the sequence's next piece, and tells whether a stop string has ended the reply."""
         if self._prompt.turn.stop and not self._reply.finished(0):
-            self._reply.feed(0, delta)
+            self._feed(delta)
         return self._reply.finished(0)
 
     def finish(self, result: Result) -> ChatResult:
         """Takes the whole sequence, and returns its reply."""
         if not self._reply.finished(0):
-            self._reply.feed(0, result)
+            self._feed(result)
         (choice,) = self._reply.body()["choices"]
         finish_reason = choice["finish_reason"]
         if self._reply.met_stop_string(0):
             result = self._cut(result, len(choice["token_ids"]))
-        elif result.finish_reason in ("abort", "error"):
-            finish_reason = result.finish_reason
+        elif result.finish_reason == "error":
+            finish_reason = "error"
         message = choice["message"]
         return ChatResult(
             content=message["content"],
@@ -134,6 +134,9 @@ class _Choice:
             prompt_token_ids=self._prompt.ids,
             completion=result,
         )
+
+    def _feed(self, result: Result) -> None:
+        self._reply.feed(0, dataclasses.replace(result, experts=None))  # it would encode them for HTTP
 
     def _cut(self, result: Result, tokens: int) -> Result:
         """Drops what the engine generated between the stop string and the cancellation."""

@@ -28,6 +28,7 @@ def request_id(offered: str | None) -> str:
 class RequestTrace:
     """What became of one request. Each layer of the server fills in the part that it knows."""
 
+    id: str | None = None
     arrived_s: float = dataclasses.field(default_factory=time.monotonic)
     wanted_prompt_chars: int = 0
     prompt: str | None = None  # the start of the first prompt, if any characters are wanted

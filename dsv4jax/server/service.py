@@ -5,7 +5,7 @@ import contextlib
 import functools
 import reprlib
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from dsv4jax.config import Encoder, choose_encoder
@@ -20,6 +20,7 @@ from dsv4jax.server.request_log import RequestTrace
 from dsv4jax.server.routes import chat, completions, messages, responses, tokenize
 from dsv4jax.server.wire import client
 from dsv4jax.server.wire.fields import Fields, parse_body
+from dsv4jax.server.wire.limits import MAX_ROUTED_TOKENS
 from dsv4jax.server.wire.reply import PreparedRequest
 from dsv4jax.server.wire.vocabulary import Vocabulary
 from dsv4jax.server.workers import Workers
@@ -139,6 +140,13 @@ class Service:
         for generation in self._generations:
             generation.fail(error)
 
+    def abort_requests(self, ids: Collection[str] | None = None) -> int:
+        """Ends the open requests with these ids, or all, with what they have generated. Returns how many there were."""
+        chosen = [generation for generation in self._generations if ids is None or generation.id in ids]
+        for generation in chosen:
+            generation.abort()
+        return len(chosen)
+
     def close(self) -> None:
         """Releases the service's threads. The engine is left as it is."""
         for workers in (self._workers, self._large_workers, self._grammar_workers, self._reply_workers):
@@ -154,13 +162,15 @@ class Service:
         """Prepares a request on worker threads, and submits it unless it needs no generation."""
 
         def submit(request: PreparedRequest) -> None:
-            generation.submit(request.sequences, eager=request.stream or request.watch)
+            eager = request.stream or request.watch
+            generation.submit(request.sequences, eager=eager, reports_abort=request.for_rollouts)
 
         def prepare() -> PreparedRequest | Body:
             with client.watching(lambda: generation.closed):
                 request = self._route(path, _parse(body, generation))
             if isinstance(request, PreparedRequest):
                 self._check_fits_queue(len(request.sequences))
+                self._check_routed_tokens(request)
                 trace.prompt = self._start_of_prompt(request, trace.wanted_prompt_chars)
                 if not _has_grammar(request):
                     submit(request)
@@ -202,6 +212,15 @@ class Service:
             limit = f"this server's queue holds at most {self._max_queue}"
             raise ApiError(400, f"The request asks for {choices} choices, but {limit}", "n")
 
+    def _gives_experts(self, request: PreparedRequest) -> bool:
+        return request.for_rollouts and self.engine.records_experts
+
+    def _check_routed_tokens(self, request: PreparedRequest) -> None:
+        tokens = sum(len(prompt) for prompt, _ in request.sequences)
+        if self._gives_experts(request) and tokens > MAX_ROUTED_TOKENS:
+            problem = f"the experts of {tokens} prompt tokens over all choices; the limit is {MAX_ROUTED_TOKENS}"
+            raise ApiError(400, f"The reply would hold {problem}", "n")
+
     def _chat(self) -> ChatFormat:
         if self._format is None:
             raise ApiError(400, "This model has no tokenizer with the markers of its chat format; use /v1/completions")
@@ -229,11 +248,15 @@ class Service:
                     events = ""
                 if not generation.is_running(index):
                     continue
-                if result.prompt_logprobs:  # as long as the prompt, so too slow for the loop
+                if result.prompt_logprobs or result.experts is not None:  # as long as the prompt, so slow
                     events += await self._reply_workers.run(reply.feed, index, result)
                 else:
                     events += reply.feed(index, result)
-                if reply.finished(index):
+                if not reply.finished(index):
+                    continue
+                if result.finish_reason is None and self._gives_experts(request):
+                    generation.cut_short(index)  # only the last result has the experts
+                else:
                     generation.finish(index, result)
             if request.stream and not generation.running:
                 events += reply.last_events()
@@ -242,7 +265,7 @@ class Service:
 
     async def _whole_reply(self, request: PreparedRequest) -> Body:
         _, params = request.sequences[0]
-        if params.logprobs is None and params.prompt_logprobs is None:
+        if params.logprobs is None and params.prompt_logprobs is None and not self._gives_experts(request):
             return request.reply.body()
         return await self._reply_workers.run(request.reply.body)
 

@@ -111,6 +111,10 @@ def test_a_flag_that_cannot_be_honoured_is_refused_with_the_remedy(parse, line, 
     ("line", "message"),
     [
         ("--api_key=", "key is empty"),
+        ("--admin_key=", "admin key is empty"),
+        ("--admin_key=a --api_key=b --api_key=a", "must differ"),
+        ("--weights_dir=.", "needs an admin key"),
+        ("--admin_key=a --weights_dir=missing", "'missing' is not a folder"),
         ("--ssl_keyfile=key.pem", "needs --ssl_certfile"),
         ("--ssl_certfile=missing.pem", "missing.pem"),
         ("--save_placement=plan.json", "needs --rebalance_every_s"),
@@ -129,6 +133,7 @@ def test_the_servers_own_flags_are_checked_before_it_listens(parse, capsys, line
         ("--draft_tokens 99", "draft_tokens is 99"),
         ("--mesh 3", "3 devices do not divide 16 experts"),
         ('--admission routing --config_overrides {"num_hash_layers":0}', "hash layers"),
+        ("flash-4.1 --random_weights --chat_encoder 0731", "one of V4's, and the model is DeepSeek-V4.1"),
         ("--revision main", "needs a Hugging Face id"),
     ],
 )

@@ -203,6 +203,8 @@ def checkpoint(tmp_path):
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(FLASH.to_json()))
     (folder / "model.safetensors").write_bytes(bytes(2**21))
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        (folder / name).touch()
     return folder
 
 
@@ -213,6 +215,7 @@ CHANGES = {
     "random_weights": ("true", "random_weights was false and is now true"),
     "config_overrides": ('{"index_topk": 8}', 'config_overrides was null and is now {"index_topk": 8}'),
     "tokenizer": (__file__, "tokenizer was null"),
+    "adapter": ("{checkpoint}", "adapter was null and is now"),
     "chat_encoder": ("0731", 'chat_encoder was "first" and is now "0731"'),
     "dtype": ("float32", 'dtype was "bfloat16" and is now "float32"'),
     "quantize_cache": ("false", "quantize_cache was true and is now false"),
@@ -222,7 +225,7 @@ HARMLESS = """
     context_parallel max_prefill_delay_ms
     input output mesh hosts host_index coordinator host_timeout_s gpu_memory_utilization backend tuning_table
     graph_collectives compilation_cache_dir max_batch_size chunk_size max_queue step_timeout_s prefix_cache draft_tokens
-    token_buckets admission spare_experts placement engram_tables
+    token_buckets exchange admission spare_experts placement engram_tables
 """
 
 
@@ -238,7 +241,7 @@ def test_resuming_with_other_settings_is_refused_by_name(files, checkpoint, caps
     before = files.output.read_bytes()
     files.write(prompts("a", "b"))
     for flag, (value, difference) in CHANGES.items():
-        assert files.command(f"--model={checkpoint}", f"--{flag}={value}") == 1
+        assert files.command(f"--model={checkpoint}", f"--{flag}={value.replace('{checkpoint}', str(checkpoint))}") == 1
         assert re.search(difference, capsys.readouterr().err)
     assert files.output.read_bytes() == before
 

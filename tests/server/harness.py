@@ -68,7 +68,8 @@ class Backend:
 
     def __init__(self, tokenizer=byte_tokenizer, is_0731=False, engine=None, aliases=(), **limits):
         self.tokenizer = tokenizer() if tokenizer else None
-        self.runner = FakeRunner(make_limits(**{"vocab_size": 384, "max_context": 4096, "chunk_size": 2048} | limits))
+        limits = make_limits(**{"vocab_size": 384, "max_context": 4096, "chunk_size": 2048} | limits)
+        self.runner = FakeRunner(limits, record_experts=(engine or {}).get("records_experts", False))
         self.engine = EngineCore(self.runner, tokenizer=self.tokenizer, eos_token_id=EOS, **engine or {})
         self.engine.start()
         self.metrics = Metrics()

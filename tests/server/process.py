@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import http.client
+import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -12,6 +14,8 @@ from pathlib import Path
 
 import openai
 
+import dsv4jax
+from dsv4jax.checkpoint.safetensors import read_headers
 from tests.server.harness import wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -19,6 +23,18 @@ PYTHON = os.environ.get("DSV4JAX_TEST_PYTHON", sys.executable)
 SERVE = (PYTHON, "-m", "dsv4jax.serve")
 STAND_IN = ("env", f"PYTHONPATH={ROOT}", sys.executable, "-m", "tests.server.stand_in")
 PATIENT = ("--step_timeout_s=3600", "--drain_timeout_s=600")  # so that a slow machine fails no test
+
+
+def copy_of_nano(folder, zeroed=None, **config):
+    """Copies the checkpoint, with zeros for the tensors whose names start with `zeroed`, and changes to its config."""
+    shutil.copytree(Path(dsv4jax.__file__).parent / "nano", folder)
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
+    for name, tensor in read_headers(folder).items():
+        if zeroed and name.startswith(zeroed):
+            with tensor.file.open("r+b") as file:
+                file.seek(tensor.offset)
+                file.write(bytes(tensor.nbytes))
+    return folder
 
 
 class Process(contextlib.ExitStack):
@@ -61,6 +77,12 @@ class Process(contextlib.ExitStack):
     def get(self, path):
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)) as connection:
             connection.request("GET", path, headers={"Authorization": "Bearer sesame"})
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def administer(self, path, **body):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=3600)) as connection:
+            connection.request("POST", path, json.dumps(body), {"Authorization": "Bearer root"})
             response = connection.getresponse()
             return response.status, response.read().decode()
 

@@ -39,11 +39,11 @@ class Engine(EngineCore):
     def device_loads(self):
         return []
 
-    def follow(self):
+    def follow(self, load_weights):
         threading.Event().wait()
 
 
-def engine_from_flags():
+def engine_from_flags(record_experts):
     if engine_flags.HOSTS.value > 1:
         engine_flags.start_from_flags()
     wait_while("loading")

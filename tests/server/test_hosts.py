@@ -1,6 +1,8 @@
 """Several hosts: the heartbeat alone, two processes with a stand-in for the model, and two of two CPU devices each."""
 
+import base64
 import contextlib
+import io
 import os
 import re
 import shutil
@@ -10,6 +12,7 @@ import time
 import warnings
 from pathlib import Path
 
+import numpy as np
 import openai
 import pytest
 
@@ -18,7 +21,7 @@ from checkpoints.data import IDENTITY
 from dsv4jax.checkpoint.safetensors import read_headers
 from dsv4jax.parallel.hosts import Heartbeat
 from tests.server.harness import HI
-from tests.server.process import PYTHON, STAND_IN, Process
+from tests.server.process import PYTHON, STAND_IN, Process, copy_of_nano
 
 pytestmark = pytest.mark.xdist_group("serve")
 
@@ -196,3 +199,47 @@ def test_hosts_with_other_settings_are_refused(folders, pair_flags):
     ):
         for host in (leader, follower):
             assert host.exit_status() != 0 and "hosts [1] have another model or other settings" in host.log
+
+
+@pytest.mark.extra
+def test_two_hosts_take_new_weights_and_adapters_together_or_not_at_all(tmp_path, pair_flags):
+    tuned = dsv4jax.add_lora(dsv4jax.load("nano"), 2, ["head", "attn.wo_a"])
+    dsv4jax.save_adapter(tuned, tmp_path / "neutral")
+    tuned.head.lora_b[...] = np.random.default_rng(0).normal(0, 9, tuned.head.lora_b.shape).astype(np.float32)
+    for host in "01":
+        shutil.copytree(tmp_path / "neutral", tmp_path / host / "neutral")
+        dsv4jax.save_adapter(tuned, tmp_path / host / "noisy")
+        copy_of_nano(tmp_path / host / "same")
+        copy_of_nano(tmp_path / host / "mute", zeroed="head")
+    copy_of_nano(tmp_path / "0/only-here", zeroed="head")
+    flags = [*REAL, "--model=nano", "--adapter=neutral", "--weights_dir=.", "--record_experts", "--draft_tokens=0"]
+    with (
+        Process(tmp_path / "0", *flags, "--admin_key=root", *pair_flags[0]) as leader,
+        Process(tmp_path / "1", *flags, *pair_flags[1]) as follower,
+    ):
+        for host in (leader, follower):
+            host.await_log("Ready")
+
+        def update(name):
+            return leader.administer("/update_weights", update_info={"weights_path": name})
+
+        def adapt(name):
+            return leader.administer("/v1/load_lora_adapter", lora_name="nano", lora_path=name)
+
+        def greedy():
+            first, *others = token_ids(leader, max_tokens=6, temperature=0)
+            assert others == [first] * 3  # so both hosts have the same weights
+            return first
+
+        before = greedy()
+        status, text = update("only-here")
+        assert status == 400 and "on host 1, 'only-here' is not a folder" in text and greedy() == before
+        assert update("mute")[0] == 200 and greedy() == [0] * 6
+        assert leader.administer("/pause")[0] == adapt("noisy")[0] == update("same")[0] == 200
+        assert leader.administer("/resume")[0] == 200 and greedy() not in (before, [0] * 6)
+        assert adapt("neutral")[0] == 200 and greedy() == before
+
+        reply = leader.chat(messages=HI, max_tokens=3)
+        experts = np.load(io.BytesIO(base64.b64decode(reply.choices[0].routed_experts)))
+        config = tuned.config
+        assert experts.shape == (reply.usage.total_tokens - 1, config.num_hidden_layers, config.num_experts_per_tok)

@@ -106,3 +106,8 @@ def test_a_bad_request_is_named_and_none_runs(conversations, options, message):
 def test_chat_needs_a_tokenizer():
     with pytest.raises(InvalidRequest, match="chat needs a tokenizer"):
         Scripted(tokenizer=None).chat([HI])
+
+
+def test_an_engine_is_made_of_a_model_and_not_of_its_name():
+    with pytest.raises(TypeError, match=r"takes a Model, not str; write Engine\(dsv4jax.load"):
+        dsv4jax.Engine("nano")

@@ -10,6 +10,7 @@ import pytest
 from checkpoints.data import IDENTITY
 from dsv4jax import Placement
 from tests.server.harness import HI, tool
+from tests.server.process import copy_of_nano
 
 pytestmark = pytest.mark.xdist_group("serve")
 
@@ -70,3 +71,26 @@ def test_its_log_shows_progress_and_each_request(nano):
     usage = nano.chat(messages=HI, max_tokens=2, extra_headers={"X-Request-Id": "the-logged-one"}).usage
     nano.await_log(f"id=the-logged-one .* status=200 .* prompt_tokens={usage.prompt_tokens} .* queue_ms=")
     assert "Loading weights: 0% after" in nano.log and "Loading weights took" in nano.log
+
+
+def test_an_update_serves_the_new_weights_and_a_failed_one_changes_nothing(nano):
+    def update(name):
+        return nano.administer("/update_weights", update_info={"weights_path": name})
+
+    def answer():
+        return nano.chat(messages=user("Who are you?"), max_tokens=4).choices[0].message.content
+
+    copy_of_nano(nano.folder / "same")
+    copy_of_nano(nano.folder / "mute", zeroed="head")
+    copy_of_nano(nano.folder / "other", rms_norm_eps=0.5)
+    with next(copy_of_nano(nano.folder / "short").glob("*.safetensors")).open("r+b") as shard:
+        shard.truncate(2**20)
+    for name, message in {"other": "rms_norm_eps=0.5", "short": "safetensors", "..": "leads outside"}.items():
+        status, text = update(name)
+        assert status == 400 and message in text
+    status, text = nano.administer("/v1/load_lora_adapter", lora_name="nano", lora_path="same")
+    assert status == 400 and "without --adapter" in text and answer() == IDENTITY[:4]
+    try:
+        assert update("mute")[0] == 200 and answer() == ""
+    finally:
+        assert update("same")[0] == 200 and answer() == IDENTITY[:4]

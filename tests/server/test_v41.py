@@ -9,6 +9,7 @@ import tokenizers
 from dsv4jax.server.service import Service
 from tests.server.by_hand import CHAT, MESSAGES, RESPONSES
 from tests.server.harness import HI, MODEL, WEATHER, Served, as_v41, calls, invoke, summary, tool, v41_tokenizer
+from tests.server.process import Process
 from tests.server.test_constraints import NOISE, TOOLS, check_calls
 
 V41 = {"chat_encoder": "v41"}
@@ -129,3 +130,33 @@ def test_the_format_cannot_be_another_generations(v41, served, serve):
         Service(served.engine, MODEL, chat_encoder="v41")
     status, reply = serve(engine=V41).fetch(CHAT, {"messages": HI})  # with V4's tokenizer
     assert status == 400 and "markers of its chat format" in reply["error"]["message"]
+
+
+@pytest.mark.extra
+def test_the_command_serves_a_v41_checkpoint(golden, tmp_path):
+    case = golden("v41-tiny")
+    flags = [str(case.folder), "--served_model_name=nano", "--dtype=float32", "--noquantize_cache", "--record_experts"]
+    flags += ["--max_context=2048", "--chunk_size=128", "--max_batch_size=2", "--engram_tables=devices"]
+    with Process(tmp_path, *flags, "--admin_key=root", f"--weights_dir={case.folder}") as server:
+        server.await_log("Ready")
+
+        def greedy(prompt):
+            body = {"prompt": prompt, "max_tokens": 1, "temperature": 0, "return_token_ids": True}
+            return server.client.post("/completions", body=body, cast_to=object)["choices"][0]["token_ids"]
+
+        tokens = case.tokens.tolist()
+        expected = [[int(logits.argmax())] for logits in case.stored["logits"][-3:]]
+        assert [greedy(tokens[: position + 1]) for position in case.stored["positions"][-3:]] == expected
+
+        reply = server.chat(messages=HI, reasoning_effort=42, max_tokens=4, extra_body={"return_token_ids": True})
+        tokenizer = tokenizers.Tokenizer.from_file(str(case.folder / "tokenizer.json"))
+        assert tokenizer.decode(reply.prompt_token_ids) == f"{EFFORT.format(42)}<｜User｜>Hi<｜Assistant｜><think>"
+        assert reply.choices[0].routed_experts
+
+        pick = tool("pick", {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"]})
+        reply = server.chat(messages=HI, tools=[pick], tool_choice="required", parallel_tool_calls=False)
+        (call,) = reply.choices[0].message.tool_calls
+        assert call.function.arguments in ('{"n": 1}', '{"n": 2}')
+
+        assert server.administer("/update_weights", update_info={"weights_path": "."})[0] == 200
+        assert greedy(tokens[: case.stored["positions"][-1] + 1]) == expected[-1]

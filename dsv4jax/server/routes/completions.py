@@ -20,7 +20,7 @@ from dsv4jax.server.wire.constraints import ConstraintOptions, ResponseFormat
 from dsv4jax.server.wire.fields import Fields
 from dsv4jax.server.wire.limits import MAX_CHOICES, MAX_ECHOED_TOKENS
 from dsv4jax.server.wire.options import ChoiceCount, SamplingOptions, StopStrings, StreamOptions, TopCount
-from dsv4jax.server.wire.reply import PreparedRequest, large_event, usage
+from dsv4jax.server.wire.reply import PreparedRequest, large_event, routed_experts, usage
 from dsv4jax.server.wire.validation import Hint, agreed
 from dsv4jax.server.wire.vocabulary import Vocabulary
 
@@ -103,7 +103,7 @@ def prepare(fields: Fields, model: str, vocabulary: Vocabulary) -> PreparedReque
     _check_reply_size(request, params, choices)
     pieces = () if request.return_tokens_as_token_ids else vocabulary.pieces
     reply = _CompletionReply(request, model=model, choices=choices, pieces=pieces)
-    return PreparedRequest(sequences, reply, request.stream)
+    return PreparedRequest(sequences, reply, request.stream, for_rollouts=True)
 
 
 def _encode(param: str, prompt: _Prompt, vocabulary: Vocabulary, max_tokens: int) -> list[int]:
@@ -204,6 +204,8 @@ class _CompletionReply:
             rendered["token_ids"] = result.token_ids
             if is_first:
                 rendered["prompt_token_ids"] = choice.prompt
+        if result.experts is not None:
+            rendered["routed_experts"] = routed_experts(result.experts)
         return rendered
 
     def _usage(self) -> dict[str, Any]:

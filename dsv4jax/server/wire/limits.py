@@ -22,6 +22,7 @@ MAX_LOGPROBS = 2**19  # entries in a whole reply, or in a streamed reply's promp
 MAX_CHAT_LOGPROBS = 2**18  # its entries are larger
 MAX_RESPONSES_LOGPROBS = 2**15  # /v1/responses gives them all in one object, which the event loop writes at once
 MAX_ECHOED_TOKENS = 2**22  # prompt tokens that a reply repeats, summed over its choices
+MAX_ROUTED_TOKENS = 2**20  # prompt tokens whose experts a reply gives, summed over its choices
 
 MAX_SCHEMA_BYTES = 128 * 2**10  # a JSON schema, a list of choices, or all the enforced tool schemas together
 MAX_PATTERN_BYTES = 32 * 2**10  # a regex or a grammar

@@ -1,8 +1,13 @@
 """What an endpoint makes of a request: sequences for the engine, and a reply that their results fill in."""
 
+import base64
 import dataclasses
+import io
 from collections.abc import Sequence
 from typing import Any, Protocol
+
+import numpy as np
+from jaxtyping import Int16
 
 from dsv4jax.engine.request import Result, SamplingParams
 from dsv4jax.server import large_json
@@ -37,17 +42,26 @@ class PreparedRequest:
         reply: Takes their results.
         stream: Whether the reply is sent as events.
         watch: Whether the reply must see each token as it comes, even if it is not streamed.
+        for_rollouts: Whether the protocol can give a sequence's experts, and what an aborted one had generated.
     """
 
     sequences: Sequence[tuple[Sequence[int], SamplingParams]]
     reply: Reply
     stream: bool
     watch: bool = False
+    for_rollouts: bool = False
 
 
 def large_event(chunk: dict[str, Any]) -> str:
     """Returns the event of a chunk that describes the whole prompt. Other threads run while it is written."""
     return "".join(["data: ", *large_json.pieces(chunk), "\n\n"])
+
+
+def routed_experts(experts: Int16[np.ndarray, "tokens layers k"]) -> str:
+    """Returns a sequence's experts as vLLM does: a .npy file of unsigned integers, in base64."""
+    file = io.BytesIO()
+    np.save(file, experts.astype(np.min_scalar_type(experts.max(initial=0))))
+    return base64.b64encode(file.getbuffer()).decode()
 
 
 def usage(prompt_tokens: int, cached_tokens: int, completion_tokens: int) -> dict[str, Any]:

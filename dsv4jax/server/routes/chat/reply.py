@@ -6,6 +6,8 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from dsv4jax.engine.request import Result, SamplingParams
 from dsv4jax.server import sse
 from dsv4jax.server.chat_format import events
@@ -14,7 +16,7 @@ from dsv4jax.server.chat_format.parser import ReplyParser
 from dsv4jax.server.chat_format.prompt import ChatFormat, Prompt
 from dsv4jax.server.routes.chat.schema import ChatRequest
 from dsv4jax.server.wire import logprobs
-from dsv4jax.server.wire.reply import large_event, usage
+from dsv4jax.server.wire.reply import large_event, routed_experts, usage
 
 
 @dataclasses.dataclass
@@ -24,6 +26,12 @@ class _Choice:
     calls: int = 0
     freeform: list[str] | None = None  # the arguments of an open call of a custom tool
     unsent: list[events.Event] = dataclasses.field(default_factory=list)  # if not streamed
+    aborted: bool = False
+    experts: np.ndarray | None = None
+
+    @property
+    def finish_reason(self) -> str | None:
+        return "abort" if self.aborted else self.parser.finish_reason
 
 
 class ChatReply:
@@ -47,8 +55,14 @@ class ChatReply:
         if is_first:
             self._first_result = result
         choice = self._choices[index]
+        choice.experts = result.experts
+        if choice.parser.finished:  # at a stop string, and the engine's last result has yet to bring the experts
+            if choice.experts is None or not self._request.stream:
+                return ""
+            return sse.event({**self._head, "choices": [_stream_choice(index, {}) | self._describe_experts(choice)]})
         seen_tokens = len(choice.parser.token_ids)
         found = choice.parser.feed(result)
+        choice.aborted = result.finish_reason == "abort" and choice.parser.stop_string is None
         if not self._request.stream:
             choice.unsent += found
             return ""
@@ -60,7 +74,8 @@ class ChatReply:
         if not rendered:
             return ""
         rendered[-1]["logprobs"] = scores
-        rendered[-1]["finish_reason"] = choice.parser.finish_reason
+        rendered[-1]["finish_reason"] = choice.finish_reason
+        rendered[-1] |= self._describe_experts(choice)
         if self._request.return_token_ids:
             rendered[-1]["token_ids"] = choice.parser.token_ids[seen_tokens:]
         running_usage = self._usage() if self._request.stream_options.in_every_chunk else None
@@ -88,7 +103,8 @@ class ChatReply:
                 "index": index,
                 "message": message,
                 "logprobs": self._take_logprobs(choice.parser),
-                "finish_reason": choice.parser.finish_reason,
+                "finish_reason": choice.finish_reason,
+                **self._describe_experts(choice),
             }
             if self._request.return_token_ids:
                 rendered["token_ids"] = choice.parser.token_ids
@@ -165,6 +181,13 @@ class ChatReply:
         parser.content_scores.clear()
         parser.reasoning_scores.clear()
         return scores if any(scores.values()) or not self._request.stream else None
+
+    def _describe_experts(self, choice: _Choice) -> dict[str, Any]:
+        if choice.experts is None:
+            return {}
+        # The engine may have run on past a stop string.
+        tokens = len(self._prompt.ids) + len(choice.parser.token_ids) - 1
+        return {"routed_experts": routed_experts(choice.experts[:tokens])}
 
     def _describe_prompt(self) -> dict[str, Any]:
         ids = self._prompt.ids

@@ -48,6 +48,7 @@ def prepare(fields: Fields, chat: ChatFormat) -> PreparedRequest:
         reply=ChatReply(request, chat=chat, prompt=prompt, params=params),
         stream=request.stream,
         watch=bool(request.stop) or request.logprobs,  # these parse token by token, which is too slow in large batches
+        for_rollouts=True,
     )
 
 

@@ -1,0 +1,122 @@
+"""Loads new weights into a running server, on every host, from below `--weights_dir` only."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+
+import dsv4jax
+from dsv4jax.checkpoint import metadata, safetensors
+from dsv4jax.cli import flags as engine_flags
+from dsv4jax.model.lora import adapters_of, with_adapters
+from dsv4jax.parallel import hosts
+from dsv4jax.server.admin import WeightsKind
+
+
+class WeightLoader:
+    """Makes the models that a server's updates serve.
+
+    Args:
+        engine: The engine to update.
+        root: The folder below which this host may read, if there is one.
+    """
+
+    def __init__(self, engine: "dsv4jax.Engine", root: str | None) -> None:
+        self._engine = engine
+        self._root = None if root is None else Path(root).resolve()
+
+    def update(self, kind: WeightsKind, path: str) -> None:
+        """Serves the checkpoint or the adapter at `path`. Host 0 calls this."""
+        self._engine.update_weights(lambda: self.load(json.dumps([kind, path])))
+
+    def load(self, request: str = "") -> "dsv4jax.Model":
+        """Returns the model that host 0 asks for. Every host calls this together, the others from `follow`."""
+        kind, path = json.loads(_gather(request)[0])
+        served = self._engine.model
+        problem = ""
+        try:
+            folder = folder_below(self._root, path)
+            if kind == "checkpoint":
+                _check_checkpoint(folder, served)
+            elif not adapters_of(served):
+                raise ValueError("the server was started without --adapter, so its programs have no place for one")
+        except (ValueError, OSError) as error:
+            problem = str(error)
+        # No host may begin to load unless all do.
+        for host, reported in enumerate(_gather(problem)):
+            if reported:
+                raise ValueError(f"on host {host}, {reported}" if host else reported)
+        if kind == "adapter":
+            return dsv4jax.load_adapter(served, folder)
+        model = dsv4jax.load(
+            folder,
+            config_overrides=_overrides(served.config),
+            drafter=served.config.drafter is not None,
+            placement=self._engine.placement,
+            engram_tables="devices",
+            **engine_flags.load_options_from_flags(),
+        )
+        return with_adapters(model, adapters_of(served))
+
+
+def folder_below(root: Path | None, path: str) -> Path:
+    """Returns the folder at `path`, which may be relative to `root`. Raises unless all that it names is below `root`.
+
+    Args:
+        root: An absolute path without symbolic links.
+        path: What the request gave.
+    """
+    if root is None:
+        raise ValueError("the server was started without --weights_dir")
+    folder = _resolve_below(root, root / path)
+    if not folder.is_dir():
+        raise ValueError(f"{path!r} is not a folder below --weights_dir")
+    unvisited = [folder]
+    seen = {folder}
+    while unvisited:
+        for entry in unvisited.pop().iterdir():
+            target = _resolve_below(root, entry)
+            if not (target.is_dir() or target.is_file()):  # reading a pipe would never end
+                raise ValueError(f"{entry} is neither a file nor a folder")
+            if target.is_dir() and target not in seen:
+                seen.add(target)
+                unvisited.append(target)
+    if (folder / safetensors.INDEX).exists():
+        weight_map = safetensors.read_json(folder / safetensors.INDEX).get("weight_map")
+        for shard in set(map(str, weight_map.values())) if isinstance(weight_map, dict) else ():
+            if shard != Path(shard).name or shard == os.pardir:
+                raise ValueError(f"{folder / safetensors.INDEX} names the shard {shard!r}, which is not in its folder")
+    return folder
+
+
+def _resolve_below(root: Path, path: Path) -> Path:
+    resolved = Path(os.path.realpath(path))
+    if not resolved.is_relative_to(root):
+        raise ValueError(f"{path} leads outside --weights_dir")
+    return resolved
+
+
+def _overrides(served: "dsv4jax.Config") -> dict[str, Any]:
+    """Returns the config's fields that the server's start has settled, whatever a new checkpoint says."""
+    settled = {"chat_encoder": served.chat_encoder, "num_nextn_predict_layers": served.num_nextn_predict_layers}
+    return (engine_flags.overrides_from_flags() or {}) | settled
+
+
+def _check_checkpoint(folder: Path, model: "dsv4jax.Model") -> None:
+    """Refuses, before it has filled the devices, a checkpoint that the engine would refuse afterwards."""
+    if model.host_tables:
+        raise ValueError("Engram's tables in host memory cannot be replaced; start with --engram_tables=devices")
+    served = model.config
+    config = metadata.read_config(folder).override(_overrides(served))
+    for field in dataclasses.fields(served):
+        new = getattr(config, field.name)
+        old = getattr(served, field.name)
+        if new != old:
+            raise ValueError(f"{folder} has {field.name}={new}, but the server was started with {old}")
+
+
+def _gather(text: str) -> list[str]:
+    return hosts.gather(text) if jax.process_count() > 1 else [text]
