@@ -4,12 +4,14 @@ python -m dsv4jax.quality --text notes.txt --baseline '{"quantize_cache": false}
 """
 
 import dataclasses
+import gc
 import json
 import logging
 import sys
 from pathlib import Path
 from typing import Any
 
+import jax
 from absl import flags
 
 from dsv4jax.checkpoint.hub import resolve_revision
@@ -80,6 +82,8 @@ def main() -> int:
     _print_row(baseline_setting, [f"{baseline.perplexity:.4g}", "", "", "", "", "baseline"])
     failures = []
     for setting in candidates:
+        jax.clear_caches()  # The last model's programs would keep its Engram tables in host memory.
+        gc.collect()
         figures = baseline.compare(load(**arguments(setting)))
         breaches = thresholds.breaches(figures)
         _print_row(setting, [*_cells(figures), "fail" if breaches else "pass"])

@@ -25,7 +25,7 @@ def read_list(release_data, name):
     with (release_data / f"headers/{name}-derived.tsv").open() as file:
         for row in csv.DictReader(file, delimiter="\t"):
             for expert in range(int(row["count"])):
-                name = row["name"].format(e=expert)
+                name = row["name"].format(e=expert, b=expert)
                 tensors[name] = Tensor(name, row["dtype"], tuple(json.loads(row["shape"])), Path(), 0)
     return tensors
 
