@@ -102,6 +102,9 @@ CACHE_TOKENS = flags.DEFINE_integer("cache_tokens", None, "Tokens in the KV cach
 MAX_QUEUE = flags.DEFINE_integer("max_queue", 4096, "The most sequences that may wait for a slot.", lower_bound=1)
 STEP_TIMEOUT_S = flags.DEFINE_float("step_timeout_s", 120, "A longer step fails the engine.", lower_bound=0.001)
 PREFIX_CACHE = flags.DEFINE_bool("prefix_cache", True, "Reuse the KV cache of prompts that begin alike.")
+PREFILL_SKIPPING = flags.DEFINE_bool(
+    "prefill_skipping", True, "Run V4.1's upper layers only where a prompt needs them."
+)
 DRAFT_TOKENS = flags.DEFINE_integer(
     "draft_tokens",
     None,
@@ -305,6 +308,7 @@ def engine_from_flags(model: dsv4jax.Model | None = None, *, record_experts: boo
         step_timeout_s=STEP_TIMEOUT_S.value,
         prefix_cache=PREFIX_CACHE.value,
         record_experts=record_experts,
+        prefill_skipping=PREFILL_SKIPPING.value,
         draft_tokens=draft_tokens,
         admission=ADMISSION.value,  # type: ignore[arg-type]
         graph_collectives=GRAPH_COLLECTIVES.value,

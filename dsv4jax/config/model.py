@@ -142,6 +142,14 @@ class Config:
         return cache_groups(self.layers, keys_from_entries=self.architecture.shares_caches)
 
     @property
+    def upper_layers(self) -> range:
+        """The layers above the last that writes shared entries, which prefill can skip. V4 has none."""
+        if not self.architecture.shares_caches:
+            return range(0)
+        last_source = max((layer.index for layer in self.layers if layer.has_compressor), default=0)
+        return range(last_source + 1, self.num_hidden_layers)
+
+    @property
     def drafter(self) -> Literal["mtp", "dspark"] | None:
         """Names the kind of the model's drafter, if it has one."""
         if not self.num_nextn_predict_layers:

@@ -13,10 +13,17 @@ _MMA_ROWS = 16  # buckets stay multiples of a tensor core's tile
 
 
 class Bucket(NamedTuple):
-    """A compiled step: its tokens on each DP rank, and whether the ranks can exchange KV cache rows in its layers."""
+    """A compiled step.
+
+    Attributes:
+        tokens: Its tokens on each DP rank.
+        context_parallel: Whether the ranks can exchange KV cache rows in its layers.
+        skipping: Whether the model's upper layers take only `Limits.rows` of those tokens.
+    """
 
     tokens: int
     context_parallel: bool = False
+    skipping: bool = False
 
 
 def token_buckets(largest: int, on_gpu: bool, chosen: Sequence[int] = ()) -> list[int]:
@@ -69,4 +76,18 @@ def choose_bucket(limits: Limits, plain: Sequence[int], spans: Sequence[Span]) -
     tokens = max(tokens_by_rank)
     context_parallel = is_split or tokens > plain[-1]
     sizes = limits.context_parallel_buckets if context_parallel else plain
-    return Bucket(sizes[bisect.bisect_left(sizes, tokens)], context_parallel)
+    size = sizes[bisect.bisect_left(sizes, tokens)]
+    return Bucket(size, context_parallel, skipping=size == limits.chunk_size and _can_skip(limits, spans))
+
+
+def _can_skip(limits: Limits, spans: Sequence[Span]) -> bool:
+    """Tells whether the spans that need the upper layers are few enough for a skipping step, and are not split."""
+    if not limits.upper_reach:
+        return False
+    tokens_by_rank = [0] * limits.dp_size
+    for span in spans:
+        if not span.may_skip:
+            if span.owner or span.transfers:
+                return False
+            tokens_by_rank[span.dp_rank] += span.length
+    return max(tokens_by_rank) <= limits.rows

@@ -56,6 +56,8 @@ class Limits:
     draft_tokens: int = 0
     token_buckets: tuple[int, ...] = ()  # the sizes that steps are padded to; if empty, the runner's defaults
     context_parallel_buckets: tuple[int, ...] = ()  # those of the steps that can split a prompt; if empty, none is
+    # If above 0, prefill may skip the model's upper layers. A token is then exact if this many before it have run them.
+    upper_reach: int = 0
 
     @property
     def rows(self) -> int:
@@ -144,6 +146,7 @@ class Span:
     # Set on the span of depth 0 if the request has a grammar and draft spans follow. Its masks stand in for their
     # `allowed`. The runner calls it during `launch`, once the drafter has run.
     allowed_after_drafts: DraftMasks | None = None
+    may_skip: bool = False  # nothing will need what the model's upper layers make of these tokens
     owner: Holder | None = None  # set on a slice in a guest slot: where its request runs
     transfers: Transfers | None = None  # set on the last slice of a chunk that is split
 

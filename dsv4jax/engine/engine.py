@@ -55,6 +55,8 @@ class Engine(EngineCore):
         context_parallel: Whether a prompt is split over the DP ranks that have room in a step. It is off by default.
         max_prefill_delay_ms: While any request is decoding, steps take only as much prefill as the cost model expects
             to run in this time, but at least 128 tokens a rank. By default they take up to `chunk_size` tokens.
+        prefill_skipping: Whether V4.1 runs its upper layers only on the end of a long prompt, which changes no result.
+            With `record_experts`, every token runs every layer.
     """
 
     def __init__(
@@ -75,6 +77,7 @@ class Engine(EngineCore):
         token_buckets: Sequence[int] | None = None,
         context_parallel: bool | None = None,
         max_prefill_delay_ms: float | None = None,
+        prefill_skipping: bool = True,
     ):
         if not isinstance(model, Model):
             raise TypeError(f"Engine takes a Model, not {type(model).__name__}; write Engine(dsv4jax.load(...))")
@@ -93,6 +96,7 @@ class Engine(EngineCore):
             draft_tokens=draft_tokens,
             token_buckets=token_buckets,
             context_parallel=context_parallel,
+            prefill_skipping=prefill_skipping and not record_experts,
         )
         logger.info(
             "Each DP rank runs %d requests of up to %d tokens, and caches %d tokens",

@@ -1,5 +1,7 @@
 """DeepSeek-V4 and V4.1: the embedding, the layers and the head."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -15,17 +17,18 @@ from dsv4jax.model.block import block
 from dsv4jax.model.context import ModelContext, Weights
 from dsv4jax.model.context_parallel import SliceExchange
 from dsv4jax.model.drafter import build_drafter
-from dsv4jax.model.engram import Engram
+from dsv4jax.model.engram import Engram, Lookup
 from dsv4jax.model.engram_tables import HostTable
 from dsv4jax.model.indexer import Selection, empty_selection
 from dsv4jax.model.inputs import Rows, check_inputs
 from dsv4jax.model.linear import Linear
-from dsv4jax.model.metadata import build_metadata
+from dsv4jax.model.metadata import AttentionMetadata, build_metadata
 from dsv4jax.model.mhc import HyperConnection, head_connection, initial_residual
 from dsv4jax.model.moe import MoE
 from dsv4jax.model.precision import rounded
 from dsv4jax.model.probe import Probe, StepOptions, StepResult, Taps
 from dsv4jax.model.sequences import Output, Wanted, run_sequences
+from dsv4jax.model.skipping import UpperTokens
 from dsv4jax.model.stack import Records, ScannedLayer, scan_layers
 from dsv4jax.parallel.placement import Placement
 from pallas_kernels.mhc import Residual
@@ -120,7 +123,7 @@ class Model(nnx.Module):
         probe = Probe(config, options)
         with jax.named_scope("addresses"):
             meta, cache = build_metadata(self.setup, batch, cache, exchange)
-        lookups = {}
+        lookups: dict[int, Lookup] = {}
         if self.engram is not None:
             with jax.named_scope("engram"):
                 cache = write_token_ids(cache, batch)
@@ -131,24 +134,22 @@ class Model(nnx.Module):
                     batch = batch._replace(tokens=ngrams[:, 0])
                 lookups = self.engram.look_up(ngrams)
 
-        def run_layer(carry: _Carry, layer: ScannedLayer) -> tuple[_Carry, Records]:
-            residual, cache, taps, shared = carry
-            spec = layer.spec
-            if self.engram is not None and spec.engram:
-                with jax.named_scope("engram"):
-                    residual = self.engram(residual, lookups[spec.index], spec.index)
-            hooks = probe.hooks(layer, taps)
-            output = block(self, residual, cache, meta=meta, spec=spec, index=layer.index, shared=shared, hooks=hooks)
-            taps, records = probe.read(layer, output)
-            return (output.residual, output.cache, taps, output.selection if shared else None), records
-
         embedded = self.embedding(batch.tokens)
         residual = initial_residual(embedded, config.hc_mult, delays_read=config.architecture.delays_read)
         carry = (residual, cache, probe.empty_taps(residual), empty_selection(config, meta))
-        (residual, cache, taps, _), records = scan_layers(config.layers, run_layer, carry, remat=options.remat)
-        with jax.named_scope("mhc"):
-            residual = self.hc_head(residual, 0)
-        return probe.result(residual, cache, taps=taps, records=records)
+        run_layer = functools.partial(self._run_layer, probe=probe, meta=meta, lookups=lookups)
+        if options.upper_tokens is None:
+            return self._finish(*scan_layers(config.layers, run_layer, carry, remat=options.remat), probe)
+
+        lower_layers = range(config.upper_layers.start)
+        (residual, cache, taps, shared), lower_records = scan_layers(config.layers, run_layer, carry, part=lower_layers)
+        upper = UpperTokens(options.upper_tokens, len(batch.tokens))
+        with jax.named_scope("addresses"):
+            meta, cache = build_metadata(self.setup, upper.batch(batch), cache)
+            carry = (upper.take(residual), cache, upper.take(taps), upper.take(shared))
+            run_layer = functools.partial(self._run_layer, probe=probe, meta=meta, lookups=upper.take(lookups))
+        result = self._finish(*scan_layers(config.layers, run_layer, carry, part=config.upper_layers), probe)
+        return upper.whole_result(result, lower_records)
 
     def embedding(self, tokens: Int32[Array, "tokens"]) -> Float[Array, "tokens hidden"]:
         """Looks the tokens up. Along a tensor axis, each device supplies those in its part of the vocabulary."""
@@ -166,3 +167,23 @@ class Model(nnx.Module):
         chex.assert_shape(hidden, (None, self.config.hidden_size))
         with jax.named_scope("head"):
             return self.setup.topology.all_gather(self.head(hidden, 0, dtype=jnp.float32))
+
+    def _run_layer(
+        self, carry: _Carry, layer: ScannedLayer, *, probe: Probe, meta: AttentionMetadata, lookups: dict[int, Lookup]
+    ) -> tuple[_Carry, Records]:
+        residual, cache, taps, shared = carry
+        spec = layer.spec
+        if self.engram is not None and spec.engram:
+            with jax.named_scope("engram"):
+                residual = self.engram(residual, lookups[spec.index], spec.index)
+        hooks = probe.hooks(layer, taps)
+        output = block(self, residual, cache, meta=meta, spec=spec, index=layer.index, shared=shared, hooks=hooks)
+        taps, records = probe.read(layer, output)
+        return (output.residual, output.cache, taps, output.selection if shared else None), records
+
+    def _finish(self, carry: _Carry, records: list[Records], probe: Probe) -> StepResult:
+        """Collapses the last layer's streams for the head."""
+        residual, cache, taps, _ = carry
+        with jax.named_scope("mhc"):
+            residual = self.hc_head(residual, 0)
+        return probe.result(residual, cache, taps=taps, records=records)

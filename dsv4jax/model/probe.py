@@ -30,6 +30,8 @@ class StepOptions:
         remat: Makes a backward pass recompute the layers. Otherwise it would keep every layer's weights, expanded.
         experts: Replaces the router's choices.
         selected_rows: Replaces the indexer's choices, as rows of the compressed pool.
+        upper_tokens: If given, only these tokens of the batch run `Config.upper_layers`. The list ends in -1s. It goes
+            with no other option but `keep_features`.
     """
 
     keep_streams: bool = False
@@ -38,6 +40,7 @@ class StepOptions:
     remat: bool = False
     experts: Int32[Array, "layers tokens k"] | None = None
     selected_rows: Int32[Array, "indexers tokens entries"] | None = None
+    upper_tokens: Int32[Array, "upper"] | None = None
 
 
 class StepResult(NamedTuple):

@@ -72,13 +72,13 @@ def repeating_runs(layers: Sequence[LayerSpec]) -> Iterator[Run]:
     first = 0
     while first < len(kinds):
         rest = kinds[first:]
-        best = Run(first, period=1, repeats=1)
+        best = Run(layers[first].index, period=1, repeats=1)
         for period in range(1, len(rest) // 2 + 1):
             repeats = 1
             while rest[repeats * period : (repeats + 1) * period] == rest[:period]:
                 repeats += 1
             if (repeats - 1) * period > (best.repeats - 1) * best.period:
-                best = Run(first, period, repeats)
+                best = Run(best.first, period, repeats)
         yield best
         first += best.repeats * best.period
 
@@ -88,6 +88,7 @@ def scan_layers[Carry](
     body: Callable[[Carry, ScannedLayer], tuple[Carry, Records]],
     carry: Carry,
     *,
+    part: range | None = None,
     remat: bool = False,
 ) -> tuple[Carry, list[Records]]:
     """Runs `body` for each layer in order.
@@ -96,13 +97,14 @@ def scan_layers[Carry](
         layers: The layers of the model.
         body: Takes the carry and a layer, and returns the next carry and the layer's records.
         carry: The input of the first layer.
+        part: The consecutive layers to run, if not all.
         remat: Whether a backward pass recomputes each repeat of a pattern, instead of keeping its intermediates.
 
     Returns:
         The last carry, and the records of each run. Each name's arrays are stacked over the layers that kept one.
     """
     all_records = []
-    for run in repeating_runs(layers):
+    for run in repeating_runs(layers if part is None else layers[part.start : part.stop]):
         carry, records = _scan_run(layers, run, body=body, carry=carry, remat=remat)
         all_records.append(records)
     return carry, all_records

@@ -1,100 +1,155 @@
-"""The engine on DeepSeek-V4.1: whatever the schedule, the logits are the reference program's."""
+"""The engine on DeepSeek-V4.1: whatever the schedule, the logits are those of one pass over the whole sequence.
+
+By default the model is a small one, with its layers arranged unlike the release's, and that pass is `model(tokens)`.
+The extra cases run `v41-tiny` against the reference program.
+"""
 
 import functools
+import json
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 
 import dsv4jax
 from dsv4jax.engine.runner.sizing import plan_limits
+from dsv4jax.model.engram_tables import HostTable
 from tests.engine.test_speculation import Rigged, compare, run
-from tests.golden.case import relative_errors
+from tests.golden import make_checkpoint_v41
+from tests.golden.case import HERE, relative_errors
 from tests.support.recorder import Recorder
 
 pytestmark = pytest.mark.xdist_group("v41")
 extra = functools.partial(pytest.param, marks=pytest.mark.extra)
 
-CHUNK = 48
+CHUNK = 32
 POISON_TOKEN = 255  # what `poison` leaves among the cached token ids
+SMALL = {
+    "hidden_size": 128,
+    "moe_intermediate_size": 128,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "num_attention_heads": 2,
+    "o_groups": 2,
+    "index_n_heads": 8,
+    "hc_sinkhorn_iters": 3,
+    "sliding_window": 8,
+    "num_hidden_layers": 3,
+    "compress_ratios": [1, 2, 2],
+    "kv_source_layer_ids": [0, 1],
+    "index_source_layer_ids": [0, 1, 2],
+    "candidate_source_layer_id": 1,
+    "engram_layer_ids": [0, 2],
+    "num_nextn_predict_layers": 1,
+    "dspark_target_layer_ids": [1, 2],
+    "dspark_n_routed_experts": 4,
+}
 
 
-@pytest.fixture(scope="module")
-def case(golden):
-    return golden("v41-tiny")
+class Served(NamedTuple):
+    runner: Rigged
+    tokens: np.ndarray
+    logits: np.ndarray
+    drafts: dict[int, list[int]]  # the greedy draft tokens at some positions, given the token that follows
+
+    def recorder(self, **limits):
+        """Its engine lets no token skip, unless `limits` say otherwise, so that every logit can be compared."""
+        limits = {"upper_reach": 0} | limits
+        return Recorder(self.runner.executor.model, self.runner, padding_token=POISON_TOKEN, **limits)
+
+    def error(self, logits, first=0):
+        return relative_errors(logits, self.logits[first : first + len(logits)]).max()
+
+    def others(self, *lengths):
+        return [np.random.default_rng(length).choice(self.tokens, length).tolist() for length in lengths]
 
 
-@pytest.fixture(scope="module", params=[(1, "host"), extra(("2x2", "devices")), extra((4, "host"))], ids=str)
-def runner(request, case):
-    """It has one bucket, so that its step compiles once."""
-    mesh, tables = request.param
-    model = dsv4jax.load(case.folder, mesh, "float32", False, "xla", weight_format="dense", engram_tables=tables)
-    runner = Rigged(model, plan_limits(model.setup, 3, 1024, CHUNK, 2048, 5, token_buckets=[CHUNK]))
+CASES = [("small", 1, "host"), extra(("small", "2x2", "devices")), extra(("v41-tiny", 2, "host"))]
+
+
+@pytest.fixture(scope="module", params=CASES, ids=lambda case: "-".join(map(str, case)))
+def served(request, golden, tmp_path_factory):
+    name, mesh, tables = request.param
+    stored = golden("v41-tiny").stored
+    folder = golden("v41-tiny").folder
+    if name == "small":
+        recipe = json.loads((HERE / "v41-tiny.json").read_text())
+        recipe["config"]["text_config"] |= SMALL
+        make_checkpoint_v41.write(recipe, folder := tmp_path_factory.mktemp(name))
+    model = dsv4jax.load(folder, mesh, "float32", False, "xla", weight_format="dense", engram_tables=tables)
+    limits = plan_limits(model.setup, 3, 1024, CHUNK, 2048, 5, token_buckets=[CHUNK], prefill_skipping=True)
+    runner = Rigged(model, limits)
     runner.proposer.buckets = runner.proposer.buckets[-1:]
-    return runner
+    tokens = stored["tokens"][:300]
+    if name == "small":
+        out = model(tokens[None], return_drafts=True)
+        drafts = {position: np.asarray(out.draft_logits)[0, position].argmax(-1).tolist() for position in (6, 280)}
+        return Served(runner, tokens, np.asarray(out.logits)[0], drafts)
+    drafts = dict(zip(stored["draft_positions"][:2].tolist(), stored["draft_tokens"][:2, 1:].tolist(), strict=True))
+    return Served(runner, tokens, stored["logits"], drafts)
 
 
-def recorder(runner, **limits):
-    return Recorder(runner.executor.model, runner, padding_token=POISON_TOKEN, **limits)
-
-
-def others(case, *lengths):
-    return [np.random.default_rng(length).choice(case.tokens, length).tolist() for length in lengths]
-
-
-@pytest.mark.parametrize(("chunk_size", "length"), [(1, 20), (47, 400), extra(1, 260), extra(2, 132), extra(3, 260)])
-def test_any_chunk_size_gives_the_reference_logits(case, runner, chunk_size, length):
+@pytest.mark.parametrize(("chunk_size", "length"), [(1, 12), (3, 20), (31, 140), extra(1, 260)])
+def test_any_chunk_size(served, chunk_size, length):
     """Odd chunks end inside a pair, and chunks under 4 tokens inside an n-gram."""
-    _, (logits,) = recorder(runner, chunk_size=chunk_size).run([case.tokens[:length]])
-    assert len(logits) == length and case.errors(logits, quantized=False).max() < 1e-4
+    _, (logits,) = served.recorder(chunk_size=chunk_size).run([served.tokens[:length]])
+    assert len(logits) == length and served.error(logits) < 1e-4
 
 
-def test_a_batch_and_a_prefix_hit_after_other_traffic(case, runner):
-    engine = recorder(runner)
-    prompts = [*others(case, 7), [*case.tokens[:256], 5], *others(case, 1, 2, 131), case.tokens[:35]]
-    _, logits = engine.run(prompts, max_tokens=2)
+def test_a_batch_and_a_prefix_hit_after_other_traffic(served):
+    recorder = served.recorder()
+    prompts = [*served.others(7), [*served.tokens[:256], 5], *served.others(1, 2, 33), served.tokens[:35]]
+    _, logits = recorder.run(prompts, max_tokens=2)
     assert all(np.isfinite(x).all() for x in logits)
-    assert case.errors(logits[1][:256], quantized=False).max() < 1e-4
-    assert case.errors(logits[-1][:35], quantized=False).max() < 1e-4
+    assert served.error(logits[1][:256]) < 1e-4 and served.error(logits[-1][:35]) < 1e-4
 
-    (result,), (logits,) = engine.run([case.tokens[:300]])
-    assert result.cached_tokens == 256
-    assert relative_errors(logits, case.stored["logits"][256:300]).max() < 1e-4
+    (result,), (logits,) = recorder.run([served.tokens])
+    assert result.cached_tokens == 256 and served.error(logits, first=256) < 1e-4
 
 
-def test_the_drafts_are_the_references(case, runner):
-    stored = case.stored
-    for row in (0, len(stored["draft_positions"]) // 2):
-        position = int(stored["draft_positions"][row])
-        following, *expected = stored["draft_tokens"][row].tolist()
-        prompt = case.tokens[: position + 1].tolist()
-        run(runner, [prompt], True, max_tokens=8, temperature=0, logit_bias={following: 100})
-        assert [runner.drafted[position, column] for column in range(5)] == expected
+def test_skipping_changes_neither_a_reply_nor_the_next_turn(served):
+    """What the skipped positions leave in the upper layers' windows is NaN here."""
+    reach = served.runner.limits.upper_reach
+    boundary = (reach + 128 + CHUNK) // 256 * 256 + 256
+    long, short = served.others(boundary + 9, 3)
+    runs = []
+    for recorder in (served.recorder(), served.recorder(upper_reach=reach)):
+        _, (first, beside) = recorder.run([long[:-8], short], max_tokens=4)
+        (result,), (second,) = recorder.run([long])
+        assert result.cached_tokens == boundary
+        runs.append(np.concatenate([first[boundary - 128 :], beside, second]))
+    assert not first[0].any()
+    assert relative_errors(*runs).max() < 1e-4
+
+
+def test_the_drafts(served):
+    for position, expected in served.drafts.items():
+        *prompt, following = served.tokens[: position + 2].tolist()
+        run(served.runner, [prompt], True, max_tokens=8, temperature=0, logit_bias={following: 100})
+        assert [served.runner.drafted[position, column] for column in range(5)] == expected
 
 
 @pytest.mark.parametrize("wrong", [(126, 127, 130), extra((128, 129))])
-def test_rejected_drafts_leave_no_trace_in_pairs_or_ngrams(case, runner, wrong):
-    compare(
-        runner, others(case, 124), wrong, max_tokens=12, temperature=0, logit_bias=dict.fromkeys(range(256, 320), -100)
-    )
+def test_rejected_drafts_leave_no_trace_in_pairs_or_ngrams(served, wrong):
+    below_256 = dict.fromkeys(range(256, 320), -100)  # The rig's drafts are taken modulo 256.
+    compare(served.runner, served.others(124), wrong, max_tokens=12, temperature=0, logit_bias=below_256)
 
 
-def test_preemption_changes_nothing(case, runner):
-    prompts = others(case, *[250, 253] * runner.limits.dp_size)
-    prompts = [[index, *prompt] for index, prompt in enumerate(prompts)]
-    expected, _ = run(runner, prompts, False, max_tokens=12)
-    results, stats = run(runner, prompts, True, pages=2, max_tokens=12)
+@pytest.mark.extra  # A preempted request resumes as a prefix hit does.
+def test_preemption_changes_nothing(served):
+    prompts = served.others(*range(250, 250 + 3 * served.runner.limits.dp_size))
+    expected, _ = run(served.runner, prompts, False, max_tokens=28)
+    results, stats = run(served.runner, prompts, True, pages=4, max_tokens=28)
     assert stats.preemptions_total > 0
     for result, reference in zip(results, expected, strict=True):
         assert result.token_ids == reference.token_ids
         np.testing.assert_allclose(result.logprobs, reference.logprobs, atol=1e-3)
 
 
-def test_other_tables_in_host_memory_are_refused_as_new_weights(case, runner):
-    served = runner.executor.model
-    if not served.host_tables:
-        pytest.skip("the tables are on the devices")
-    runner.executor.weights.check_fits(served)
-    table = served.engram.tables["1"]
-    table.set_value(type(table.get_value())(table.get_value().rows))
+def test_new_weights_must_keep_the_tables_in_host_memory(served):
+    model = served.runner.executor.model
+    served.runner.executor.weights.check_fits(model)
+    table = model.engram.tables[str(min(model.config.engram_rows))]
+    table.set_value(HostTable(table.get_value()))
     with pytest.raises(ValueError, match="tables in host memory cannot be replaced"):
-        runner.executor.weights.check_fits(served)
+        served.runner.executor.weights.check_fits(model)

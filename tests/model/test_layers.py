@@ -1,5 +1,6 @@
 """Layer specs, and the scan that runs them."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -82,3 +83,36 @@ def test_the_scan_counts_weights_apart_from_caches():
         "indexer": [0, 1, 2, 0, 1, 2, 3, 4],
     }
     assert layer_index(layers, layers[28]) == (28, 0, 2)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_scan_finds_its_weights_in_any_arrangement_of_sources(seed):
+    """A random pattern of roles is repeated, so that runs begin anywhere within it. The scan is cut in two."""
+    rng = np.random.default_rng(seed)
+    roles = ["source 1", *rng.choice(["window", "source 1", "source 2", "reindex", "reuse"], 5).tolist() * 3]
+    ratios = []
+    for role in roles:
+        latest = next((ratio for ratio in reversed(ratios) if ratio), None)
+        ratios.append(0 if role == "window" else int(role[-1]) if role.startswith("source") else latest)
+    fields = {
+        "num_hidden_layers": len(roles),
+        "compress_ratios": ratios,
+        "kv_source_layer_ids": [i for i, role in enumerate(roles) if role.startswith("source")],
+        "index_source_layer_ids": [i for i, role in enumerate(roles) if role.startswith(("source", "reindex"))],
+    }
+    config = FLASH_41.override(fields | {"num_nextn_predict_layers": 0, "engram_layer_ids": []})
+
+    def check(count, layer):
+        spec = config.layers[int(layer.index.layer)]
+        assert (spec.index, roles[spec.index]) == (count, roles[layer.spec.index])
+        if spec.is_compressed:
+            assert config.cache_groups[spec.ratio].layers[int(layer.index.cache)] == spec.kv_source
+        if spec.has_indexer:
+            indexers = [other for other in config.layers if other.has_indexer and other.ratio == spec.ratio]
+            assert indexers[int(layer.index.indexer)] == spec
+        return count + 1, {}
+
+    with jax.disable_jit():
+        count, _ = scan_layers(config.layers, check, 0, part=range(3))
+        count, _ = scan_layers(config.layers, check, count, part=range(3, len(roles)))
+    assert count == len(roles)

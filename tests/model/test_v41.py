@@ -1,5 +1,6 @@
 """DeepSeek-V4.1's `model(tokens)` against the reference program. `tests/golden/README.md` explains the bounds."""
 
+import functools
 import hashlib
 import json
 
@@ -15,6 +16,7 @@ from dsv4jax.model.token_classes import token_classes
 from tests.golden.case import relative_errors
 
 pytestmark = pytest.mark.xdist_group("v41")
+extra = functools.partial(pytest.param, marks=pytest.mark.extra)
 
 
 def call(model, tokens, **options):
@@ -35,8 +37,7 @@ def addresses(config, classes, tokens):
     return np.stack([hashed(products, ngrams, moduli) for products, moduli in tables])
 
 
-@pytest.mark.extra  # The engine's tests hold the logits and the drafts to the same bound.
-@pytest.mark.parametrize(("mesh", "tables"), [(1, "devices"), ("2x4", "devices"), (8, "host")])
+@pytest.mark.parametrize(("mesh", "tables"), [(1, "devices"), extra("2x4", "devices"), extra(8, "host")])
 def test_float32_with_its_intermediates_and_drafts(golden, mesh, tables):
     case = golden("v41-tiny")
     stored = case.stored
@@ -54,6 +55,14 @@ def test_float32_with_its_intermediates_and_drafts(golden, mesh, tables):
     assert relative_errors(out.draft_confidence[positions], stored["draft_confidence"]).max() < 1e-4
 
 
+def test_the_first_indexer_selects_from_the_quantised_cache(golden):
+    case = golden("v41-tiny")
+    model = dsv4jax.load(case.folder, 1, "float32", True, "xla", config_overrides={"num_hidden_layers": 3})
+    selected = jax.jit(lambda model: model(case.tokens[None, :200], return_selections=True).selections[0])(model)
+    assert (rising(np.asarray(selected))[0] == case.stored["selected_quantized_cache"][:200]).all(1)[33:].mean() >= 0.9
+
+
+@pytest.mark.extra
 def test_float32_with_the_quantised_cache(golden):
     case = golden("v41-tiny")
     model = dsv4jax.load(case.folder, 1, "float32", True, "xla", drafter=False)
@@ -69,6 +78,47 @@ def test_bfloat16(golden, mesh):
     case = golden("v41-tiny")
     model = dsv4jax.load(case.folder, mesh, backend="xla", drafter=False)
     assert np.median(case.errors(call(model, case.tokens).logits, quantized=True)) <= 1.5 * case.drift
+
+
+@pytest.mark.extra
+def test_choices_replay_across_both_ratios_with_experts_out_of_order(golden):
+    case = golden("v41-tiny")
+    order = np.random.default_rng(0).permuted(np.tile(np.arange(16), (10, 1)), axis=1).reshape(10, 2, 8)
+    options = {"drafter": False, "placement": dsv4jax.Placement(order), "spare_experts": 1}
+    model = dsv4jax.load(case.folder, 2, "float32", False, "xla", **options)
+    tokens = np.tile(case.tokens[:80], (2, 1))
+    selections = np.tile(case.stored["selected"].swapaxes(0, 1)[:80], (2, 1, 1, 1))
+    selections[1, 70, 3] = np.arange(16)  # of layer 8, and so of layer 9 too
+    logits = np.asarray(model(tokens, selections=selections).logits)
+    assert case.errors(logits[0], quantized=False).max() < 1e-4
+    errors = case.errors(logits[1, :71], quantized=False)
+    assert errors[:70].max() < 1e-4 < 1e-2 < errors[70]
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize(("mesh", "tables"), [(1, "host"), (2, "devices")])
+def test_gradients_match_finite_differences_and_reach_adapters(golden, mesh, tables):
+    case = golden("v41-tiny")
+    options = {"config_overrides": {"num_hidden_layers": 4}, "engram_tables": tables}
+    model = dsv4jax.load(case.folder, mesh, "float32", False, "xla", **options)
+    model = dsv4jax.add_lora(model, 2, ["engram.wkv", "attn.long_range.2.projection"])
+    graph, trained, frozen = nnx.split(model, nnx.Any(nnx.PathContains("q_weight"), nnx.PathContains("lora_b")), ...)
+    tokens = [case.tokens[:24], case.tokens[:9]]  # The second is padded.
+    direction = np.random.default_rng(0).standard_normal((2, 24, 320), np.float32)
+
+    @jax.jit
+    @jax.value_and_grad
+    def loss(trained, frozen):
+        return (nnx.merge(graph, trained, frozen)(tokens).logits * direction).mean()
+
+    leaves, structure = jax.tree.flatten(trained)
+    gradients = jax.tree.leaves(loss(trained, frozen)[1])
+    assert len(gradients) == 3
+    for index, gradient in enumerate(gradients):
+        step = 1e-6 * gradient / (gradient**2).sum()  # This should change the loss by 1e-6.
+        moved = [[leaf + sign * step if i == index else leaf for i, leaf in enumerate(leaves)] for sign in (1, -1)]
+        up, down = (loss(structure.unflatten(each), frozen)[0] for each in moved)
+        assert (up - down) / 2 == pytest.approx(1e-6, rel=0.05)
 
 
 def test_token_classes_and_addresses(golden):

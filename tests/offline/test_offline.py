@@ -225,7 +225,7 @@ HARMLESS = """
     context_parallel max_prefill_delay_ms
     input output mesh hosts host_index coordinator host_timeout_s gpu_memory_utilization backend tuning_table
     graph_collectives compilation_cache_dir max_batch_size chunk_size max_queue step_timeout_s prefix_cache draft_tokens
-    token_buckets exchange admission spare_experts placement engram_tables
+    token_buckets exchange admission spare_experts placement engram_tables prefill_skipping
 """
 
 

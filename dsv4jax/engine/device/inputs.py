@@ -85,6 +85,7 @@ class StepInputs(NamedTuple):
     sample_rows: Int32[Array, "rows words"]  # packed by `SAMPLE_ROWS`
     lookahead: Lookahead | None
     exchange: SliceExchange | None  # if the step can split a prompt over the ranks
+    upper_tokens: Int32[Array, "rows"] | None  # if the step skips: as in `StepOptions`
 
 
 def lanes_fields(lanes: int) -> Lanes:
@@ -93,7 +94,9 @@ def lanes_fields(lanes: int) -> Lanes:
     return Lanes._make([units, units, Field((lanes,)), Field((lanes,))])
 
 
-def step_layout(tokens: int, rows: int, *, drafting: bool, exchange: SliceExchange | None = None) -> Layout[StepInputs]:
+def step_layout(
+    tokens: int, rows: int, *, drafting: bool, exchange: SliceExchange | None = None, skipping: bool = False
+) -> Layout[StepInputs]:
     """Returns the layout of a step that has this many tokens and sample rows. `exchange` holds `lanes_fields`."""
     per_token = Field((tokens,))
     batch = dict.fromkeys(Batch._fields, per_token) | {"positions": Field((tokens,), padding=-1)}
@@ -104,6 +107,7 @@ def step_layout(tokens: int, rows: int, *, drafting: bool, exchange: SliceExchan
         sample_rows=Field((rows, SAMPLE_ROWS.size), padding=SAMPLE_ROWS.padding()),
         lookahead=Lookahead._make([per_token] * len(Lookahead._fields)) if drafting else None,
         exchange=exchange,
+        upper_tokens=Field((rows,), padding=-1) if skipping else None,
     )
 
 

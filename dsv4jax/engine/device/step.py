@@ -42,12 +42,12 @@ def step(state: State, inputs: StepInputs, *, model: Model, record_experts: bool
     tokens = jnp.where(inputs.draft_depth == 0, state.last_sampled[inputs.batch.slots], inputs.batch.tokens)
     # The input has a new address in every step, and XLA records a kernel into the CUDA graph again whenever one of its
     # buffers moves. Behind the barrier, the layers read copies that stay where they are.
-    batch, sample_rows, exchange = lax.optimization_barrier(
-        (inputs.batch._replace(tokens=tokens), inputs.sample_rows, inputs.exchange)
+    batch, sample_rows, exchange, upper_tokens = lax.optimization_barrier(
+        (inputs.batch._replace(tokens=tokens), inputs.sample_rows, inputs.exchange, inputs.upper_tokens)
     )
     rows = SAMPLE_ROWS.unpack(sample_rows)
 
-    result = model.step(batch, state.cache, StepOptions(keep_features=drafting), exchange)
+    result = model.step(batch, state.cache, StepOptions(keep_features=drafting, upper_tokens=upper_tokens), exchange)
     logits = model.logits(result.hidden[rows.token_indices])
     chex.assert_shape(logits, (len(sample_rows), model.config.vocab_size))
     with jax.named_scope("sampling"):

@@ -1,7 +1,7 @@
 """Packs the scheduler's admissions and spans into the inputs of the programs."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int32
@@ -130,6 +130,8 @@ class InputBuilder:
         inputs.draft_depth[ranks, firsts] = depths
         if inputs.lookahead is not None:
             _write_lookahead(inputs, spans, firsts.tolist())
+        if inputs.upper_tokens is not None:
+            _write_upper_tokens(inputs.upper_tokens, spans, firsts.tolist())
 
         num_rows = num_sample_rows(self._limits, bucket.tokens)
         all_rows = ranks * num_rows + np.minimum(rows, num_rows - 1)
@@ -171,6 +173,15 @@ def _write_prefill(inputs: StepInputs, span: Span, first: int) -> None:
     batch.slots[tokens] = span.slot
     batch.pages[tokens] = look_up(span.pages, PAGE_TOKENS)
     batch.window_blocks[tokens] = look_up(span.window_blocks, WINDOW_BLOCK_TOKENS)
+
+
+def _write_upper_tokens(upper_tokens: Any, spans: Sequence[Span], firsts: Sequence[int]) -> None:
+    indices: list[list[int]] = [[] for _ in upper_tokens]
+    for span, first in zip(spans, firsts, strict=True):
+        if not span.may_skip:
+            indices[span.dp_rank] += range(first, first + span.length)
+    for rank, own in enumerate(indices):
+        upper_tokens[rank, : len(own)] = own
 
 
 def _write_lookahead(inputs: StepInputs, spans: Sequence[Span], firsts: Sequence[int]) -> None:

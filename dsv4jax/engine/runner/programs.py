@@ -83,7 +83,8 @@ def program_name(key: ProgramKey) -> str:
 
 def step_key(bucket: Bucket) -> ProgramKey:
     """Returns the key of the step program for a bucket."""
-    return ("context_parallel_step" if bucket.context_parallel else "step", bucket.tokens)
+    name = "context_parallel_step" if bucket.context_parallel else "step"
+    return (f"skipping_{name}" if bucket.skipping else name, bucket.tokens)
 
 
 def draft_buckets(limits: Limits, on_gpu: bool) -> list[int]:
@@ -187,6 +188,11 @@ def step_programs(
         needs_model=True,
         writes=(logits, sample_rows, *for_commit),
     )
+    if limits.upper_reach and tokens == limits.chunk_size:  # A prompt that is long enough to skip fills its steps.
+        layout = inputs.step_layout(tokens, rows, drafting=drafting, exchange=exchange, skipping=True)
+        programs[step_key(Bucket(tokens, context_parallel, skipping=True))] = dataclasses.replace(
+            programs[step_key(Bucket(tokens, context_parallel))], padding=layout.padding(ranks), layout=layout
+        )
     programs["resample", rows] = Program(
         functools.partial(step.resample, top_logprobs=num_top_logprobs(limits)),
         padding=allow_all,

@@ -1,5 +1,6 @@
 """Decides how many requests, pages and window blocks each DP rank holds."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -44,6 +45,7 @@ def plan_limits(
     free_bytes: int | None = None,
     token_buckets: Sequence[int] | None = None,
     context_parallel: bool | None = None,
+    prefill_skipping: bool = False,
 ) -> Limits:
     """Returns an engine's sizes, with a default for each that is None. On a GPU, the pages take the free memory.
 
@@ -57,6 +59,7 @@ def plan_limits(
         free_bytes: If given, plans for a GPU with this much free memory, whatever the mesh holds.
         token_buckets: The sizes that steps are padded to, beside the chunk size.
         context_parallel: Whether a prompt may be split over the DP ranks, if there are several.
+        prefill_skipping: Whether the early part of a long prompt skips the model's upper layers, if it has any.
     """
     config = setup.config
     _check_draft_tokens(config, draft_tokens)
@@ -114,7 +117,7 @@ def plan_limits(
         context = min(context, pages * PAGE_TOKENS)
     elif pages < pages_for(context):
         raise ValueError(f"max_context {context} exceeds the {pages * PAGE_TOKENS} tokens that a device's cache holds")
-    return Limits(
+    limits = Limits(
         dp_size=dp_size,
         slots=slots,
         pages=pages,
@@ -127,6 +130,9 @@ def plan_limits(
         token_buckets=tuple(buckets.token_buckets(chunk, on_gpu, chosen)),
         context_parallel_buckets=tuple(split_buckets),
     )
+    if not prefill_skipping or limits.rows >= chunk:  # The upper layers would have room for the whole chunk anyway.
+        return limits
+    return dataclasses.replace(limits, upper_reach=len(config.upper_layers) * (config.sliding_window - 1))
 
 
 def scratch_bytes(setup: ModelContext, slots: int, chunk: int, context: int) -> int:

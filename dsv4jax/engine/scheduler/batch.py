@@ -188,6 +188,7 @@ class BatchBuilder:
             span.tokens = request.tokens[start:end].tolist()
         if end < len(request.tokens):
             span.following = request.tokens[end]
+            span.may_skip = self._kv_cache.try_skipping(request, start, end)
         if request.needs_prompt_logprobs:
             span.targets = request.tokens[start + 1 : min(end + 1, request.prompt_length)].tolist()
         if span.sample:

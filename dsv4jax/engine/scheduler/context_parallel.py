@@ -99,6 +99,7 @@ class PromptSplitter:
                 sample=False,
                 targets=chunk.targets[offset:end],
                 following=chunk.tokens[end],
+                may_skip=chunk.may_skip,
                 owner=owner,
             )
             spans.append(span)

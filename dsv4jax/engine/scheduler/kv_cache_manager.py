@@ -3,13 +3,14 @@
 import dataclasses
 from collections.abc import Iterable
 
-from dsv4jax.config.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS
+from dsv4jax.config.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS, cdiv
 from dsv4jax.engine.contract import Limits, pages_for, window_reach
 from dsv4jax.engine.scheduler.block_pool import BlockPool, EvictionPriority
 from dsv4jax.engine.scheduler.state import RequestState
 
 _BLOCKS_PER_PAGE = PAGE_TOKENS // WINDOW_BLOCK_TOKENS
 _LANDMARK_PAGES = 32  # a long sequence stays resumable this often, for a tenth more memory
+_LOWER_ONLY = b"lower"  # ends the key of a window block that is right only in the model's lower layers
 
 
 @dataclasses.dataclass(slots=True)
@@ -22,6 +23,8 @@ class BlockTable:
     cacheable: bool  # its pages may enter the prefix cache
     num_inserted_pages: int  # the pages before this one have done so
     branch_points: set[int] = dataclasses.field(default_factory=set)  # page counts after which other requests differ
+    # The indices of the window blocks whose upper layers have been skipped, or have read what was skipped.
+    lower_only: set[int] = dataclasses.field(default_factory=set)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -54,6 +57,7 @@ class KVCacheManager:
         self.guest_tables: dict[RequestState, BlockTable] = {}  # of other ranks' requests, which this one helps
         self._prefix_cache = prefix_cache
         self._reach = window_reach(limits.window)
+        self._upper_reach = limits.upper_reach
 
     def match_prefix(self, request: RequestState) -> PrefixMatch:
         """Looks the request up in the prefix cache. The answer holds until either pool next changes."""
@@ -62,7 +66,7 @@ class KVCacheManager:
         while known < most and request.page_digests[known] in self.page_pool:
             known += 1
         resumable = known
-        while not all(_window_key(request, index) in self.window_pool for index in self._window_after(resumable)):
+        while None in self._find_window(request, resumable, known).values():
             resumable -= 1
         return PrefixMatch(known, resumable)
 
@@ -77,20 +81,39 @@ class KVCacheManager:
         pages = [self.page_pool.share(digest, EvictionPriority.REUSED) for digest in request.page_digests[:hit]]
         pages += [self.page_pool.allocate() for _ in range(hit, pages_for(len(request.tokens)))]
         window = self._window_after(hit)
-        shared_blocks = [self._share_window_block(_window_key(request, index)) for index in window]
-        self.block_tables[request] = BlockTable(
+        keys = {index: key for index, key in self._find_window(request, hit, match.known_pages).items() if key}
+        shared_blocks = [self._share_window_block(key) for key in keys.values()]
+        self.block_tables[request] = table = BlockTable(
             pages=pages,
             window_blocks=[-1] * window.start + shared_blocks,
             first_window_block=window.start,
             cacheable=self._prefix_cache,
             num_inserted_pages=hit,
         )
+        table.lower_only.update(index for index, key in keys.items() if key != _window_key(request, index))
+        if table.lower_only:
+            self._mark_skipped(table, hit * PAGE_TOKENS, hit * PAGE_TOKENS)
         if match.known_pages > hit:
             self.mark_branch_point(request, match.known_pages)
 
     def mark_branch_point(self, request: RequestState, pages: int) -> None:
         """Notes that another request shares just this many pages, so the window after them is worth keeping."""
         self.block_tables[request].branch_points.add(pages)
+
+    def try_skipping(self, request: RequestState, start: int, end: int) -> bool:
+        """Tells whether these positions of a prefill may skip the upper layers, and if so takes it that they do.
+
+        The windows have to be exact at each branch point, and at the last page boundary, where a later turn resumes.
+        """
+        if not self._upper_reach or request.needs_prompt_logprobs:
+            return False
+        table = self.block_tables[request]
+        resume_points = {*table.branch_points, (len(request.tokens) - 1) // PAGE_TOKENS}
+        ahead = [pages for pages in resume_points if pages * PAGE_TOKENS > start]
+        if not ahead or end > self._skippable_before(min(ahead)):
+            return False
+        self._mark_skipped(table, start, end)
+        return True
 
     def grow_pages(self, request: RequestState, tokens: int) -> int:
         """Adds pages for up to this many tokens after the computed ones, and returns how many tokens have room."""
@@ -180,6 +203,26 @@ class KVCacheManager:
         for table in self.block_tables.values():
             table.cacheable = False
 
+    def _skippable_before(self, pages: int) -> int:
+        """Returns how many positions may skip the upper layers, if the window after this many pages is to be exact."""
+        return self._window_after(pages).start * WINDOW_BLOCK_TOKENS - self._upper_reach
+
+    def _mark_skipped(self, table: BlockTable, start: int, end: int) -> None:
+        table.lower_only.update(range(start // WINDOW_BLOCK_TOKENS, cdiv(end + self._upper_reach, WINDOW_BLOCK_TOKENS)))
+
+    def _find_window(self, request: RequestState, pages: int, known_pages: int) -> dict[int, bytes | None]:
+        """Maps the index of each window block after this many pages to its key in the prefix cache, or to None.
+
+        Far enough before the end of the known pages, the request could itself have skipped. Lower layers will then do.
+        """
+        could_skip = self._upper_reach and pages * PAGE_TOKENS <= self._skippable_before(known_pages)
+        endings = (b"", _LOWER_ONLY) if could_skip else (b"",)
+        found = {}
+        for index in self._window_after(pages):
+            keys = (_window_key(request, index) + ending for ending in endings)
+            found[index] = next((key for key in keys if key in self.window_pool), None)
+        return found
+
     def _share_window_block(self, key: bytes) -> int:
         # One request resuming where another ended is a conversation, which moves on and leaves the block behind.
         # A request that resumes anywhere else has found a branch point.
@@ -192,6 +235,9 @@ class KVCacheManager:
         return self.window_before(pages * PAGE_TOKENS)
 
     def _insert_full_pages(self, request: RequestState, table: BlockTable) -> None:
+        def key(index: int) -> bytes:
+            return _window_key(request, index) + (_LOWER_ONLY if index in table.lower_only else b"")
+
         request.hash_pages()
         # A page whose last token is still in flight has no digest yet.
         full_pages = min(request.num_computed // PAGE_TOKENS, len(request.page_digests))
@@ -201,11 +247,11 @@ class KVCacheManager:
             # The one before it no longer can.
             if not _is_landmark(request, page):
                 for index in self._window_after(page):
-                    self.window_pool.demote(_window_key(request, index))
+                    self.window_pool.demote(key(index))
             priority = EvictionPriority.REUSED if page + 1 in table.branch_points else EvictionPriority.USEFUL
             for index in self._window_after(page + 1):
                 if index >= table.first_window_block:
-                    self.window_pool.insert(table.window_blocks[index], _window_key(request, index), priority)
+                    self.window_pool.insert(table.window_blocks[index], key(index), priority)
             table.num_inserted_pages = page + 1
 
 

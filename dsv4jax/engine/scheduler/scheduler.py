@@ -230,7 +230,7 @@ class Scheduler:
 
 def _check_limits(limits: Limits) -> None:
     for name, value in dataclasses.asdict(limits).items():
-        if name not in ("draft_tokens", "token_buckets", "context_parallel_buckets") and value < 1:
+        if name not in ("draft_tokens", "token_buckets", "context_parallel_buckets", "upper_reach") and value < 1:
             raise ValueError(f"{name} must be at least 1, got {value}")
     pages = pages_for(limits.max_context)
     if limits.pages < pages:
