@@ -37,18 +37,19 @@ def read_from_host(
     tables: Mapping[int, HostTable], addresses: dict[int, Int32[Array, "tokens columns"]]
 ) -> dict[int, Rows[Array]]:
     """Returns the rows at each layer's addresses. One callback serves all layers, since the device waits for it."""
+    stacked = jnp.stack(list(addresses.values()))
+    arrays = [tables[layer].rows for layer in addresses]
+    shapes = Rows(*(jax.ShapeDtypeStruct((*stacked.shape, array.shape[1]), np.uint8) for array in arrays[0]))
 
-    def take(addresses: dict[int, Array]) -> dict[int, Rows[np.ndarray]]:
-        return {
-            layer: Rows(*(array.take(np.asarray(rows), axis=0) for array in tables[layer].rows))
-            for layer, rows in addresses.items()
-        }
+    def take(stacked: Array) -> Rows[np.ndarray]:
+        found = Rows(*(np.empty(shape.shape, np.uint8) for shape in shapes))
+        for index, (table, rows) in enumerate(zip(arrays, np.asarray(stacked), strict=True)):
+            for array, out in zip(table, found, strict=True):
+                array.take(rows, axis=0, out=out[index], mode="clip")  # The default mode would copy twice.
+        return found
 
-    shapes = {
-        layer: Rows(*(jax.ShapeDtypeStruct((*rows.shape, array.shape[1]), np.uint8) for array in tables[layer].rows))
-        for layer, rows in addresses.items()
-    }
-    return jax.pure_callback(take, shapes, addresses, vmap_method="sequential")
+    found = jax.pure_callback(take, shapes, stacked, vmap_method="sequential")
+    return {layer: Rows(found.values[index], found.scales[index]) for index, layer in enumerate(addresses)}
 
 
 def read_from_devices(

@@ -28,7 +28,7 @@ class Output(NamedTuple):
 
     Attributes:
         logits: The logits for the token that follows each position.
-        streams: The residual streams before each layer, and after the last.
+        streams: The residual streams before each layer, with any Engram update in them, and after the last.
         experts: The routed experts that each token chose.
         selections: The compressed entries that each indexer chose, latest first and then -1.
         draft_logits: The drafter's logits for the tokens after the next, each given the likeliest token before it.
