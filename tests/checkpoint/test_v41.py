@@ -16,7 +16,7 @@ import dsv4jax
 from dsv4jax.cache.cache import Cache, Capacity
 from dsv4jax.checkpoint import safetensors, tables
 from dsv4jax.checkpoint.assemble import assemble, bytes_per_device
-from dsv4jax.checkpoint.layout import weight_specs
+from dsv4jax.checkpoint.layout import WeightSpec, weight_specs
 from dsv4jax.checkpoint.load import check_tensors, make_context, open_checkpoint
 from dsv4jax.checkpoint.quantize import quantize
 from dsv4jax.checkpoint.save import convert
@@ -203,3 +203,27 @@ def test_a_token_takes_890_bytes_of_the_pages():
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(cache))
 
     assert (size(2) - size(1)) / 256 == 890
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("location", ["devices", "host"])
+def test_rows_beyond_4_gib_of_a_table(monkeypatch, location):
+    monkeypatch.setattr(tables, "PIECE_ROWS", 2**17)
+    rows = 2**24 + 100_003
+    setup = make_context(FLASH_41, 1, "bfloat16", True, "xla")
+    spec = WeightSpec("engram.tables.1", "table", {"layers.{l}.engram.embed": (rows, 256)}, layers=(1,))
+    seeded = SeededWeights(384, setup.dtype)
+    in_pieces = types.SimpleNamespace(read_rows=seeded.read_rows)
+    table = assemble([spec], in_pieces, setup.mesh, setup.dtype, table_location=location)[spec.path]
+    addresses = np.array([[0, 2**23 - 1, 2**23, 2**24 - 1, 2**24, rows - 1]], np.int32)
+
+    @jax.jit
+    def read(table, addresses):
+        if location == "host":
+            return read_from_host({1: table}, {1: addresses})[1]
+        return read_from_devices(setup.topology, table, addresses, after=0.0)
+
+    found = read(table, addresses)
+    for column, address in enumerate(addresses[0]):
+        seeded.read_rows(spec, address, expected := tables.empty_rows(1, 256))
+        chex.assert_trees_all_equal([array[:, column] for array in found], list(expected))

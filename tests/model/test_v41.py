@@ -7,6 +7,7 @@ import json
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from tokenizers import Tokenizer
 
 import dsv4jax
