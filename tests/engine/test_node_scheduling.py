@@ -88,7 +88,7 @@ def test_one_prompt_is_spread_evenly_and_its_owner_samples():
     prefill, decode = rig.runner.steps
     assert [(span.start, span.length) for span in prefill] == [(1024 * i, 1024) for i in range(8)]
     assert len({span.dp_rank for span in prefill}) == 8 and prefill[-1].dp_rank == decode[0].dp_rank
-    assert [bucket(rig.runner.limits, step) for step in rig.runner.steps] == [(1040, True), (1, False)]
+    assert [bucket(rig.runner.limits, step)[:2] for step in rig.runner.steps] == [(1040, True), (1, False)]
     assert rig.scheduler.stats().pages_held == 0 and rig.scheduler.stats().pages_cached == 32
 
 
