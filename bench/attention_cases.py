@@ -15,7 +15,7 @@ from bench import timing
 from pallas_kernels.attention import AttentionConfig, Keys, make_schedule, sparse_attention
 from pallas_kernels.attention.planner import Shape
 from pallas_kernels.backend import Backend, resolve
-from pallas_kernels.pools import LatentPool
+from pallas_kernels.pools import LatentPool, RowFormat
 from pallas_kernels.tuning import MAX_RELATIVE_ERROR
 
 LAYERS = 4
@@ -25,7 +25,7 @@ WIDTH = 512
 # An H100's roofline: its copy bandwidth, and its rate in bf16.
 BYTES_PER_SECOND = 3.0e12
 FLOPS = 800e12
-_ROW_BYTES = 584  # of a packed key with its scales
+_ROW_BYTES = {"fp8_bf16": 584, "mxfp8": 528, "nvfp4": 288}  # of a packed key with its scales
 _CHECKED_AT_ONCE = 128
 
 type Inputs = tuple[Any, ...]  # q, window, compressed, sinks, rotation
@@ -48,6 +48,7 @@ class Case:
     fused: bool = False  # with the query's norm and both rotations, which FlashMLA leaves to its caller
     triton: bool = False
     rows: int = ROWS  # of each pool; `model(tokens)` has only its own, and the engine has those of every request
+    v41: bool = False  # with V4.1's rows, and no norm on the query
 
     @property
     def shape(self) -> Shape:
@@ -60,7 +61,9 @@ class Case:
     def floor_us(self) -> float:
         """Returns the roofline bound. In prefill the keys come from L2, so only queries and results count as bytes."""
         keys = WINDOW * self.tokens + int(self.all_counts().sum())
-        moved = 4 * self.tokens * self.heads * WIDTH + (_ROW_BYTES * keys if self.phase == "decode" else 0)
+        window_bytes, entry_bytes = (_ROW_BYTES[format] for format in _formats(self.v41))
+        key_bytes = window_bytes * WINDOW * self.tokens + entry_bytes * int(self.all_counts().sum())
+        moved = 4 * self.tokens * self.heads * WIDTH + (key_bytes if self.phase == "decode" else 0)
         return 1e6 * max(moved / BYTES_PER_SECOND, 4 * keys * self.heads * WIDTH / FLOPS)
 
 
@@ -77,22 +80,34 @@ CASES = (
     Case("attention_prefill_fused/T=4096", 4096, "prefill", fused=True),
     *(Case(f"triton/attention/T={tokens}", tokens, triton=True) for tokens in (1, 10, 32, 80, 128)),
     Case("triton/attention_prefill/T=4096", 4096, "prefill", triton=True),
+    *(Case(f"v41/attention/T={tokens}", tokens, fused=True, v41=True) for tokens in (1, 10, 32, 128)),
+    Case("v41/attention_prefill/T=4096", 4096, "prefill", fused=True, v41=True),
+    *(Case(f"v41/triton/attention/T={tokens}", tokens, fused=True, triton=True, v41=True) for tokens in (10, 128)),
 )
 
 
+def _formats(v41: bool) -> tuple[RowFormat, RowFormat]:
+    return ("mxfp8", "nvfp4") if v41 else ("fp8_bf16", "fp8_bf16")
+
+
 @functools.cache
-def pools() -> tuple[LatentPool, LatentPool]:
+def pools(v41: bool) -> tuple[LatentPool, LatentPool]:
     """Returns the window's pool and the compressed one, filled with random rows."""
 
-    def make(seed: int) -> LatentPool:
+    def make(seed: int, format: RowFormat) -> LatentPool:
         rng = np.random.default_rng(seed)
         distinct = 4099  # a prime, so that a wrong stride reads other values
+        if v41:
+            empty = LatentPool(jnp.zeros(0), quantized=True, format=format)
+            data, block_scales = empty.encode(jnp.asarray(rng.standard_normal((distinct, WIDTH), np.float32)))
+            return _repeat_rows(dataclasses.replace(empty, data=data, scales=block_scales))
         codes = (rng.standard_normal((distinct, 448), np.float32) * 64).astype(jnp.float8_e4m3fn).view(np.uint8)
         rotary = rng.standard_normal((distinct, 64), np.float32).astype(jnp.bfloat16).view(np.uint8)
         scales = rng.integers(120, 123, (distinct, 8), np.uint8)
         return _repeat_rows(LatentPool(jnp.asarray(np.concatenate([codes, rotary], 1)), jnp.asarray(scales), True))
 
-    return make(0), make(1)
+    window_format, entry_format = _formats(v41)
+    return make(0, window_format), make(1, entry_format)
 
 
 @jax.jit
@@ -127,7 +142,7 @@ def input_sets(case: Case) -> list[Inputs]:
     rotation = jax.device_put(np.stack([np.cos(angles), np.sin(angles)], 1)) if case.fused else None
     counts = jax.device_put((np.full(case.tokens, WINDOW, np.int32), case.all_counts()))
     queries = [_queries(case, rng) for _ in range(min(calls, LAYERS))]
-    case_pools = pools() if case.rows == ROWS else jax.tree.map(lambda x: x[:, : case.rows], pools())
+    case_pools = pools(case.v41) if case.rows == ROWS else jax.tree.map(lambda x: x[:, : case.rows], pools(case.v41))
     sets = []
     for call in range(calls):
         layer = call % LAYERS
@@ -139,9 +154,12 @@ def input_sets(case: Case) -> list[Inputs]:
     return sets
 
 
-@jax.jit
-def _exact(q: jax.Array, window: Keys, compressed: Keys | None, sinks: jax.Array, rotation: Any) -> jax.Array:
-    return sparse_attention(q.astype(jnp.float32), window, compressed, sinks, rotation=rotation, backend="xla")
+@functools.partial(jax.jit, static_argnames="v41")
+def _exact(
+    q: jax.Array, window: Keys, compressed: Keys | None, sinks: jax.Array, rotation: Any, *, v41: bool
+) -> jax.Array:
+    q = q.astype(jnp.float32)
+    return sparse_attention(q, window, compressed, sinks, rotation=rotation, normalize_q=not v41, backend="xla")
 
 
 @functools.lru_cache(maxsize=1)
@@ -155,7 +173,7 @@ def _expected(case: Case) -> np.ndarray:
             return None if x is None else np.asarray(x).take(range(start, start + _CHECKED_AT_ONCE), 0, mode="clip")
 
         key_sets = [k and Keys(k.pool, k.layer, batch(k.indices), batch(k.counts)) for k in (window, compressed)]
-        results.append(_exact(batch(q), *key_sets, sinks, batch(rotation)))
+        results.append(_exact(batch(q), *key_sets, sinks, batch(rotation), v41=case.v41))
     return np.concatenate(results)[: case.tokens]
 
 
@@ -175,7 +193,9 @@ def prepare(case: Case, backend: Backend, config: AttentionConfig | None = None)
 
     @jax.jit
     def attend(q: jax.Array, window: Keys, compressed: Keys, sinks: jax.Array, rotation: Any, schedule: Any) -> Any:
-        return sparse_attention(q, window, compressed, sinks, rotation=rotation, schedule=schedule, **options)
+        return sparse_attention(
+            q, window, compressed, sinks, rotation=rotation, normalize_q=not case.v41, schedule=schedule, **options
+        )
 
     sets = [(*inputs, schedule) for inputs in input_sets(case)]
     return error(case, attend(*sets[1])), timing.prepare(attend, sets)
@@ -189,7 +209,7 @@ def rows(selected: Callable[[str], Any] = bool) -> list[timing.Row]:
     else:
         from bench.flash_mla_peer import FlashMla
 
-        peer = FlashMla(pools())
+        peer = FlashMla(pools(False))
     results = []
     timers = []
 

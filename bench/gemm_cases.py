@@ -24,15 +24,16 @@ from pallas_kernels.tuning import MAX_RELATIVE_ERROR
 # An H100's roofline: its copy bandwidth, and its rate in bf16.
 BYTES_PER_SECOND = 3.0e12
 FLOPS = 800e12
-BITS = {"dense": 16, "fp8": 8, "mxfp4": 4.25, "nvfp4": 4.5}
+BITS = {"dense": 16, "fp8": 8, "fp8_32": 8, "mxfp4": 4.25, "nvfp4": 4.5}
 
 # Flash's MoE layer, on one rank of eight.
-EXPERTS = 256
+RANKS = 8
 LOCAL_EXPERTS = 32
 CHOICES = 6
 HIDDEN = 4096
 INNER = 2048
 LIMIT = 10.0
+_V41_EXPERTS = (48, 5120, 2304)  # V4.1's local experts, hidden size and inner size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Case:
         """Returns the rows of each group."""
         first = self.problems[0]
         if self.requests:
-            experts = routing(self.requests)
+            experts = routing(self.requests, first.groups)
             return np.bincount(experts[experts >= 0], minlength=first.groups).astype(np.int32)
         return np.full(first.groups, first.rows_per_group, np.int32)
 
@@ -62,26 +63,27 @@ class Case:
 
 
 @functools.cache
-def routing(requests: int) -> np.ndarray:
+def routing(requests: int, local_experts: int) -> np.ndarray:
     """Returns each request's experts under even routing, with -1 for those on other ranks.
 
     Of a few random draws, it takes the one whose number of local experts in use is nearest to the expected number.
     """
     draws = []
     for seed in range(16 if requests <= 256 else 1):
-        experts = np.random.default_rng(seed).random((requests, EXPERTS)).argsort(1)[:, :CHOICES]
-        draws.append(np.where(experts < LOCAL_EXPERTS, experts, -1))
-    expected = LOCAL_EXPERTS * (1 - (1 - CHOICES / EXPERTS) ** requests)
+        experts = np.random.default_rng(seed).random((requests, RANKS * local_experts)).argsort(1)[:, :CHOICES]
+        draws.append(np.where(experts < local_experts, experts, -1))
+    expected = local_experts * (1 - (1 - CHOICES / (RANKS * local_experts)) ** requests)
     return min(draws, key=lambda experts: abs(np.unique(experts[experts >= 0]).size - expected)).astype(np.int32)
 
 
-def _experts(format: str, rows: int, fill: float) -> tuple[Problem, Problem]:
-    w13 = Problem(format, rows, LOCAL_EXPERTS, 2 * INNER, HIDDEN, ragged=True, swiglu=True, fill=fill)
-    return w13, dataclasses.replace(w13, n=HIDDEN, k=INNER, swiglu=False)
+def _experts(format: str, rows: int, fill: float, *, v41: bool = False) -> tuple[Problem, Problem]:
+    experts, hidden, inner = _V41_EXPERTS if v41 else (LOCAL_EXPERTS, HIDDEN, INNER)
+    w13 = Problem(format, rows, experts, 2 * inner, hidden, ragged=True, swiglu=True, fill=fill)
+    return w13, dataclasses.replace(w13, n=hidden, k=inner, swiglu=False)
 
 
-def _rank(format: str, requests: int, prefix: str = "", **options: bool) -> Case:
-    problems = _experts(format, requests * CHOICES, LOCAL_EXPERTS / EXPERTS)
+def _rank(format: str, requests: int, prefix: str = "", *, v41: bool = False, **options: bool) -> Case:
+    problems = _experts(format, requests * CHOICES, 1 / RANKS, v41=v41)
     return Case(f"{prefix}{format}/C={requests}", problems, requests, **options)
 
 
@@ -97,19 +99,34 @@ PROJECTIONS = {
     "compressors": ("dense", 1, 2688, 4096),
     "router": ("dense", 1, 256, 4096),
 }
+_V41_PROJECTIONS = {
+    "wq_a_wkv": ("fp8_32", 1, 1792, 5120),
+    "wq_b": ("fp8_32", 1, 32768, 1280),
+    "indexer_wq_b": ("fp8_32", 1, 4096, 1280),
+    "wo_a": ("fp8_32", 8, 1024, 4096),
+    "wo_b": ("fp8_32", 1, 5120, 8192),
+    "shared_w13": ("fp8_32", 1, 4608, 5120),
+    "shared_w2": ("fp8_32", 1, 5120, 2304),
+    "engram_wkv": ("fp8_32", 1, 25600, 6144),
+    "router": ("dense", 1, 384, 5120),
+}
 
 
-def _projections(tokens: int) -> list[Case]:
+def _projections(tokens: int, *, v41: bool = False) -> list[Case]:
+    prefix, projections = ("v41/", _V41_PROJECTIONS) if v41 else ("", PROJECTIONS)
     return [
-        Case(f"{name}/T={tokens}", (Problem(format, tokens, groups, n, k, swiglu=name == "shared_w13"),))
-        for name, (format, groups, n, k) in PROJECTIONS.items()
+        Case(f"{prefix}{name}/T={tokens}", (Problem(format, tokens, groups, n, k, swiglu=name == "shared_w13"),))
+        for name, (format, groups, n, k) in projections.items()
     ]
 
 
-def step_cases(tokens: int) -> list[Case]:
+def step_cases(tokens: int, *, v41: bool = False) -> list[Case]:
     """Returns a case for each GEMM of a Flash layer, when each of eight ranks has this many tokens."""
-    rank = _rank("mxfp4", 8 * tokens)
-    return [*_projections(tokens), *(dataclasses.replace(rank, problems=(problem,)) for problem in rank.problems)]
+    rank = _rank("mxfp4", RANKS * tokens, v41=v41)
+    return [
+        *_projections(tokens, v41=v41),
+        *(dataclasses.replace(rank, problems=(problem,)) for problem in rank.problems),
+    ]
 
 
 CASES = (
@@ -122,6 +139,9 @@ CASES = (
     *(_rank("mxfp4", requests, "routed/", routed=True) for requests in (8, 80, 1024, 32768)),
     *(case for tokens in (10, 128, 4096) for case in _projections(tokens)),
     Case("head/T=10", (Problem("dense", 10, 1, 129280, 4096),)),
+    *(_rank("mxfp4", requests, "v41/", v41=True) for requests in (8, 80, 256)),
+    _rank("mxfp4", 80, "v41/routed/", v41=True, routed=True),
+    *(case for tokens in (10, 4096) for case in _projections(tokens, v41=True)),
 )
 
 
@@ -134,8 +154,10 @@ def release_tensors(format: str, n: int, k: int, index: jax.Array) -> tuple[jax.
 
     if format == "dense":
         return (jax.random.normal(key, (n, k), jnp.bfloat16) / 64,)
-    if format == "fp8":
+    if format in ("fp8", "fp8_32"):
         values = (jax.random.normal(key, (n, k)) * 64).astype(jnp.float8_e4m3fn).view(jnp.uint8)
+        if format == "fp8_32":
+            return values, 115 + bits(n // 32, k // 32) % 2
         return values, jnp.where(bits(n // 128, k // 128) & 1, 2.0**-12, 2.0**-11)
     if format == "mxfp4":
         return bits(n, k // 2), 118 + bits(n, k // 32) % 4
@@ -184,7 +206,8 @@ def _operands(case: Case) -> tuple[tuple[Any, ...], jax.Array]:
     ws = [weight(p.format, p.groups, p.n, p.k) for p in case.problems]
     routes: Any = case.sizes()
     if case.routed:
-        routes = np.stack([routing(case.requests), np.full((case.requests, CHOICES), 0.25)], 1, dtype=np.float32)
+        experts = routing(case.requests, case.problems[0].groups)
+        routes = np.stack([experts, np.full((case.requests, CHOICES), 0.25)], 1, dtype=np.float32)
     routes = jax.device_put(routes)
     valid = int(case.sizes().sum()) if case.requests and not case.routed else len(x)
     exact = jax.jit(lambda x, *rest: _run(case, Backend(), None, x.astype(jnp.float32), *rest)[:valid])

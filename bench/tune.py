@@ -23,6 +23,7 @@ _TOKENS = flags.DEFINE_list("tokens", "1,4,8,16,32,64,128,256", "Tokens in a ste
 _HEADS = flags.DEFINE_integer("heads", 64, "Attention heads on one device.")
 _KEYS = flags.DEFINE_integer("keys", 512, "Compressed keys per token: the indexer's top-k.")
 _OPS = flags.DEFINE_multi_enum("op", ["attention", "gemm"], ["attention", "gemm"], "What to tune.")
+_MODEL = flags.DEFINE_enum("model", "flash", ["flash", "flash-4.1"], "Whose GEMMs to tune.")
 _CANDIDATES = flags.DEFINE_integer("gemm_candidates", 4, "Configs to try per GEMM, the most promising first.")
 
 
@@ -95,7 +96,7 @@ def main(_: Sequence[str]) -> None:
     if "attention" in _OPS.value:
         trials += attention_trials(backend, backend.gpu, tokens, heads=_HEADS.value, keys=_KEYS.value)
     if "gemm" in _OPS.value:
-        cases = [case for count in tokens for case in gemm_cases.step_cases(count)]
+        cases = [case for count in tokens for case in gemm_cases.step_cases(count, v41=_MODEL.value == "flash-4.1")]
         trials += gemm_trials(backend, backend.gpu, cases, count=_CANDIDATES.value)
     seconds = timing.device_seconds([trial.timer for trial in trials])
     tuning.save(output, fastest(trials, seconds, backend.name, backend.gpu))

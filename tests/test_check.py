@@ -169,5 +169,6 @@ def test_whole_layers_that_are_wrong_on_one_device_are_found_there():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["pallas", "triton"])
-def test_the_kernels(backend):
-    assert passed(kernels.check(resolve(backend))) == [True] * 6
+@pytest.mark.parametrize("v41", [False, True], ids=["v4", "v41"])
+def test_the_kernels(backend, v41):
+    assert passed(kernels.check(resolve(backend), v41=v41)) == [True] * 6

@@ -38,9 +38,10 @@ _RECALL_WORDS = flags.DEFINE_integer(
 def _outcomes() -> Iterator[Outcome]:
     backend = engine_flags.start_from_flags()
     # A wrong --model or --mesh is refused now, and not after the kernels have compiled.
-    mesh = make_mesh(engine_flags.MESH.value, engine_flags.config_from_flags())
+    config = engine_flags.config_from_flags()
+    mesh = make_mesh(engine_flags.MESH.value, config)
     if "kernels" in _ONLY.value:
-        yield from kernels.check(backend)
+        yield from kernels.check(backend, v41=config.is_v41)
     exchange = ExchangeCheck(
         mesh=mesh,
         graph_collectives=engine_flags.GRAPH_COLLECTIVES.value,

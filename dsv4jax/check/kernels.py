@@ -1,5 +1,7 @@
 """Compares the GPU kernels with their plain JAX references, at Flash's widths, on every GPU of this host.
 
+V4 and V4.1 have kernels of their own, and only those of the model that will be served are checked.
+
 Each program is compiled once, for a mesh with a `replica` axis along which nothing is split. Every GPU therefore
 computes the whole result by itself, with no collective, and a fault shows in that GPU's copy alone.
 """
@@ -18,18 +20,19 @@ from dsv4jax.check.outcome import Outcome
 from dsv4jax.check.programs import RUNS, by_device, compile_program, name_devices
 from dsv4jax.checkpoint.load import load
 from dsv4jax.checkpoint.quantize import quantize
-from dsv4jax.config import FLASH
+from dsv4jax.config import FLASH, FLASH_41
 from dsv4jax.model.model import Model
 from dsv4jax.parallel.mesh import DEVICES, EXPERT
 from pallas_kernels import gemm
 from pallas_kernels.attention import Keys, sparse_attention
 from pallas_kernels.backend import Backend
-from pallas_kernels.pools import LatentPool
+from pallas_kernels.pools import LatentPool, RowFormat
 from pallas_kernels.tuning import MAX_RELATIVE_ERROR
 
 REPLICA = "replica"
 
 _EXPERT_FORMATS: tuple[gemm.Format, ...] = ("mxfp4", "nvfp4", "fp8")
+_V41_EXPERT_FORMATS: tuple[gemm.Format, ...] = ("mxfp4", "nvfp4", "fp8_32")
 _ROWS_BY_EXPERT = (7, 0, 1, 88)
 _POOL_ROWS = 4096
 
@@ -42,30 +45,45 @@ _TWO_LAYERS = {
     "vocab_size": 1024,
     "index_topk": 32,
 }
+# V4.1's layers that have kernels of their own: a source at each ratio, and one that selects within a candidate pool.
+_THREE_V41_LAYERS = {
+    "num_hidden_layers": 3,
+    "compress_ratios": [2, 1, 1],
+    "kv_source_layer_ids": [0, 1],
+    "index_source_layer_ids": [0, 1, 2],
+    "candidate_source_layer_id": 1,
+    "candidate_topk_blocks": 12,
+    "engram_layer_ids": [],
+    "engram_num_embeddings": [],
+    "n_routed_experts": 16,
+    "vocab_size": 1024,
+    "index_topk": 64,
+}
 _LAYER_TOKENS = 300
 # Two sound runs in bf16 differ this much, because they round at different points.
 _MAX_LAYER_ERROR = 0.05
 _MIN_EXPERT_AGREEMENT = 0.9
 
 
-def check(backend: Backend) -> Iterator[Outcome]:
-    """Yields an outcome for attention, for the experts' GEMM in each format, and for two whole layers."""
+def check(backend: Backend, *, v41: bool = False) -> Iterator[Outcome]:
+    """Yields an outcome for attention, for the experts' GEMM in each format, and for a few whole layers."""
     if backend.name == "xla":
         yield Outcome("Kernels", None, "the xla backend has none")
         return
     mesh = replica_mesh(jax.local_devices())
     for tokens in (10, 300):
-        inputs = _attention_inputs(tokens)
+        inputs = _attention_inputs(tokens, v41)
         yield compare_op(f"Attention, {tokens} tokens", sparse_attention, inputs, backend=backend, mesh=mesh)
-    for format in _EXPERT_FORMATS:
-        inputs = _expert_inputs(format)
+    for format in _V41_EXPERT_FORMATS if v41 else _EXPERT_FORMATS:
+        inputs = _expert_inputs(format, v41)
         yield compare_op(f"Experts in {format}", gemm.grouped_matmul, inputs, backend=backend, mesh=mesh)
     first_device = Mesh(jax.local_devices()[:1], EXPERT)
+    preset, overrides = ("flash-4.1", _THREE_V41_LAYERS) if v41 else ("flash", _TWO_LAYERS)
     model, reference = (
-        load("flash", first_device, backend=kernels, random_weights=True, config_overrides=_TWO_LAYERS)
+        load(preset, first_device, backend=kernels, random_weights=True, config_overrides=overrides)
         for kernels in (backend, Backend("xla"))
     )
-    yield compare_models("Two whole layers", model, reference, mesh=mesh)
+    yield compare_models("Three whole layers" if v41 else "Two whole layers", model, reference, mesh=mesh)
 
 
 def replica_mesh(devices: Sequence[jax.Device]) -> Mesh:
@@ -159,27 +177,30 @@ def _token_errors(got: np.ndarray, expected: np.ndarray) -> np.ndarray:
     return np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _expert_inputs(format: gemm.Format) -> tuple[Any, ...]:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _expert_inputs(format: gemm.Format, v41: bool) -> tuple[Any, ...]:
     """Returns the arguments of `grouped_matmul`, for experts that get a few rows, none, one and many."""
-    x = jax.random.normal(jax.random.key(0), (sum(_ROWS_BY_EXPERT), FLASH.hidden_size), jnp.bfloat16)
-    shape = (len(_ROWS_BY_EXPERT), FLASH.moe_intermediate_size, FLASH.hidden_size)
+    config = FLASH_41 if v41 else FLASH
+    x = jax.random.normal(jax.random.key(0), (sum(_ROWS_BY_EXPERT), config.hidden_size), jnp.bfloat16)
+    shape = (len(_ROWS_BY_EXPERT), config.moe_intermediate_size, config.hidden_size)
     quantized = jax.vmap(functools.partial(quantize, format=format))(jax.random.normal(jax.random.key(1), shape))
     weight = gemm.pack(format, *(array[None] for array in quantized))  # as a stack of one layer
     return x, weight, jnp.int32(0), jnp.array(_ROWS_BY_EXPERT)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _attention_inputs(tokens: int) -> tuple[Any, ...]:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _attention_inputs(tokens: int, v41: bool) -> tuple[Any, ...]:
     """Returns the arguments of `sparse_attention`, for tokens that each read a full window and a full selection."""
     pool_seed, window_seed, compressed_seed, query_seed, sink_seed = jax.random.split(jax.random.key(2), 5)
     rows = jax.random.normal(pool_seed, (1, _POOL_ROWS, FLASH.head_dim))
-    pool = LatentPool(*LatentPool(jnp.zeros(0)).encode(rows), quantized=True)
 
-    def keys(seed: jax.Array, count: int) -> Keys:
+    def keys(seed: jax.Array, count: int, format: RowFormat) -> Keys:
+        pool = LatentPool(*LatentPool(jnp.zeros(0), format=format).encode(rows), quantized=True, format=format)
         indices = jax.random.randint(seed, (tokens, count), 0, _POOL_ROWS)
         return Keys(pool, layer=0, indices=indices, counts=jnp.full(tokens, count))
 
     queries = jax.random.normal(query_seed, (tokens, FLASH.num_attention_heads, FLASH.head_dim), jnp.bfloat16)
     sinks = jax.random.normal(sink_seed, (1, FLASH.num_attention_heads))
-    return queries, keys(window_seed, FLASH.sliding_window), keys(compressed_seed, FLASH.index_topk), sinks
+    window = keys(window_seed, FLASH.sliding_window, "mxfp8" if v41 else "fp8_bf16")
+    compressed = keys(compressed_seed, FLASH.index_topk, "nvfp4" if v41 else "fp8_bf16")
+    return queries, window, compressed, sinks
