@@ -16,7 +16,7 @@ from dsv4jax.checkpoint.assemble import assemble
 from dsv4jax.checkpoint.layout import weight_specs
 from dsv4jax.checkpoint.load import make_context
 from dsv4jax.checkpoint.seeded import SeededWeights
-from dsv4jax.config import FLASH
+from dsv4jax.config import FLASH, FLASH_41, Config
 from dsv4jax.engine.runner.lowering import ProgramTracer, lower_step
 from dsv4jax.engine.runner.programs import copy_programs
 from dsv4jax.engine.runner.sizing import plan_limits
@@ -30,14 +30,28 @@ from pallas_kernels.backend import H100, RTX_PRO_6000, Backend
 _BACKENDS = {"H100": Backend("pallas", H100), "RTX_PRO_6000": Backend("triton", RTX_PRO_6000)}
 _NVLINKS = {"H100": 18, "RTX_PRO_6000": 0}
 _FREE_BYTES = 50 * 10**9  # of a GPU, once Flash is loaded
+# V4.1's layers that have kernels of their own, at its real sizes: a source at each ratio, one of them with Engram, and
+# a layer that selects within the candidate pool.
+_V41_LAYERS = {
+    "num_hidden_layers": 3,
+    "compress_ratios": [2, 1, 1],
+    "kv_source_layer_ids": [0, 1],
+    "index_source_layer_ids": [0, 1, 2],
+    "candidate_source_layer_id": 1,
+    "engram_layer_ids": [1],
+    "engram_num_embeddings": [384_006_168],
+    "num_nextn_predict_layers": 0,
+}
 
 _STEPS = flags.DEFINE_list(
-    "steps", "H100/16,H100/4096,RTX_PRO_6000/16,RTX_PRO_6000/4096", "Each is a GPU, and the tokens of a DP rank."
+    "steps",
+    "H100/16,H100/4096,RTX_PRO_6000/16,RTX_PRO_6000/4096,v41/H100/16",
+    "Each is a GPU, and the tokens of a DP rank. With v41/ before it, the model is V4.1.",
 )
 _MESH = flags.DEFINE_string("mesh", "8", "Of 8 devices: 8, 2x4 and so on.")
 _EXCHANGE = flags.DEFINE_enum("exchange", DEFAULT_EXCHANGE, list(DISPATCHERS), "The form of the exchange.")
 _CONTEXT_PARALLEL = flags.DEFINE_bool("context_parallel", False, "The steps that split a prompt, and their copies.")
-_RATIOS = flags.DEFINE_list("compress_ratios", "4,128", "The layers. A window-only layer has no kernel of its own.")
+_RATIOS = flags.DEFINE_list("compress_ratios", "4,128", "V4's layers. A window-only layer has no kernel of its own.")
 
 
 def node(name: str) -> list[jax.Device]:
@@ -63,10 +77,16 @@ def node(name: str) -> list[jax.Device]:
     return list(topologies.get_topology_desc(platform="cuda", topology="1x1x8", target_config=target).devices)
 
 
-def abstract_model(name: str) -> Model:
-    """Returns a few layers of Flash on such a node. Its weights are only shapes."""
+def few_layers(v41: bool) -> Config:
+    """Returns a few layers of V4-Flash, or of V4.1-Flash."""
+    if v41:
+        return FLASH_41.override(_V41_LAYERS)
     ratios = [int(ratio) for ratio in _RATIOS.value]
-    config = FLASH.override({"num_hidden_layers": len(ratios), "compress_ratios": ratios, "num_hash_layers": 1})
+    return FLASH.override({"num_hidden_layers": len(ratios), "compress_ratios": ratios, "num_hash_layers": 1})
+
+
+def abstract_model(name: str, config: Config) -> Model:
+    """Returns a model on such a node. Its weights are only shapes."""
     on_cpu = make_context(config, _MESH.value, "bfloat16", True, _BACKENDS[name], exchange=_EXCHANGE.value)
     source = SeededWeights(config.n_routed_experts, on_cpu.dtype)
     weights = jax.eval_shape(lambda: assemble(weight_specs(config), source, on_cpu.mesh, on_cpu.dtype))
@@ -76,9 +96,9 @@ def abstract_model(name: str) -> Model:
     return model
 
 
-def compile_step(name: str, tokens: int) -> None:
+def compile_step(name: str, tokens: int, config: Config) -> None:
     start = time.perf_counter()
-    model = abstract_model(name)
+    model = abstract_model(name, config)
     split = _CONTEXT_PARALLEL.value
     limits = plan_limits(model.setup, None, None, None, None, free_bytes=_FREE_BYTES, context_parallel=split)
     options = compile_options(graph_collectives=True)
@@ -87,7 +107,8 @@ def compile_step(name: str, tokens: int) -> None:
     kernels = {kind: text.count(f'custom_call_target="{kind}') for kind in ("mosaic_gpu", "triton")}
     if not kernels["triton"] or bool(kernels["mosaic_gpu"]) != (model.setup.backend.name == "pallas"):
         raise RuntimeError(f"the step for {name} has the wrong kinds of kernel: {kernels}")
-    print(f"8 x {name}, {tokens} tokens: compiled {kernels} in {time.perf_counter() - start:.0f} s", flush=True)
+    title = f"{config.architecture.name} on 8 x {name}, {tokens} tokens"
+    print(f"{title}: compiled {kernels} in {time.perf_counter() - start:.0f} s", flush=True)
     print(f"  {compiled_step.check(compiled, model.setup, limits)}", flush=True)
     if split:
         for key, program in copy_programs(model.setup, limits).items():
@@ -100,10 +121,10 @@ def main(_: list[str]) -> None:
     jax.config.update("jax_num_cpu_devices", 8)
     print(*(f"{name}: {version}" for name, version in toolchain.fingerprint().items()), sep="\n")
     for step in _STEPS.value:
-        name, _slash, tokens = step.partition("/")
+        name, _slash, tokens = step.removeprefix("v41/").partition("/")
         if name not in _BACKENDS or not tokens.isdecimal():
             raise app.UsageError(f"{step} is not a step; they look like {_STEPS.default[0]}")
-        compile_step(name, int(tokens))
+        compile_step(name, int(tokens), few_layers(step.startswith("v41/")))
 
 
 if __name__ == "__main__":
