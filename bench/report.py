@@ -70,7 +70,7 @@ def headline() -> str:
 
 
 def step() -> str:
-    rows = read("step")
+    rows = {case: row for case, row in read("step").items() if not case.startswith("v41/")}
 
     def cells(case: str, row: Row) -> list[str]:
         error = f"{1e6 * predicted(case).step_s / row['us'] - 1:+z.0%}"

@@ -1,14 +1,22 @@
 """Times the engine's step on one rank of eight, against its roofline bound: `python -m bench.step`."""
 
+import contextlib
+import gc
+import itertools
 import json
 import logging
+import re
+import statistics
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 from absl import app, flags
 
-from bench.step_cases import ALL, FITTED, RANKS, parse
+from bench.step_cases import ALL, FITTED, RANKS, V41, V41_CASES, parse
 from bench.timing import RESULTS, Row, write_results
-from dsv4jax import cost
+from dsv4jax import Engine, SamplingParams, cost
 from dsv4jax.config import FLASH
 from dsv4jax.config.units import PAGE_TOKENS
 from dsv4jax.diagnose import trace
@@ -16,8 +24,9 @@ from dsv4jax.diagnose.one_rank import one_rank
 from dsv4jax.diagnose.workload import HEADROOM, Workload, fill_cache
 from dsv4jax.engine.runner.runner import DeviceRunner
 from dsv4jax.engine.runner.sizing import plan_limits
+from dsv4jax.model.model import Model
 
-CASES = flags.DEFINE_list("cases", ALL, "C counts the requests on a node of eight GPUs.")
+CASES = flags.DEFINE_list("cases", ALL, "C counts the requests on a node of eight GPUs. v41 stands for V4.1's cases.")
 BACKEND = flags.DEFINE_enum("backend", "pallas", ["pallas", "triton", "xla"], "Cases on others get it as a suffix.")
 TENSOR = flags.DEFINE_enum("tensor", "1", list("1248"), "The tensor axis. With 8, the cases get the suffix /1x8.")
 OVERRIDES = flags.DEFINE_string("config_overrides", "{}", "JSON: fields of Flash's config to replace.")
@@ -25,6 +34,8 @@ FOLDER = flags.DEFINE_string("results", str(RESULTS), "The folder for the result
 
 SLOTS = 128  # as a server has by default
 TRACED_STEPS = 2
+_PROMPT = re.compile(r"v41/prompt/T=(\d+)(/host)?")
+_PROMPT_RUNS = 3
 
 
 def kernel_counts(kernels: list[trace.Kernel]) -> Row:
@@ -35,15 +46,21 @@ def kernel_counts(kernels: list[trace.Kernel]) -> Row:
     }
 
 
-def measure(case: str, runner: DeviceRunner) -> Row:
-    """Times one case, prints it, and returns its row of the results."""
-    model = runner.executor.model
+def full_name(case: str, model: Model) -> str:
+    """Returns the case's name in the results, which gives any mesh or backend but the default."""
     topology = model.setup.topology
-    requests, context, tokens = parse(case, topology.tp_size)
     if topology.tp_size > 1:
         case += f"/{topology.dp_size}x{topology.tp_size}"
     if model.setup.backend.name != "pallas":
         case += f"/{model.setup.backend.name}"
+    return case
+
+
+def measure(case: str, runner: DeviceRunner) -> Row:
+    """Times one case, prints it, and returns its row of the results."""
+    model = runner.executor.model
+    requests, context, tokens = parse(case, model.setup.topology.tp_size)
+    case = full_name(case, model)
 
     workload = Workload(runner, requests, context, tokens=tokens)
     seconds = workload.seconds()
@@ -67,12 +84,32 @@ def measure(case: str, runner: DeviceRunner) -> Row:
     }
 
 
-def main(_: list[str]) -> None:
-    logging.getLogger("jax").setLevel(logging.WARNING)
-    tensor = int(TENSOR.value)
-    shapes = [parse(case, tensor) for case in CASES.value]
-    model = one_rank(FLASH.override(json.loads(OVERRIDES.value)), RANKS, BACKEND.value, tensor)
+def measure_prompt(case: str, model: Model, length: int) -> Row:
+    """Times an engine from a prompt to its first token. The peer is the same engine without prefill skipping."""
+    prompt = np.random.default_rng(0).integers(model.config.vocab_size, size=length).tolist()
+    room = length + 2 * PAGE_TOKENS
 
+    def median_seconds(skipping: bool) -> float:
+        gc.collect()  # frees the KV cache of the engine before
+        engine = Engine(model, 1, room, cache_tokens=room, prefix_cache=False, prefill_skipping=skipping)
+        times = []
+        with contextlib.closing(engine):
+            for _ in range(1 + _PROMPT_RUNS):  # the first run compiles
+                start = time.perf_counter()
+                engine.generate([prompt], SamplingParams(max_tokens=1))
+                times.append(time.perf_counter() - start)
+        return statistics.median(times[1:])
+
+    case = full_name(case, model)
+    skipping = median_seconds(True)
+    whole = median_seconds(False)
+    print(f"{case:24} {skipping * 1e3:8.2f} ms, {whole / skipping:5.2f} x as fast as without skipping")
+    return {"case": case, "us": round(skipping * 1e6, 1), "peer": "no skipping", "peer_us": round(whole * 1e6, 1)}
+
+
+def make_runner(model: Model, cases: list[str]) -> DeviceRunner:
+    """Returns a runner that has compiled the steps of these cases, with a full KV cache."""
+    shapes = [parse(case, model.setup.topology.tp_size) for case in cases]
     slots = max(SLOTS, *(requests for requests, _, _ in shapes))
     step_sizes = [requests * tokens for requests, _, tokens in shapes]
     limits = plan_limits(
@@ -87,9 +124,36 @@ def main(_: list[str]) -> None:
     runner = DeviceRunner(model, limits)
     runner.executor.compile_all({("step", runner.bucket(size)) for size in step_sizes}, progress=True)
     fill_cache(runner)
+    return runner
+
+
+def measure_all(cases: list[str], *, v41: bool, host: bool) -> Iterator[Row]:
+    """Builds one rank of a model, and yields the row of each of its cases."""
+    config = (V41 if v41 else FLASH).override(json.loads(OVERRIDES.value))
+    model = one_rank(config, RANKS, BACKEND.value, int(TENSOR.value), table_location="host" if host else "devices")
+    tables = {}
+    if config.engram:
+        tables["tables_gb"] = round(sum(config.engram_rows.values()) * config.engram.row_bytes / 1e9, 1)
+        print(f"Engram's tables take {tables['tables_gb']} GB, {'on the host' if host else 'split over the ranks'}.")
+    for case in cases:
+        if prompt := _PROMPT.fullmatch(case):
+            yield measure_prompt(case, model, int(prompt[1])) | tables
+    if steps := [case for case in cases if not _PROMPT.fullmatch(case)]:
+        runner = make_runner(model, steps)
+        for case in steps:
+            yield measure(case, runner) | tables
+
+
+def main(_: list[str]) -> None:
+    logging.getLogger("jax").setLevel(logging.WARNING)
+    cases = [case for name in CASES.value for case in (V41_CASES if name == "v41" else [name])]
+    for case in itertools.filterfalse(_PROMPT.fullmatch, cases):
+        parse(case)  # a wrong name is refused before any weight is made
     print("One rank of eight, with random weights. The exchange between GPUs is left out.")
-    for case in CASES.value:
-        write_results("step", [measure(case, runner)], folder=Path(FOLDER.value), merge=True)
+    for (v41, host), group in itertools.groupby(cases, lambda case: (case.startswith("v41/"), case.endswith("/host"))):
+        gc.collect()  # frees the model before
+        for row in measure_all(list(group), v41=v41, host=host):
+            write_results("step", [row], folder=Path(FOLDER.value), merge=True)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from absl import app
 
-from dsv4jax.config import FLASH
+from dsv4jax.config import FLASH, FLASH_41
 from dsv4jax.config.units import cdiv
 
 RANKS = 8
@@ -15,6 +15,18 @@ LONG_CONTEXT = 2**20 - 512
 
 # C counts the requests on the whole node, and T the tokens of one prefill chunk.
 ALL = [*(f"decode/C={requests}" for requests in (8, 32, 80, 256, 1024)), "decode/C=8/context=1M", "prefill/T=4096"]
+
+# Engram's tables are on the GPU, or with /host in host memory. The prompt is timed with and without prefill skipping.
+V41_CASES = [
+    *(f"v41/decode/C={requests}" for requests in (8, 80, 256)),
+    "v41/prefill/T=4096",
+    "v41/prompt/T=32768",
+    *(f"v41/decode/C={requests}/host" for requests in (8, 80, 256)),
+]
+# The tables have an eighth of the release's rows, 25 GB, so that they fit beside a rank's weights or in a small host.
+V41 = dataclasses.replace(
+    FLASH_41, engram_vocab_size=2_000_000, engram_num_embeddings=(48_004_402, 48_011_386), num_nextn_predict_layers=0
+)
 
 # `bench.fit` fits the cost model to the first list alone, and a test judges it on the second. Moving a case between
 # them to improve an error would void that test.
@@ -44,12 +56,13 @@ class StepShape(NamedTuple):
 
 def parse(case: str, tensor: int = 1) -> StepShape:
     """Returns the step that a case's name stands for, on a mesh whose tensor axis has the length `tensor`."""
-    decode = re.fullmatch(r"decode/C=(\d+)(/context=1M)?", case)
+    step = case.removeprefix("v41/").removesuffix("/host") if case.startswith("v41/") else case
+    decode = re.fullmatch(r"decode/C=(\d+)(/context=1M)?", step)
     if decode:
         requests = cdiv(int(decode[1]), RANKS // tensor)
         return StepShape(requests, context=LONG_CONTEXT if decode[2] else CONTEXT, tokens=1)
-    prefill = re.fullmatch(r"prefill/T=(\d+)", case)
+    prefill = re.fullmatch(r"prefill/T=(\d+)", step)
     if prefill:
         tokens = int(prefill[1])
         return StepShape(requests=1, context=max(CONTEXT - tokens, 0), tokens=tokens)
-    raise app.UsageError(f"{case} is not a case; they look like {', '.join(ALL)}")
+    raise app.UsageError(f"{case} is not a case; they look like {', '.join(ALL + V41_CASES)}")

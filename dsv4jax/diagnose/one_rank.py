@@ -8,10 +8,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from dsv4jax.checkpoint.assemble import assemble
-from dsv4jax.checkpoint.layout import weight_specs
+from dsv4jax.checkpoint.layout import WeightSpec, weight_specs
 from dsv4jax.checkpoint.load import make_context
 from dsv4jax.checkpoint.seeded import SeededWeights
+from dsv4jax.checkpoint.tables import Location
 from dsv4jax.config import Config
+from dsv4jax.config.units import cdiv
 from dsv4jax.model.model import Model
 from dsv4jax.parallel import DEFAULT_EXCHANGE
 from dsv4jax.parallel.mesh import TENSOR, check_divides, partition_spec
@@ -52,7 +54,13 @@ class NoNetwork:
 
 
 def one_rank(
-    config: Config, ranks: int, backend: str | Backend = "auto", tensor: int = 1, *, exchange: str = DEFAULT_EXCHANGE
+    config: Config,
+    ranks: int,
+    backend: str | Backend = "auto",
+    tensor: int = 1,
+    *,
+    exchange: str = DEFAULT_EXCHANGE,
+    table_location: Location = "devices",
 ) -> Model:
     """Builds the part of a model that the first device of a node would hold. Its outputs mean nothing.
 
@@ -62,6 +70,7 @@ def one_rank(
         backend: The kernels to run.
         tensor: The length of the node's tensor axis.
         exchange: The form of the exchange, of which only the local work remains.
+        table_location: Where Engram's tables go. The device holds its share of their rows, and the host all of them.
     """
     check_divides(config, ranks // tensor, tensor)
     topology = Topology(ranks, config.n_routed_experts // ranks, tensor, collectives=NoNetwork(tensor, ranks // tensor))
@@ -69,12 +78,20 @@ def one_rank(
     setup = dataclasses.replace(setup, topology=topology)
 
     local_specs = [dataclasses.replace(spec, experts=spec.experts // ranks) for spec in weight_specs(config)]
+    if table_location == "devices":
+        local_specs = [_first_rows(spec, ranks) if spec.kind == "table" else spec for spec in local_specs]
     source = SeededWeights(config.n_routed_experts, setup.dtype)
-    weights = assemble(local_specs, source, setup.mesh, setup.dtype)
+    weights = assemble(local_specs, source, setup.mesh, setup.dtype, table_location=table_location)
     if tensor > 1:
         for path, weight in weights.items():
             weights[path] = jax.tree.map(functools.partial(_first_shard, path, tensor), weight)
     return Model(setup, weights)
+
+
+def _first_rows(table: WeightSpec, ranks: int) -> WeightSpec:
+    """Returns the part of a table that the first device holds. The other devices' rows read as zeros."""
+    parts = {name: (cdiv(rows, ranks), width) for name, (rows, width) in table.parts.items()}
+    return dataclasses.replace(table, parts=parts)
 
 
 def _first_shard(path: str, tp_size: int, array: jax.Array) -> jax.Array:
