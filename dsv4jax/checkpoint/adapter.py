@@ -39,7 +39,7 @@ def save_adapter(model: Model, folder: str | os.PathLike[str]) -> None:
         raise ValueError("the model has no adapters; add_lora gives it some, and save writes a whole model")
     if model.setup.mesh.is_multi_process:
         raise ValueError("save_adapter needs a model whose devices are all on one host")
-    modules = {}
+    modules: dict[str, peft.Factors] = {}
     for spec in weight_specs(model.config):
         if spec.path in adapters:
             modules |= dict(_split(spec, jax.device_get(adapters[spec.path])))

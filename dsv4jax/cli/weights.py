@@ -9,7 +9,8 @@ from typing import Any
 import jax
 
 import dsv4jax
-from dsv4jax.checkpoint import metadata, safetensors
+from dsv4jax.checkpoint import safetensors
+from dsv4jax.checkpoint.load import open_checkpoint
 from dsv4jax.cli import flags as engine_flags
 from dsv4jax.model.lora import adapters_of, with_adapters
 from dsv4jax.parallel import hosts
@@ -30,11 +31,11 @@ class WeightLoader:
 
     def update(self, kind: WeightsKind, path: str) -> None:
         """Serves the checkpoint or the adapter at `path`. Host 0 calls this."""
-        self._engine.update_weights(lambda: self.load(json.dumps([kind, path])))
+        self._engine.update_weights(lambda: self.load((kind, path)))
 
-    def load(self, request: str = "") -> "dsv4jax.Model":
+    def load(self, request: tuple[WeightsKind, str] | None = None) -> "dsv4jax.Model":
         """Returns the model that host 0 asks for. Every host calls this together, the others from `follow`."""
-        kind, path = json.loads(_gather(request)[0])
+        kind, path = _gather(request)[0]
         served = self._engine.model
         problem = ""
         try:
@@ -43,8 +44,8 @@ class WeightLoader:
                 _check_checkpoint(folder, served)
             elif not adapters_of(served):
                 raise ValueError("the server was started without --adapter, so its programs have no place for one")
-        except (ValueError, OSError) as error:
-            problem = str(error)
+        except Exception as error:  # of any kind, since the other hosts wait to hear
+            problem = str(error) or repr(error)
         # No host may begin to load unless all do.
         for host, reported in enumerate(_gather(problem)):
             if reported:
@@ -110,7 +111,16 @@ def _check_checkpoint(folder: Path, model: "dsv4jax.Model") -> None:
     if model.host_tables:
         raise ValueError("Engram's tables in host memory cannot be replaced; start with --engram_tables=devices")
     served = model.config
-    config = metadata.read_config(folder).override(_overrides(served))
+    setup = model.setup
+    config = open_checkpoint(
+        folder,
+        mesh=setup.mesh,
+        dtype=setup.dtype,
+        quantize_cache=setup.quantize_cache,
+        backend=setup.backend,
+        config_overrides=_overrides(served),
+        drafter=served.drafter is not None,
+    ).setup.config
     for field in dataclasses.fields(served):
         new = getattr(config, field.name)
         old = getattr(served, field.name)
@@ -118,5 +128,6 @@ def _check_checkpoint(folder: Path, model: "dsv4jax.Model") -> None:
             raise ValueError(f"{folder} has {field.name}={new}, but the server was started with {old}")
 
 
-def _gather(text: str) -> list[str]:
-    return hosts.gather(text) if jax.process_count() > 1 else [text]
+def _gather(value: Any) -> list[Any]:
+    """Returns the JSON value that each host passed."""
+    return [json.loads(text) for text in hosts.gather(json.dumps(value))] if jax.process_count() > 1 else [value]

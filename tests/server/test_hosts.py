@@ -212,6 +212,8 @@ def test_two_hosts_take_new_weights_and_adapters_together_or_not_at_all(tmp_path
         copy_of_nano(tmp_path / host / "same")
         copy_of_nano(tmp_path / host / "mute", zeroed="head")
     copy_of_nano(tmp_path / "0/only-here", zeroed="head")
+    copy_of_nano(tmp_path / "0/short-there", zeroed="head")
+    os.truncate(next(copy_of_nano(tmp_path / "1/short-there").glob("*.safetensors")), 2**20)
     flags = [*REAL, "--model=nano", "--adapter=neutral", "--weights_dir=.", "--record_experts", "--draft_tokens=0"]
     with (
         Process(tmp_path / "0", *flags, "--admin_key=root", *pair_flags[0]) as leader,
@@ -233,7 +235,9 @@ def test_two_hosts_take_new_weights_and_adapters_together_or_not_at_all(tmp_path
 
         before = greedy()
         status, text = update("only-here")
-        assert status == 400 and "on host 1, 'only-here' is not a folder" in text and greedy() == before
+        assert status == 400 and "on host 1, 'only-here' is not a folder" in text
+        status, text = update("short-there")
+        assert status == 400 and "on host 1, " in text and greedy() == before
         assert update("mute")[0] == 200 and greedy() == [0] * 6
         assert leader.administer("/pause")[0] == adapt("noisy")[0] == update("same")[0] == 200
         assert leader.administer("/resume")[0] == 200 and greedy() not in (before, [0] * 6)
