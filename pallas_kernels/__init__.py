@@ -1,4 +1,4 @@
-"""DeepSeek-V4's ops on plain arrays, each with a plain JAX reference and GPU kernels.
+"""The ops of DeepSeek-V4 and V4.1 on plain arrays, each with a plain JAX reference and GPU kernels.
 
     attention    sparse attention over the sliding window and the compressed KV cache
     gemm         dense, batched and grouped GEMMs with bf16, FP8, MXFP4 or NVFP4 weights

@@ -13,7 +13,8 @@ The halves take different routes, so that one can be in flight while the other i
 They cannot both use plain loads, because a warp can only wait for all of those at once. They cannot both be staged,
 because shared memory has room for only half a packed tile.
 
-`hopper_gather_v41` has the five routines of that table for V4.1's rows, with the same arguments.
+`hopper_gather_v41` has the five routines of that table for V4.1's rows, with the same arguments. That is why two of
+them take an argument that they do not need here.
 """
 
 from collections.abc import Sequence

@@ -99,7 +99,7 @@ def test_rows_that_many_tokens_share_are_expanded_once():
 
 
 @pytest.mark.parametrize("name", ON_GPU)
-@pytest.mark.parametrize("v41", [False, True])
+@pytest.mark.parametrize("v41", [False, True], ids=["v4", "v41"])
 def test_pool_past_four_gigabytes(name, v41):
     arguments, expected = make_problem(**RAGGED, v41=v41)
     rows = 2**32 // (256 if v41 else 576) + 2 * ROWS  # so the layer's offset and the row's both overflow 32 bits
@@ -112,7 +112,7 @@ def test_pool_past_four_gigabytes(name, v41):
     assert_close(run(name, arguments | {"compressed": enlarge(arguments["compressed"])}, normalize_q=not v41), expected)
 
 
-@pytest.mark.parametrize("v41", [False, True])
+@pytest.mark.parametrize("v41", [False, True], ids=["v4", "v41"])
 def test_float32_is_exact(v41):
     arguments, expected = make_problem(**RAGGED, heads=4, v41=v41)
     arguments["q"] = np.asarray(arguments["q"], np.float32)

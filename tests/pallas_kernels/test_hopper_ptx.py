@@ -63,7 +63,7 @@ def unswizzled(tile):
     return stored.swapaxes(0, 1).reshape(64, 512)
 
 
-@pytest.mark.parametrize("v41", [False, True])
+@pytest.mark.parametrize("v41", [False, True], ids=["v4", "v41"])
 def test_the_producer_fills_each_stage_with_its_keys(v41, monkeypatch):
     """It runs the kernel's own loop, over tokens that go from either pool to either, with partial tiles and gaps."""
     rng, machine = np.random.default_rng(0), Machine(2**22)

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import jax
 import ml_dtypes
 import numpy as np
@@ -44,3 +46,21 @@ def test_v41_rows_take_their_stated_bytes():
         row_bytes(LatentPool, 512, format="fp4")
     with pytest.raises(ValueError, match="multiple of 64, not 96"):
         row_bytes(LatentPool, 96, format="mxfp8")
+
+
+def test_v41_rows_round_as_the_reference_program_does():
+    stored = np.load(Path(__file__).parents[1] / "golden/v41-tiny.npz")
+    x, rows = stored["quantizer_input"], np.arange(len(stored["quantizer_input"]))
+
+    @jax.jit
+    def read_back(x):
+        sizes, packed = (1, *x.shape, x.dtype), {"quantized": True, "packed": True}
+        pools = {
+            "window": LatentPool.zeros(*sizes, **packed, format="mxfp8"),
+            "entry": LatentPool.zeros(*sizes, **packed, format="nvfp4"),
+            "index": IndexPool.zeros(*sizes, **packed, hadamard=False),
+        }
+        return {name: (pool.round(x), pool.write(0, rows, x).read(0, rows, x.dtype)) for name, pool in pools.items()}
+
+    for name, results in read_back(x).items():
+        np.testing.assert_array_equal(results, [stored[f"quantized_{name}"]] * 2, err_msg=name)

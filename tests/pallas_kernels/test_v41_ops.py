@@ -6,12 +6,14 @@ import jax
 import numpy as np
 import pytest
 
+import dsv4jax
 from pallas_kernels import mhc
 from pallas_kernels.backend import Backend
 from pallas_kernels.compressor import Groups, compress_entries, store_index_keys
 from pallas_kernels.indexer import Candidates, select_entries, select_entries_and_blocks
 from pallas_kernels.pools import IndexPool, LatentPool
 from pallas_kernels.router import route
+from tests.pallas_kernels import gemm_support
 from tests.pallas_kernels import test_fused_ops as v4
 from tests.pallas_kernels.gemm_support import error
 from tests.pallas_kernels.test_fused_ops import BF16, KERNELS, ON_GPU, assert_same_pool, both, empty_pool, normal, run
@@ -152,6 +154,21 @@ def test_a_prefill_in_parts_gets_the_same_pool(monkeypatch):
     monkeypatch.setattr("pallas_kernels.indexer.triton.SCORE_BYTES", 4096)
     monkeypatch.setattr("pallas_kernels.indexer.triton.SHARE_ABOVE", 1)
     jax.tree.map(np.testing.assert_array_equal, run(op, args, KERNELS), whole)
+
+
+@pytest.mark.extra
+def test_the_model_runs_on_the_triton_kernels(golden):
+    """Every op gets the model's own arguments. The bound is that of any run in bf16."""
+    case = golden("v41-tiny")
+    tokens = case.tokens[None, :56]  # past the 48 entries of the candidate pool
+
+    def logits(tokens, backend):
+        return model(tokens).logits[0]
+
+    model = dsv4jax.load(case.folder, backend=KERNELS, drafter=False)
+    got = gemm_support.run(logits, tokens, backend="triton")
+    expected = case.stored["logits_quantized_cache"][:56]
+    assert np.median([error(*pair) for pair in zip(got, expected, strict=True)]) <= 1.5 * case.drift
 
 
 def test_refusals_quote_the_values():
