@@ -130,7 +130,7 @@ def make_runner(model: Model, cases: list[str]) -> DeviceRunner:
 def measure_all(cases: list[str], *, v41: bool, host: bool) -> Iterator[Row]:
     """Builds one rank of a model, and yields the row of each of its cases."""
     config = (V41 if v41 else FLASH).override(json.loads(OVERRIDES.value))
-    model = one_rank(config, RANKS, BACKEND.value, int(TENSOR.value), table_location="host" if host else "devices")
+    model = one_rank(config, RANKS, BACKEND.value, int(TENSOR.value), engram_tables="host" if host else "devices")
     tables = {}
     if config.engram:
         tables["tables_gb"] = round(sum(config.engram_rows.values()) * config.engram.row_bytes / 1e9, 1)

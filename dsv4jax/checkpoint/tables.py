@@ -45,7 +45,9 @@ def table_bytes(spec: WeightSpec) -> int:
     return rows * (width + width // SCALE_BLOCK)
 
 
-def choose_location(wanted: str, specs: Sequence[WeightSpec], mesh: Mesh, other_bytes: int) -> Location:
+def choose_location(
+    wanted: str, specs: Sequence[WeightSpec], mesh: Mesh, other_bytes: int, *, devices: int | None = None
+) -> Location:
     """Returns where the tables go, or refuses them with the figures if they do not fit there.
 
     Args:
@@ -53,9 +55,11 @@ def choose_location(wanted: str, specs: Sequence[WeightSpec], mesh: Mesh, other_
         specs: The model's weights.
         mesh: The model's devices.
         other_bytes: What the other weights take on each device.
+        devices: How many devices the tables would be split over, if the mesh has only some of them.
     """
+    devices = devices or mesh.size
     size = sum(table_bytes(spec) for spec in specs if spec.kind == "table")
-    share = cdiv(size, mesh.size)
+    share = cdiv(size, devices)
     memory = mesh.local_devices[0].memory_stats()  # None on a CPU, whose devices are in host memory too
     # This goes by the limit and not by what is free, so that all hosts decide alike.
     is_crowded = memory is not None and other_bytes + share > SHARE_FOR_WEIGHTS * memory["bytes_limit"]
@@ -66,7 +70,7 @@ def choose_location(wanted: str, specs: Sequence[WeightSpec], mesh: Mesh, other_
     if memory is not None:
         free = memory["bytes_limit"] - memory["bytes_in_use"]
         figures += (
-            f". Split over {mesh.size} devices, they take {share / 1e9:.1f} GB of each, beside "
+            f". Split over {devices} devices, they take {share / 1e9:.1f} GB of each, beside "
             f"{other_bytes / 1e9:.1f} GB of other weights and before any KV cache, and a device has "
             f"{free / 1e9:.1f} GB free"
         )

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from dsv4jax.checkpoint.assemble import assemble
+from dsv4jax.checkpoint.assemble import assemble, bytes_per_device
 from dsv4jax.checkpoint.layout import WeightSpec, weight_specs
 from dsv4jax.checkpoint.load import make_context
 from dsv4jax.checkpoint.seeded import SeededWeights
-from dsv4jax.checkpoint.tables import Location
+from dsv4jax.checkpoint.tables import Location, choose_location
 from dsv4jax.config import Config
 from dsv4jax.config.units import cdiv
 from dsv4jax.model.model import Model
@@ -60,7 +60,7 @@ def one_rank(
     tensor: int = 1,
     *,
     exchange: str = DEFAULT_EXCHANGE,
-    table_location: Location = "devices",
+    engram_tables: str = "auto",
 ) -> Model:
     """Builds the part of a model that the first device of a node would hold. Its outputs mean nothing.
 
@@ -70,28 +70,32 @@ def one_rank(
         backend: The kernels to run.
         tensor: The length of the node's tensor axis.
         exchange: The form of the exchange, of which only the local work remains.
-        table_location: Where Engram's tables go. The device holds its share of their rows, and the host all of them.
+        engram_tables: As in `load`. The device holds its share of each table, and the host all of it.
     """
     check_divides(config, ranks // tensor, tensor)
     topology = Topology(ranks, config.n_routed_experts // ranks, tensor, collectives=NoNetwork(tensor, ranks // tensor))
     setup = make_context(config, mesh=1, dtype="bfloat16", quantize_cache=True, backend=backend, exchange=exchange)
     setup = dataclasses.replace(setup, topology=topology)
 
-    local_specs = [dataclasses.replace(spec, experts=spec.experts // ranks) for spec in weight_specs(config)]
-    if table_location == "devices":
-        local_specs = [_first_rows(spec, ranks) if spec.kind == "table" else spec for spec in local_specs]
+    specs = [dataclasses.replace(spec, experts=spec.experts // ranks) for spec in weight_specs(config)]
     source = SeededWeights(config.n_routed_experts, setup.dtype)
-    weights = assemble(local_specs, source, setup.mesh, setup.dtype, table_location=table_location)
+    location: Location = "devices"
+    if config.engram:
+        other_bytes = bytes_per_device(specs, source, mesh=setup.mesh, dtype=setup.dtype)
+        location = choose_location(engram_tables, specs, mesh=setup.mesh, other_bytes=other_bytes, devices=ranks)
+    if location == "devices":
+        specs = [_share_of_table(spec, ranks) if spec.kind == "table" else spec for spec in specs]
+    weights = assemble(specs, source, setup.mesh, setup.dtype, table_location=location)
     if tensor > 1:
         for path, weight in weights.items():
             weights[path] = jax.tree.map(functools.partial(_first_shard, path, tensor), weight)
     return Model(setup, weights)
 
 
-def _first_rows(table: WeightSpec, ranks: int) -> WeightSpec:
+def _share_of_table(spec: WeightSpec, ranks: int) -> WeightSpec:
     """Returns the part of a table that the first device holds. The other devices' rows read as zeros."""
-    parts = {name: (cdiv(rows, ranks), width) for name, (rows, width) in table.parts.items()}
-    return dataclasses.replace(table, parts=parts)
+    parts = {name: (cdiv(rows, ranks), width) for name, (rows, width) in spec.parts.items()}
+    return dataclasses.replace(spec, parts=dict(parts))
 
 
 def _first_shard(path: str, tp_size: int, array: jax.Array) -> jax.Array:

@@ -204,11 +204,26 @@ def test_the_command_profiles_a_real_step_and_finds_its_starved_cache(tmp_path, 
     assert "data:image/png;base64,iVBOR" in (tmp_path / "out.html").read_text()
 
 
+@pytest.mark.extra
+@pytest.mark.parametrize(
+    "flags", ["--mesh=2", "--one_rank_of=4 --exchange=all_gather", "--one_rank_of=4 --engram_tables=host"]
+)
+def test_the_command_profiles_v41(golden, flags, tmp_path):
+    sizes = ["--max_batch_size=8", "--max_context=1024", "--context=300", "--batches=4,8", "--draft_tokens=0"]
+    model = f"--model={golden('v41-tiny').folder}"
+    assert in_process.run("dsv4jax.diagnose", model, *sizes, *flags.split(), f"--output={tmp_path}/out") == 0
+    profile = Profile.from_json(json.loads((tmp_path / "out.json").read_text())["profile"])
+    parts = [part for part in cost.PARTS if part != "exchange"]
+    assert all(point.parts_ms[part] > 0 for point in profile.points for part in parts)
+    as_if_on_a_gpu = judge(dataclasses.replace(profile, device_kind=H100.name), 8, 2.0)
+    assert all(as_if_on_a_gpu.parts[part].roofline_ms > 0 for part in parts)
+
+
 def test_one_rank_is_built_from_the_config_alone(monkeypatch):
     built = []
     with in_process.imported("dsv4jax.diagnose") as diagnose:
 
-        def one_rank(config, ranks, backend):
+        def one_rank(config, ranks, backend, **_):
             built.append((config.num_hidden_layers, config.drafter, ranks))
             raise ValueError("far enough")
 
