@@ -31,6 +31,7 @@ class Load(NamedTuple):
     prefill_tokens: int = 0
     prefill_context: int = 0  # the tokens before those
     context_parallel: bool = False  # whether the ranks exchange rows of the KV cache
+    skipping: bool = False  # whether the model's upper layers take only the decodes, padded to `sample_rows`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,6 +114,8 @@ class CostModel:
 
     def mixed_step(self, load: Load) -> Step:
         """Returns the work of a step with decodes, prefill and padding. Padding reads no key, and chooses no expert."""
+        if load.skipping:
+            return self._skipping_step(load)
         padded = Batch(requests=0, context=0, new_tokens=0, tokens=load.bucket, sampled=load.sample_rows)
         prefill_tokens = load.prefill_tokens
         groups = [
@@ -187,6 +190,28 @@ class CostModel:
     @functools.cached_property
     def _counter(self) -> WorkCounter:
         return WorkCounter(self.config, self.weight_format, dp_size=self.dp_size, tp_size=self.tp_size)
+
+    @functools.cached_property
+    def _lower_layers(self) -> Self:
+        """The cost model of the layers that prefill cannot skip."""
+        cut = {"num_hidden_layers": self.config.upper_layers.start, "num_nextn_predict_layers": 0}
+        return dataclasses.replace(self, config=self.config.override(cut))
+
+    def _skipping_step(self, load: Load) -> Step:
+        """Returns the decodes' step through all layers, and what the prefill adds to that in the lower ones."""
+        decodes = Load(
+            bucket=load.sample_rows,
+            sample_rows=load.sample_rows,
+            mean_tokens=load.decodes,
+            decodes=load.decodes,
+            decode_context=load.decode_context,
+        )
+        whole = self.mixed_step(decodes)
+        lower = self._lower_layers.mixed_step(load._replace(skipping=False))
+        counted_twice = self._lower_layers.mixed_step(decodes)
+        return {
+            part: total([whole[part], lower[part], Work(*(-value for value in counted_twice[part]))]) for part in PARTS
+        }
 
     def _step_of(self, padded: Batch, groups: list[Batch], experts: Work) -> Step:
         """Returns a step whose tokens are those of `padded`, and which attend as those of `groups` do."""

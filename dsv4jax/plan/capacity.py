@@ -104,4 +104,5 @@ def _plan(
         cache_tokens=None,
         free_bytes=free_bytes,
         context_parallel=context_parallel,
+        prefill_skipping=True,
     )

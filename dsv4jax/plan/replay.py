@@ -180,6 +180,7 @@ class _Node:
             prefill_tokens=tokens,
             prefill_context=start_sum // max(tokens, 1) // _CONTEXT_ROUNDING * _CONTEXT_ROUNDING,
             context_parallel=bucket.context_parallel,
+            skipping=bucket.skipping,
         )
         return _Planned(load, sampling, decodes=sum(decodes))
 

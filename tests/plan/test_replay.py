@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from bench import node_steps
-from dsv4jax.config import FLASH
+from dsv4jax.config import FLASH, FLASH_41
 from dsv4jax.cost import GPUS, CostModel, Load
 from dsv4jax.engine.scheduler.step_size import PrefillDelay
 from dsv4jax.plan import replay as replay_module
@@ -60,6 +60,18 @@ def test_splitting_prompts_removes_the_padding_and_a_bound_shortens_the_stalls()
     assert split.token_s < 0.6 * whole.token_s and split.first_token_s < 0.4 * whole.first_token_s
     bounded = run(True, PrefillDelay(0.06, COSTS.prefill_seconds))
     assert bounded.longest_token_s < 0.066 < split.longest_token_s and bounded.first_token_s > split.first_token_s
+
+
+def test_a_long_prompt_of_v41_skips_nearly_half_of_the_layers():
+    """Seven of its eight chunks run 21 of the 40 layers, and a little of the others."""
+    costs = CostModel(FLASH_41, GPUS["H100"], engram_tables="host")
+    limits = default_limits(costs, context_parallel=False)
+    traffic = Traffic(1, prompt_tokens=(2**15, 2**15), output_tokens=(1, 1))
+    skipping, whole = (
+        replay(sizes, traffic, costs.mixed_seconds, requests=1).first_token_s
+        for sizes in (limits, dataclasses.replace(limits, upper_reach=0))
+    )
+    assert 1 < skipping / whole / ((7 * 21 / 40 + 1) / 8) < 1.1
 
 
 def test_traffic_past_the_context_is_refused():
