@@ -3,12 +3,13 @@
 import pytest
 
 from dsv4jax.checkpoint.load import make_context
-from dsv4jax.config import FLASH, PRO
+from dsv4jax.config import FLASH, FLASH_41, PRO
 from dsv4jax.engine.runner.sizing import temporary_bytes
 from pallas_kernels.backend import H100, Backend
 
 
-# `temp_size_in_bytes` of steps that were compiled for H100s as `bench.compile_node` does it, with ratios 4,128,4,128.
+# `temp_size_in_bytes` of steps that were compiled for H100s as `bench.compile_node` does it. V4.1 had all its
+# layers, and the others had four, of ratios 4,128,4,128.
 @pytest.mark.parametrize(
     ("config", "mesh", "exchange", "chunk", "context", "gigabytes"),
     [
@@ -19,6 +20,8 @@ from pallas_kernels.backend import H100, Backend
         (FLASH, "1x8", "all_to_all", 4096, 2**20, 1.257),
         (FLASH, "2x4", "all_to_all", 4096, 16384, 1.083),
         (PRO, "2x4", "all_to_all", 4096, 2**20, 1.764),
+        (FLASH_41, "8", "all_to_all", 4096, 2**20, 4.202),
+        (FLASH_41, "8", "all_gather", 4096, 2**20, 2.387),
     ],
 )
 def test_the_reservation_is_within_a_fifth_of_real_use(config, mesh, exchange, chunk, context, gigabytes):

@@ -31,6 +31,7 @@ _CPU_CONTEXT = 8192
 _CPU_PAGE_BYTES = 2**27  # unless one request needs more
 
 _INDEXER_SCORE_BYTES = 2**29  # the indexer's kernel scores a longer chunk in parts
+_ENGRAM_STREAM_COPIES = 5  # XLA's figures for V4.1 exceed V4's terms by about three copies of the streams
 _LOGIT_COPIES = 4  # in the sampler
 _SMALL_TEMPORARIES = 1.12  # allows for those that are not counted, and for gaps between buffers
 
@@ -164,7 +165,7 @@ def temporary_bytes(setup: ModelContext, *, slots: int, chunk: int, context: int
     groups = config.cache_groups.values()
 
     # These live throughout a layer: the residual streams before and after it, and the rows that dense attention reads.
-    streams = 2 * chunk * config.hc_mult * hidden * itemsize
+    streams = (_ENGRAM_STREAM_COPIES if config.engram else 2) * chunk * config.hc_mult * hidden * itemsize
     entry_indices = chunk * sum(context // group.ratio for group in groups if not group.has_index_keys) * 4
 
     # XLA gives the same memory to attention, the experts and the sampler in turn.
