@@ -1,11 +1,9 @@
 """The engine's host side: takes requests from any thread, steps on its own, and notices when a step fails."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
 import logging
-import queue
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError
@@ -15,9 +13,10 @@ from tokenizers import Tokenizer
 
 from dsv4jax.config import Encoder
 from dsv4jax.engine.contract import Runner
+from dsv4jax.engine.frontend.collector import Collector, IsOver
 from dsv4jax.engine.frontend.intake import Intake, Prompt, pair_with_params
 from dsv4jax.engine.frontend.output import OutputProcessor
-from dsv4jax.engine.request import EngineFailed, InvalidRequest, Overloaded, Result, SamplingParams, Stats
+from dsv4jax.engine.request import EngineFailed, Overloaded, Result, SamplingParams, Stats
 from dsv4jax.engine.scheduler import Scheduler
 from dsv4jax.engine.scheduler.admission import AdmissionOrder
 from dsv4jax.engine.scheduler.draft_length import DraftLength
@@ -136,50 +135,22 @@ class EngineCore:
         return self.complete("prompts", pair_with_params("prompts", prompts, params, default=SamplingParams()))
 
     def complete(
-        self,
-        name: str,
-        requests: Sequence[tuple[Prompt, SamplingParams]],
-        is_over: Callable[[int, Result], bool] | None = None,
+        self, name: str, requests: Sequence[tuple[Prompt, SamplingParams]], is_over: IsOver | None = None
     ) -> list[Result]:
-        """Does the work of `generate` and `chat`.
-
-        Args:
-            name: What errors call the requests.
-            requests: Each prompt with its parameters.
-            is_over: Gets a result's index and its next piece, on the engine's thread. True cancels that sequence.
-        """
-        results: list[Result] = []
-        processors: list[OutputProcessor] = []
-        ended: queue.SimpleQueue[None] = queue.SimpleQueue()
-
-        def collect(index: int, delta: Result) -> None:
-            results[index].extend(delta)
-            try:
-                if is_over is not None and is_over(index, delta):
-                    self._cancel([processors[index]])
-            finally:
-                if delta.finish_reason:
-                    ended.put(None)
-
-        for number, (prompt, params) in enumerate(requests):
-            for choice in params.choices():
-                try:
-                    processors.append(self._intake.prepare(prompt, choice, functools.partial(collect, len(results))))
-                except InvalidRequest as error:
-                    error.args = (f"{name}[{number}]: {error}",)
-                    raise
-                results.append(Result())
+        """Does the work of `generate` and `chat`. `name` is what errors call the requests."""
+        call = Collector(is_over, self._cancel)
         try:
+            call.prepare(self._intake, name, requests)
             with self._lock:
-                self._enqueue(processors)
-                self._add_user(ended)
-            for _ in processors:
-                _take(ended)
+                self._enqueue(call.processors)
+                self._add_user(call)
+            call.wait()
         finally:
-            self._remove_user(ended, processors)
+            self._remove_user(call, call.processors)
+            call.processors.clear()
         if self._failure is not None:
             raise EngineFailed(self._failure)
-        return results
+        return call.results
 
     def submit(
         self,
@@ -367,10 +338,3 @@ class EngineCore:
             for processor in list(self._open):
                 self._call_back(processor, Result(finish_reason="error", error=self._failure))
             self._lock.notify_all()
-
-
-def _take(items: queue.SimpleQueue[None]) -> None:
-    """Waits for an item, in short waits: a Ctrl-C that comes just as a wait begins is noticed only when it ends."""
-    while True:
-        with contextlib.suppress(queue.Empty):
-            return items.get(timeout=0.2)

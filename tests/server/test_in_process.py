@@ -1,6 +1,8 @@
 """`engine.chat` and `n`, over a runner that follows a script."""
 
+import gc
 import json
+import weakref
 
 import pytest
 
@@ -8,7 +10,7 @@ import dsv4jax
 from checkpoints.byte_tokenizer import byte_tokenizer
 from dsv4jax import InvalidRequest, SamplingParams
 from dsv4jax.engine.core import EngineCore
-from tests.server.harness import HI, as_v41, calls, invoke, tool, v41_tokenizer
+from tests.server.harness import HI, as_v41, calls, invoke, tool, v41_tokenizer, wait_until
 from tests.support.fake_runner import EOS, FakeRunner, make_limits
 
 LONG = SamplingParams(max_tokens=500)
@@ -111,3 +113,15 @@ def test_chat_needs_a_tokenizer():
 def test_an_engine_is_made_of_a_model_and_not_of_its_name():
     with pytest.raises(TypeError, match=r"takes a Model, not str; write Engine\(dsv4jax.load"):
         dsv4jax.Engine("nano")
+
+
+def test_an_engine_that_has_chatted_is_freed_without_the_garbage_collector():
+    engine = Scripted("</think>Yes END")
+    gc.disable()
+    try:
+        engine.chat([HI], SamplingParams(stop="END"))
+        gone = weakref.ref(engine)
+        del engine
+        wait_until(lambda: gone() is None, give_up_s=20)  # its thread holds it until that has ended
+    finally:
+        gc.enable()
