@@ -8,10 +8,12 @@ import functools
 import json
 from typing import NamedTuple
 
+import jax
 import numpy as np
 import pytest
 
 import dsv4jax
+from dsv4jax.engine.runner.runner import DeviceRunner
 from dsv4jax.engine.runner.sizing import plan_limits
 from dsv4jax.model.engram_tables import HostTable
 from tests.engine.test_speculation import Rigged, compare, run
@@ -67,15 +69,18 @@ class Served(NamedTuple):
 CASES = [("small", 1, "host"), extra(("small", "2x2", "devices")), extra(("v41-tiny", 2, "host"))]
 
 
+def write_small(folder):
+    recipe = json.loads((HERE / "v41-tiny.json").read_text())
+    recipe["config"]["text_config"] |= SMALL
+    make_checkpoint_v41.write(recipe, folder)
+    return folder
+
+
 @pytest.fixture(scope="module", params=CASES, ids=lambda case: "-".join(map(str, case)))
 def served(request, golden, tmp_path_factory):
     name, mesh, tables = request.param
     stored = golden("v41-tiny").stored
-    folder = golden("v41-tiny").folder
-    if name == "small":
-        recipe = json.loads((HERE / "v41-tiny.json").read_text())
-        recipe["config"]["text_config"] |= SMALL
-        make_checkpoint_v41.write(recipe, folder := tmp_path_factory.mktemp(name))
+    folder = write_small(tmp_path_factory.mktemp(name)) if name == "small" else golden(name).folder
     model = dsv4jax.load(folder, mesh, "float32", False, "xla", weight_format="dense", engram_tables=tables)
     limits = plan_limits(model.setup, 3, 1024, CHUNK, 2048, 5, token_buckets=[CHUNK], prefill_skipping=True)
     runner = Rigged(model, limits)
@@ -122,6 +127,46 @@ def test_skipping_changes_neither_a_reply_nor_the_next_turn(served):
     assert relative_errors(*runs).max() < 1e-4
 
 
+@pytest.mark.extra
+def test_a_split_prompt_skips_too(tmp_path):
+    model = dsv4jax.load(write_small(tmp_path), 2, "float32", False, "xla", drafter=False, weight_format="dense")
+    runner = DeviceRunner(
+        model, plan_limits(model.setup, 4, 1024, 132, 4096, context_parallel=True, prefill_skipping=True)
+    )
+    runner.buckets = [0]  # Every step is a context-parallel one.
+    tokens = np.random.default_rng(0).integers(320, size=800)
+    expected = np.asarray(model(np.tile(tokens, (2, 1))).logits)[0]
+    recorder = Recorder(model, runner)
+    _, (_, logits) = recorder.run([tokens[:2], tokens[:790]], max_tokens=3)
+    assert recorder.slices and not logits[:256].any()
+    assert relative_errors(logits[640:790], expected[640:790]).max() < 1e-4
+    (result,), (logits,) = recorder.run([tokens])
+    assert result.cached_tokens == 768 and relative_errors(logits, expected[768:]).max() < 1e-4
+
+
+@pytest.mark.extra
+def test_a_saved_adapter_on_the_new_matrices_is_served_beside_tables_in_host_memory(tmp_path):
+    model = dsv4jax.load(write_small(tmp_path / "model"), 1, "float32", False, "xla", engram_tables="host")
+    untrained = dsv4jax.add_lora(
+        model, 2, ["engram.wkv", "attn.long_range.2.projection", "attn.long_range.2.index_wq_b"]
+    )
+    tuned = jax.tree.map(lambda leaf: leaf, untrained)
+    for linear in (tuned.engram.wkv, tuned.attn.long_range["2"].projection):
+        linear.lora_b[...] += 0.1 * np.random.default_rng(0).standard_normal(linear.lora_b.shape, np.float32)
+    dsv4jax.save_adapter(tuned, tmp_path / "adapter")
+    tokens = list(range(20, 40))
+    expected = jax.nn.log_softmax(tuned([tokens]).logits[0])[np.arange(19), tokens[1:]]
+
+    engine = dsv4jax.Engine(untrained, 1, 256, 8)
+    engine.warm_up(cache_dir=tmp_path / "programs")
+    params = dsv4jax.SamplingParams(1, prompt_logprobs=0)
+    (before,) = engine.generate([tokens], params)
+    engine.update_weights(dsv4jax.load_adapter(untrained, tmp_path / "adapter"))
+    (after,) = engine.generate([tokens], params)
+    np.testing.assert_allclose(after.prompt_logprobs, expected, atol=1e-3)
+    assert np.abs(np.array(before.prompt_logprobs) - expected).max() > 0.01
+
+
 def test_the_drafts(served):
     for position, expected in served.drafts.items():
         *prompt, following = served.tokens[: position + 2].tolist()
@@ -137,9 +182,9 @@ def test_rejected_drafts_leave_no_trace_in_pairs_or_ngrams(served, wrong):
 
 @pytest.mark.extra  # A preempted request resumes as a prefix hit does.
 def test_preemption_changes_nothing(served):
-    prompts = served.others(*range(250, 250 + 3 * served.runner.limits.dp_size))
-    expected, _ = run(served.runner, prompts, False, max_tokens=28)
-    results, stats = run(served.runner, prompts, True, pages=4, max_tokens=28)
+    prompts = served.others(*range(507, 507 + 2 * served.runner.limits.dp_size))  # Two fill a rank's pages.
+    expected, _ = run(served.runner, prompts, False, max_tokens=10)
+    results, stats = run(served.runner, prompts, True, pages=4, max_tokens=10)
     assert stats.preemptions_total > 0
     for result, reference in zip(results, expected, strict=True):
         assert result.token_ids == reference.token_ids

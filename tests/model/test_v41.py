@@ -105,12 +105,13 @@ def test_gradients_match_finite_differences_and_reach_adapters(golden, mesh, tab
     model = dsv4jax.add_lora(model, 2, ["engram.wkv", "attn.long_range.2.projection"])
     graph, trained, frozen = nnx.split(model, nnx.Any(nnx.PathContains("q_weight"), nnx.PathContains("lora_b")), ...)
     tokens = [case.tokens[:24], case.tokens[:9]]  # The second is padded.
+    experts = np.broadcast_to(np.arange(4), (2, 24, 4, 4))  # A change of the router's choice would be a jump.
     direction = np.random.default_rng(0).standard_normal((2, 24, 320), np.float32)
 
     @jax.jit
     @jax.value_and_grad
     def loss(trained, frozen):
-        return (nnx.merge(graph, trained, frozen)(tokens).logits * direction).mean()
+        return (nnx.merge(graph, trained, frozen)(tokens, experts=experts).logits * direction).mean()
 
     leaves, structure = jax.tree.flatten(trained)
     gradients = jax.tree.leaves(loss(trained, frozen)[1])
