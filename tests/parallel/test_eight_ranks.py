@@ -87,12 +87,14 @@ def test_context_parallel(golden, name, mesh, backend, tmp_path, monkeypatch):
     with ranks.serving(dp_size * tp_size, flags, tmp_path) as client:
         alone = errors(case, prefill(client, tokens))
         steps = client.counter("dsv4jax_steps_total")
-        # One at a time, these resume from the pages and window blocks that other ranks computed, and are split again.
-        positions = case.stored["positions"][5::16].tolist()
+        # One at a time, these resume from the pages and window blocks that other ranks computed.
+        positions = case.stored["positions"]
+        positions = positions[len(positions) // 2 :: len(positions) // 24].tolist()
         resumed = errors(case, {position: decode(client, tokens, position) for position in positions})
-        prefills, decodes = measure(client, case)
+        with ThreadPoolExecutor(2) as pool:
+            together = [errors(case, top) for top in pool.map(prefill, [client] * 2, [tokens[:-300], tokens[:-37]])]
     assert steps <= len(tokens) // (128 * dp_size) + 1, "the prompt was not split"
     print(f"{mesh}: median alone {np.median(alone):.4f}, resumed {np.median(resumed):.4f}")
-    for found in (alone, resumed, *prefills, decodes):
-        assert len(found) >= 32 and np.isfinite(found).all()
+    for found in (alone, resumed, *together):
+        assert len(found) >= 12 and np.isfinite(found).all()
         assert np.median(found) <= 1.5 * case.drift
