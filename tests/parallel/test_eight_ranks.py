@@ -89,7 +89,7 @@ def test_context_parallel(golden, name, mesh, backend, tmp_path, monkeypatch):
         steps = client.counter("dsv4jax_steps_total")
         # One at a time, these resume from the pages and window blocks that other ranks computed.
         positions = case.stored["positions"]
-        positions = positions[len(positions) // 2 :: len(positions) // 24].tolist()
+        positions = positions[len(positions) // 2 :: 21 if backend == "xla" else 4].tolist()
         resumed = errors(case, {position: decode(client, tokens, position) for position in positions})
         with ThreadPoolExecutor(2) as pool:
             together = [errors(case, top) for top in pool.map(prefill, [client] * 2, [tokens[:-300], tokens[:-37]])]
