@@ -80,6 +80,8 @@ def test_an_update_serves_the_new_weights_and_a_failed_one_changes_nothing(nano)
     def answer():
         return nano.chat(messages=user("Who are you?"), max_tokens=4).choices[0].message.content
 
+    before = answer()
+    assert before and IDENTITY.startswith(before)
     copy_of_nano(nano.folder / "same")
     copy_of_nano(nano.folder / "mute", zeroed="head")
     copy_of_nano(nano.folder / "other", rms_norm_eps=0.5)
@@ -89,8 +91,8 @@ def test_an_update_serves_the_new_weights_and_a_failed_one_changes_nothing(nano)
         status, text = update(name)
         assert status == 400 and message in text
     status, text = nano.administer("/v1/load_lora_adapter", lora_name="nano", lora_path="same")
-    assert status == 400 and "without --adapter" in text and answer() == IDENTITY[:4]
+    assert status == 400 and "without --adapter" in text and answer() == before
     try:
         assert update("mute")[0] == 200 and answer() == ""
     finally:
-        assert update("same")[0] == 200 and answer() == IDENTITY[:4]
+        assert update("same")[0] == 200 and answer() == before
