@@ -101,3 +101,21 @@ def test_a_layer_has_the_same_outputs_and_gradients_in_every_form(exchange, monk
 
     expected = run("all_to_all")
     np.testing.assert_allclose(run(exchange), expected, atol=1e-5 * np.abs(expected).max())
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize(
+    ("name", "mesh", "exchange", "dtype"),
+    [
+        ("tiny", "2x4", "all_gather", "float32"),
+        ("v41-tiny", 8, "ring", "float32"),
+        ("tiny", 8, "ring", "bfloat16"),
+    ],
+)
+def test_a_whole_model_gives_the_golden_logits(golden, name, mesh, exchange, dtype, monkeypatch):
+    monkeypatch.setitem(DISPATCHERS, exchange, dataclasses.replace(DISPATCHERS[exchange], rows_in_one_pass=1))
+    case = golden(name)
+    quantized = dtype == "bfloat16"
+    model = dsv4jax.load(case.folder, mesh, dtype, quantized, "xla", drafter=False, exchange=exchange)
+    errors = case.errors(np.asarray(model(case.tokens[None]).logits[0]), quantized)
+    assert np.median(errors) <= 1.5 * case.drift if quantized else errors.max() < 1e-4
