@@ -196,13 +196,18 @@ def test_every_real_tensor_fits_the_model(release_data):
     assert bytes_per_device(specs, stored, setup.mesh, setup.dtype) / GB == pytest.approx(47.6, rel=0.01)
 
 
-def test_a_token_takes_890_bytes_of_the_pages():
-    def size(pages):
+def test_the_cache_has_the_releases_formats_and_a_token_takes_890_bytes_of_its_pages():
+    def cache(pages):
         capacity = Capacity(slots=1, pages=pages, window_blocks=2, max_context=256)
-        cache = jax.eval_shape(lambda: Cache.zeros(FLASH_41, capacity, "bfloat16", quantized=True, packed=True))
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(cache))
+        return jax.eval_shape(lambda: Cache.zeros(FLASH_41, capacity, "bfloat16", quantized=True, packed=True))
 
-    assert (size(2) - size(1)) / 256 == 890
+    small, large = cache(1), cache(2)
+    assert small.window.format == "mxfp8"
+    assert {(pools.entries.format, pools.index_keys.hadamard) for pools in small.compressed.values()} == {
+        ("nvfp4", False)
+    }
+    sizes = [sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(each)) for each in (small, large)]
+    assert (sizes[1] - sizes[0]) / 256 == 890
 
 
 @pytest.mark.gpu

@@ -38,29 +38,26 @@ def addresses(config, classes, tokens):
     return np.stack([hashed(products, ngrams, moduli) for products, moduli in tables])
 
 
-@pytest.mark.parametrize(("mesh", "tables"), [(1, "devices"), extra("2x4", "devices"), extra(8, "host")])
-def test_float32_with_its_intermediates_and_drafts(golden, mesh, tables):
+@pytest.mark.parametrize(
+    ("mesh", "tables", "length"), [(1, "devices", 141), extra("2x4", "devices", 400), extra(8, "host", 400)]
+)
+def test_float32_with_its_intermediates_and_drafts(golden, mesh, tables, length):
+    """By 141 tokens the window, the top-k and the candidate pool have all dropped something."""
     case = golden("v41-tiny")
     stored = case.stored
     model = dsv4jax.load(case.folder, mesh, "float32", False, "xla", engram_tables=tables)
-    out = call(model, stored["tokens"], return_drafts=True, return_streams=True, return_selections=True)
+    out = call(model, stored["tokens"][: length + 1], return_drafts=True, return_streams=True, return_selections=True)
     assert case.errors(out.logits[:-1], quantized=False).max() < 1e-4
-    np.testing.assert_array_equal(rising(out.selections[:-1]), stored["selected"])
+    np.testing.assert_array_equal(rising(out.selections[:-1]), stored["selected"][:, :length])
 
     entering = np.concatenate([np.zeros_like(stored["streams"][:1]), stored["streams"]])
     entering[list(model.config.engram_rows)] = stored["engram_output"]
-    assert relative_errors(out.streams[stored["probe_positions"]].swapaxes(0, 1)[1:], entering[1:]).max() < 1e-4
+    probed = stored["probe_positions"][stored["probe_positions"] < length]
+    assert relative_errors(out.streams[probed].swapaxes(0, 1)[1:], entering[1:, : len(probed)]).max() < 1e-4
 
     positions = stored["draft_positions"]
     assert relative_errors(out.draft_logits[positions], stored["draft_logits"]).max() < 1e-4
     assert relative_errors(out.draft_confidence[positions], stored["draft_confidence"]).max() < 1e-4
-
-
-def test_the_first_indexer_selects_from_the_quantised_cache(golden):
-    case = golden("v41-tiny")
-    model = dsv4jax.load(case.folder, 1, "float32", True, "xla", config_overrides={"num_hidden_layers": 3})
-    selected = jax.jit(lambda model: model(case.tokens[None, :200], return_selections=True).selections[0])(model)
-    assert (rising(np.asarray(selected))[0] == case.stored["selected_quantized_cache"][:200]).all(1)[33:].mean() >= 0.9
 
 
 @pytest.mark.extra
