@@ -56,11 +56,16 @@ def round_fp8(x: Float[Array, "*rows n"], block: int = MXFP8_BLOCK) -> Float[Arr
 def encode_fp4(x: Float[Array, "*rows n"]) -> tuple[UInt8[Array, "*rows n"], UInt8[Array, "*rows n/32"]]:
     """Returns E2M1 codes, one to a byte, and an E8M0 scale for every 32 of them. Ties go to the even code."""
     scaled, exponents = _split_scales(x, block=FP4_BLOCK, largest=6.0, min_amax=0.0)
+    return to_e2m1(scaled), exponents
+
+
+def to_e2m1(scaled: Float32[Array, "*shape"]) -> UInt8[Array, "*shape"]:
+    """Returns the nearest E2M1 code of each value, which must be within 6 of zero. Ties go to the even code."""
     # A cast to float4_e2m1fn differs in one bit: it keeps the sign of -0.0, which this and the Triton kernels drop.
     # E2M1 has steps of 0.5 up to 2, of 1 up to 4, and of 2 up to 6.
     size = jnp.abs(scaled)
     codes = jnp.where(size < 2, jnp.round(2 * size), jnp.where(size < 4, jnp.round(size) + 2, jnp.round(size / 2) + 4))
-    return (codes + 8 * (scaled < 0)).astype(jnp.uint8), exponents
+    return (codes + 8 * (scaled < 0)).astype(jnp.uint8)
 
 
 def decode_fp4(codes: UInt8[Array, "*rows n"], exponents: UInt8[Array, "*rows n/32"]) -> Float32[Array, "*rows n"]:

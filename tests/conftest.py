@@ -6,12 +6,19 @@ from pathlib import Path
 
 import pytest
 
+QUICK_TO_COMPILE = (
+    # XLA's newer emitters set up a compiler for each fusion, which on models this small doubles the time to compile.
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
+    # These two apply under the fixture `optimised`.
+    "--xla_backend_optimization_level=1",
+    "--xla_llvm_disable_expensive_passes=true",
+)
+
 # With the CUDA plugin installed and no driver, JAX would log a stack trace before it settles on the CPU.
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
     os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # most of the suite's time goes on compiling
-    # XLA's newer emitters set up a compiler for each fusion, which on models this small triples the time to compile.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true")
+    os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_TO_COMPILE))
     # One cache for both workers and every command that a test starts. It also makes a second run much quicker.
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "jax"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
@@ -29,6 +36,17 @@ def pytest_runtest_setup(item):
 
         if jax.default_backend() != "gpu":
             pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="module")
+def optimised():
+    """For modules that run their programs for longer than they compile them."""
+    import jax
+
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture(scope="session")

@@ -114,7 +114,7 @@ def quantize(matrix: Float[Array, "rows columns"], format: gemm.Format) -> tuple
         return _quantize_fp8(matrix, 32)
     if format == "mxfp4":
         codes, exponents = quantizers.encode_fp4(matrix)
-        return codes[:, 0::2] | codes[:, 1::2] << 4, exponents
+        return _in_pairs(codes), exponents
     return _quantize_nvfp4(matrix)
 
 
@@ -136,5 +136,13 @@ def _quantize_nvfp4(matrix: Array) -> tuple[Array, Array, Array]:
     global_scale = jnp.where(needed.max() > 0, needed.max() / _FP8_MAX, 1)
     scales = jnp.clip(needed / global_scale, 2.0**-9, _FP8_MAX).astype(jnp.float8_e4m3fn)
     scaled = jnp.clip(blocks / global_scale / scales.astype(jnp.float32)[..., None], -_FP4_MAX, _FP4_MAX)
-    pairs = lax.bitcast_convert_type(scaled.astype(jnp.float4_e2m1fn).reshape(rows, -1, 2), jnp.uint8)
-    return pairs, scales.view(jnp.uint8), jnp.full(rows // BLOCK, global_scale)
+    return (
+        _in_pairs(quantizers.to_e2m1(scaled).reshape(matrix.shape)),
+        scales.view(jnp.uint8),
+        jnp.full(rows // BLOCK, global_scale),
+    )
+
+
+def _in_pairs(codes: Array) -> Array:
+    """Packs E2M1 codes two to a byte, the first in the low bits."""
+    return codes[:, 0::2] | codes[:, 1::2] << 4

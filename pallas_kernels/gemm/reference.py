@@ -10,7 +10,8 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.gemm.weights import Weight, dequantize
 
-_TILE_ROWS = 512
+_MIN_TILE_ROWS = 16
+_MAX_TILE_ROWS = 512
 
 
 def swiglu(gate: Array, up: Array, limit: float) -> Array:
@@ -53,7 +54,8 @@ def grouped_matmul(
     """
     rows = len(x)
     _, groups, n, _ = w.shape
-    tile = min(rows, _TILE_ROWS)
+    # A tile is multiplied whole, so it is sized to hold a group of twice the mean size.
+    tile = min(rows, _MAX_TILE_ROWS, max(2 * rows // groups, _MIN_TILE_ROWS))
     ends = jnp.cumsum(group_sizes)
     tiles = -(-group_sizes // tile)  # rounded up
     tile_ends = jnp.cumsum(tiles)

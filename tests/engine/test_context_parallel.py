@@ -23,7 +23,7 @@ from tests.golden.case import relative_errors
 from tests.support.recorder import Recorder
 from tests.support.small import SMALL_NANO
 
-pytestmark = pytest.mark.xdist_group("context parallel")
+pytestmark = [pytest.mark.xdist_group("context parallel"), pytest.mark.usefixtures("optimised")]
 
 CHUNK = 132  # a window block, and room for decodes
 

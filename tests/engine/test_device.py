@@ -12,7 +12,7 @@ from dsv4jax.engine.runner.sizing import plan_limits
 from tests.golden.case import relative_errors
 from tests.support.recorder import Recorder
 
-pytestmark = pytest.mark.xdist_group("device")
+pytestmark = [pytest.mark.xdist_group("device"), pytest.mark.usefixtures("optimised")]
 
 
 @pytest.fixture(scope="module")
