@@ -15,7 +15,7 @@ from absl import app, flags
 from dsv4jax.engine.contract import Limits
 from dsv4jax.engine.request import SamplingParams
 from dsv4jax.engine.scheduler import Scheduler
-from dsv4jax.engine.scheduler.routing_order import LoadEstimator, RoutingAwareOrder, hash_forecast
+from dsv4jax.engine.scheduler.routing_order import LoadEstimator, RoutingAwareOrder, hash_load_estimator
 from dsv4jax.engine.scheduler.state import RequestState
 from dsv4jax.parallel.balance import ROWS_PER_READ, plan_placement
 from dsv4jax.parallel.placement import MAX_REPLICAS, Placement
@@ -145,7 +145,7 @@ def admission_rows(traffic: Traffic) -> list[dict[str, Any]]:
     before = simulate(traffic, None)
     rows = []
     for case, layers in (("admission/hash_layers", 1), ("admission/oracle", LAYERS)):
-        after = simulate(traffic, hash_forecast(table[:layers], placement))
+        after = simulate(traffic, hash_load_estimator(table[:layers], placement))
         rows.append(
             {
                 "case": case,

@@ -132,7 +132,7 @@ class Span:
     dp_rank: int
     slot: int
     start: int  # position of the first token
-    tokens: Sequence[int]  # empty if `draft_depth` is set
+    tokens: Sequence[int]  # empty unless `draft_depth` is None
     pages: Sequence[int]  # indexed by position // PAGE_TOKENS
     window_blocks: Sequence[int]  # indexed by position // WINDOW_BLOCK_TOKENS; entries out of reach are not read
     sample: bool  # draw a token after the last one

@@ -17,7 +17,7 @@ from dsv4jax.engine.core import EngineCore
 from dsv4jax.engine.runner.runner import DeviceRunner
 from dsv4jax.engine.runner.sizing import plan_limits
 from dsv4jax.engine.scheduler.draft_length import DraftLength
-from dsv4jax.engine.scheduler.routing_order import LoadEstimator, RoutingAwareOrder, hash_forecast
+from dsv4jax.engine.scheduler.routing_order import LoadEstimator, RoutingAwareOrder, hash_load_estimator
 from dsv4jax.engine.scheduler.step_size import PrefillDelay
 from dsv4jax.model.model import Model
 from dsv4jax.model.precision import rounded
@@ -242,11 +242,11 @@ class Engine(EngineCore):
             return planned
 
     def _load_estimator(self) -> LoadEstimator:
-        return hash_forecast(np.asarray(self.model.ffn.tid2eid[...]), self.placement)
+        return hash_load_estimator(np.asarray(self.model.ffn.tid2eid[...]), self.placement)
 
     def _refresh_load_estimator(self) -> None:
         if self._routing_order is not None:
-            self._routing_order.forecast = self._load_estimator()
+            self._routing_order.estimate_load = self._load_estimator()
 
 
 def _prefill_delay(model: Model, max_ms: float) -> PrefillDelay:

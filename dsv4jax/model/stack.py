@@ -129,6 +129,7 @@ def _scan_run[Carry](
         next_indices = []
         kept: dict[str, list[Array]] = {}
         for spec, values, own_counters in zip(pattern, indices, counters, strict=True):
+            # Where the indexer has no counter of its own, the last is the cache's, which then serves both.
             index = LayerIndex(layer=values[0], cache=values[1], indexer=values[-1])
             carry, records = body(carry, ScannedLayer(spec, index, covers=range(spec.index, end, run.period)))
             for name, array in records.items():
@@ -157,7 +158,8 @@ def _counters(layers: Sequence[LayerSpec], pattern: Sequence[LayerSpec], spec: L
 def _group_indices(layers: Sequence[LayerSpec], spec: LayerSpec) -> tuple[int, int]:
     """Counts the caches before the one that `spec` reads, and the indexers before its own, in its cache group."""
     earlier = [other for other in layers[: spec.index] if other.ratio == spec.ratio]
-    caches = sum(_cache_owner(other) == other.index < _cache_owner(spec) for other in earlier)
+    cache_owners = [other for other in earlier if _cache_owner(other) == other.index]
+    caches = sum(other.index < _cache_owner(spec) for other in cache_owners)
     indexers = sum(other.has_indexer for other in earlier)
     return caches, indexers
 

@@ -17,7 +17,7 @@ _SAMPLE_TOKENS = 256
 type LoadEstimator = Callable[[Sequence[int]], np.ndarray]
 
 
-def hash_forecast(table: Int[np.ndarray, "hash_layers vocabulary k"], placement: Placement) -> LoadEstimator:
+def hash_load_estimator(table: Int[np.ndarray, "hash_layers vocabulary k"], placement: Placement) -> LoadEstimator:
     """Returns an estimator for the hash layers, the only ones whose routing is known before a request runs.
 
     It takes a request's output to resemble the end of its prompt.
@@ -29,23 +29,23 @@ def hash_forecast(table: Int[np.ndarray, "hash_layers vocabulary k"], placement:
     hash_placement = Placement(placement.experts[: len(table)])
     num_experts = placement.copies.shape[1]
 
-    def forecast(tokens: Sequence[int]) -> Float[np.ndarray, "hash_layers devices"]:
+    def estimate_load(tokens: Sequence[int]) -> Float[np.ndarray, "hash_layers devices"]:
         recent = np.asarray(tokens[-_SAMPLE_TOKENS:])
         counts = np.stack([np.bincount(ids.ravel(), minlength=num_experts) for ids in table[:, recent]])
         return hash_placement.spread(counts / len(recent)).sum(2)
 
-    return forecast
+    return estimate_load
 
 
 class RoutingAwareOrder:
     """Of the oldest few waiting requests, picks the one that best evens out the load of those that are running.
 
     Attributes:
-        forecast: The estimator, which the engine replaces when experts move.
+        estimate_load: The estimator, which the engine replaces when experts move.
     """
 
-    def __init__(self, forecast: LoadEstimator):
-        self.forecast = forecast
+    def __init__(self, estimate_load: LoadEstimator):
+        self.estimate_load = estimate_load
         self._running_load: np.ndarray | float = 0.0
         # A request keeps its first estimate, so that `on_release` takes away just what `on_admit` added.
         self._loads: weakref.WeakKeyDictionary[RequestState, np.ndarray] = weakref.WeakKeyDictionary()
@@ -64,5 +64,5 @@ class RoutingAwareOrder:
 
     def _load(self, request: RequestState) -> np.ndarray:
         if request not in self._loads:
-            self._loads[request] = self.forecast(request.tokens)
+            self._loads[request] = self.estimate_load(request.tokens)
         return self._loads[request]
