@@ -9,6 +9,7 @@ import time
 import jax
 import numpy as np
 from absl import app, flags
+from flax import nnx
 from jax.experimental import topologies
 
 from bench import compiled_step
@@ -18,7 +19,7 @@ from dsv4jax.checkpoint.load import make_context
 from dsv4jax.checkpoint.seeded import SeededWeights
 from dsv4jax.config import FLASH, FLASH_41, Config
 from dsv4jax.engine.runner.lowering import ProgramTracer, lower_step
-from dsv4jax.engine.runner.programs import copy_programs
+from dsv4jax.engine.runner.programs import build_programs, copy_programs
 from dsv4jax.engine.runner.sizing import plan_limits
 from dsv4jax.engine.runner.xla_options import compile_options
 from dsv4jax.model.model import Model
@@ -51,6 +52,7 @@ _STEPS = flags.DEFINE_list(
 _MESH = flags.DEFINE_string("mesh", "8", "Of 8 devices: 8, 2x4 and so on.")
 _EXCHANGE = flags.DEFINE_enum("exchange", DEFAULT_EXCHANGE, list(DISPATCHERS), "The form of the exchange.")
 _CONTEXT_PARALLEL = flags.DEFINE_bool("context_parallel", False, "The steps that split a prompt, and their copies.")
+_DRAFT_TOKENS = flags.DEFINE_integer("draft_tokens", 0, "Gives V4 an MTP layer, and compiles its programs too.")
 _RATIOS = flags.DEFINE_list("compress_ratios", "4,128", "V4's layers. A window-only layer has no kernel of its own.")
 
 
@@ -82,7 +84,8 @@ def few_layers(v41: bool) -> Config:
     if v41:
         return FLASH_41.override(_V41_LAYERS)
     ratios = [int(ratio) for ratio in _RATIOS.value]
-    return FLASH.override({"num_hidden_layers": len(ratios), "compress_ratios": ratios, "num_hash_layers": 1})
+    layers = {"num_hidden_layers": len(ratios), "compress_ratios": ratios, "num_hash_layers": 1}
+    return FLASH.override(layers | {"num_nextn_predict_layers": int(_DRAFT_TOKENS.value > 0)})
 
 
 def abstract_model(name: str, config: Config) -> Model:
@@ -92,7 +95,9 @@ def abstract_model(name: str, config: Config) -> Model:
     weights = jax.eval_shape(lambda: assemble(weight_specs(config), source, on_cpu.mesh, on_cpu.dtype))
     model = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), Model(on_cpu, weights))
     mesh = jax.sharding.Mesh(np.reshape(node(name), on_cpu.mesh.devices.shape), on_cpu.mesh.axis_names)
-    model.set_attributes(setup=dataclasses.replace(on_cpu, mesh=mesh))
+    for _, module in nnx.iter_modules(model):  # the drafter's modules have a context of their own
+        if hasattr(module, "setup"):
+            module.setup = dataclasses.replace(module.setup, mesh=mesh)
     return model
 
 
@@ -100,7 +105,16 @@ def compile_step(name: str, tokens: int, config: Config) -> None:
     start = time.perf_counter()
     model = abstract_model(name, config)
     split = _CONTEXT_PARALLEL.value
-    limits = plan_limits(model.setup, None, None, None, None, free_bytes=_FREE_BYTES, context_parallel=split)
+    limits = plan_limits(
+        model.setup,
+        max_batch_size=None,
+        max_context=None,
+        chunk_size=None,
+        cache_tokens=None,
+        draft_tokens=_DRAFT_TOKENS.value,
+        free_bytes=_FREE_BYTES,
+        context_parallel=split,
+    )
     options = compile_options(graph_collectives=True)
     compiled = lower_step(model, limits, tokens, context_parallel=split).compile(options)
     text = compiled.as_text() or ""
@@ -110,10 +124,14 @@ def compile_step(name: str, tokens: int, config: Config) -> None:
     title = f"{config.architecture.name} on 8 x {name}, {tokens} tokens"
     print(f"{title}: compiled {kernels} in {time.perf_counter() - start:.0f} s", flush=True)
     print(f"  {compiled_step.check(compiled, model.setup, limits)}", flush=True)
-    if split:
-        for key, program in copy_programs(model.setup, limits).items():
-            compiled = ProgramTracer(model, limits).trace(key, program).lower().compile(options)
-            print(f"  {key}: {compiled_step.check_scratch(compiled, model.setup, limits)}", flush=True)
+    others = copy_programs(model.setup, limits) if split else {}
+    if limits.draft_tokens:
+        programs = build_programs(model, limits)
+        largest = [max(key for key in programs if key[0] == kind) for kind in ("commit", "draft", "resample")]
+        others |= {key: programs[key] for key in largest}
+    for key, program in others.items():
+        compiled = ProgramTracer(model, limits).trace(key, program).lower().compile(options)
+        print(f"  {key}: {compiled_step.check_scratch(compiled, model.setup, limits)}", flush=True)
 
 
 def main(_: list[str]) -> None:

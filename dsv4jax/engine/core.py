@@ -103,6 +103,7 @@ class EngineCore:
         self._users: set[object] = set()  # who keeps the thread alive: `start`, and each call of `generate`
         self._stepping = False
         self._pause: Literal["draining", "frozen"] | None = None
+        self._before_pause: set[OutputProcessor] = set()  # arrivals that a draining pause must still let in
         self._at_rest = False  # whether the thread has done all that the latest pause lets it do
         self._closed = False
         self._exiting = False
@@ -221,6 +222,8 @@ class EngineCore:
             drain: Whether the requests that came before run to their end first. Otherwise they stand still too.
         """
         with self._lock:
+            if drain and not self.paused:
+                self._before_pause = set(self._arrived)
             self._pause = "draining" if drain else "frozen"
             self._at_rest = False
             self._lock.notify_all()
@@ -306,7 +309,8 @@ class EngineCore:
             self._drop_cache = False
             self._scheduler.drop_prefix_cache()
         # A pause holds new requests back, but one that is cancelled is still owed its last result.
-        held = set(self._arrived).difference(self._cancelled) if self.paused else set()
+        held = set(self._arrived).difference(self._cancelled, self._before_pause) if self.paused else set()
+        self._before_pause = set()
         for processor in self._arrived:
             if processor not in held:
                 self._stepper.add(processor)

@@ -34,7 +34,9 @@ def keys_from(environment: Mapping[str, str]) -> list[str]:
 
     vLLM's variable counts too, or a deployment that changes only the program's name would lose its key.
     """
-    return [environment[name] for name in ("DSV4JAX_API_KEY", "VLLM_API_KEY") if name in environment][:1]
+    if "DSV4JAX_API_KEY" in environment:
+        return [environment["DSV4JAX_API_KEY"]]
+    return [environment["VLLM_API_KEY"]] if environment.get("VLLM_API_KEY") else []  # to vLLM, empty means unset
 
 
 def _digest(key: str) -> bytes:

@@ -1,5 +1,6 @@
 """The routes with which a trainer steers the server. They have vLLM's names, and a key of their own."""
 
+import asyncio
 import logging
 import reprlib
 from collections.abc import Awaitable, Callable, Mapping
@@ -94,11 +95,15 @@ class Admin:
         if request.wait_for_inflight_requests and request.mode not in (None, "wait"):
             raise invalid("wait_for_inflight_requests", "conflicts with 'mode'")
         mode = request.mode or ("wait" if request.wait_for_inflight_requests else "abort")
-        await self._in_turn.run(self._engine.pause, mode == "wait")
-        if mode == "abort":
-            self._service.abort_requests()
-        if request.clear_cache:
-            self._engine.drop_prefix_cache()
+
+        async def pause() -> None:
+            await self._in_turn.run(self._engine.pause, mode == "wait")
+            if mode == "abort":
+                self._service.abort_requests()
+            if request.clear_cache:
+                self._engine.drop_prefix_cache()
+
+        await asyncio.shield(pause())
         return {"status": "paused"}
 
     async def _resume(self, request: Options) -> Body:

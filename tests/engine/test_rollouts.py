@@ -1,5 +1,6 @@
 """What reinforcement learning needs of the engine: its expert choices, and new weights."""
 
+import dataclasses
 from unittest import mock
 
 import jax
@@ -74,6 +75,15 @@ def test_an_update_swaps_every_weight_without_compiling(model, engine):
         (restored,) = engine.generate(PROMPTS[:1], PARAMS)
     assert after.cached_tokens == 0 and after.token_ids != before.token_ids == restored.token_ids
     np.testing.assert_allclose(replay(changed, PROMPTS[0], after, -1)[0], after.logprobs, atol=1e-3)
+
+
+def test_an_update_may_come_from_a_checkpoint_that_names_another_chat_encoder(model, engine):
+    other = jax.tree.map(lambda leaf: leaf, model)
+    other.setup = dataclasses.replace(model.setup, config=dataclasses.replace(model.config, chat_encoder="0731"))
+    engine._runner.executor.weights.check_fits(other)
+    other.setup = dataclasses.replace(model.setup, config=dataclasses.replace(model.config, hc_eps=0.5))
+    with pytest.raises(ValueError, match=r"hc_eps=0\.5"):
+        engine.update_weights(other)
 
 
 def test_an_update_that_does_not_fit_changes_nothing(model, engine):

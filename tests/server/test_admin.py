@@ -1,5 +1,6 @@
 """The trainer's routes and recorded experts. test_serve.py and test_hosts.py load real weights through them."""
 
+import asyncio
 import base64
 import contextlib
 import io
@@ -10,7 +11,7 @@ import os
 import numpy as np
 import pytest
 
-from dsv4jax.cli.weights import folder_below
+from dsv4jax.cli.weights_dir import folder_below
 from dsv4jax.server import admin, service
 from tests.server.by_hand import CHAT, MESSAGES, TEXT
 from tests.server.harness import HI, MODEL, Served, events, wait_until
@@ -114,6 +115,36 @@ def test_a_pause_that_waits_lets_earlier_requests_end_and_holds_later_ones(steer
     assert (stats.running, stats.waiting, stats.generated_tokens_total) == (0, 1, 40)
     steered.post("/resume")
     assert read(running)[1]["choices"] == read(late)[1]["choices"]
+
+
+def test_a_pause_that_waits_also_waits_for_a_request_that_came_during_the_last_step(steered):
+    short = ENDLESS | {"max_tokens": 20}
+    steered.runner.gate.clear()
+    running = steered.send(TEXT, short)
+    wait_until(lambda: steered.runner.unread == 2)  # the engine now waits for the first of those steps
+    arrived = steered.send(TEXT, short)
+    wait_until(lambda: steered.engine._arrived)
+    pausing = steered.send("/pause?mode=wait", b"", ADMIN)
+    wait_until(lambda: steered.engine.paused)
+    steered.runner.gate.set()
+    assert read(pausing)[0] == 200 and steered.engine.stats().generated_tokens_total == 40
+    assert read(running)[0] == read(arrived)[0] == 200
+
+
+def test_a_pause_runs_to_its_end_if_its_client_leaves(steered):
+    steered.runner.gate.clear()
+    running = steered.send(TEXT, ENDLESS)
+    wait_until(lambda: steered.runner.unread == 2)
+
+    async def leave_during_the_pause():
+        pausing = asyncio.ensure_future(steered.server.admin.respond("/pause", {}, b""))
+        while not steered.engine.paused:
+            await asyncio.sleep(0.001)
+        pausing.cancel()
+
+    steered.run(leave_during_the_pause()).result()
+    steered.runner.gate.set()
+    assert read(running)[1]["choices"][0]["finish_reason"] == "abort"
 
 
 def test_a_pause_aborts_by_default_and_replies_keep_what_they_have(steered, stream):

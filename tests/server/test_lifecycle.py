@@ -34,6 +34,7 @@ def test_sigterm_stops_a_server_that_is_loading_as_process_1(tmp_path):
     ("environment", "keys"),
     [
         ({}, []),
+        ({"VLLM_API_KEY": ""}, []),
         ({"VLLM_API_KEY": "theirs"}, ["theirs"]),
         ({"VLLM_API_KEY": "theirs", "DSV4JAX_API_KEY": "ours"}, ["ours"]),
     ],

@@ -125,7 +125,11 @@ class Executor:
     def description(self) -> str:
         """Returns the settings that shape the programs. It holds no path, so it is the same on hosts that agree."""
         backend = self._setup.backend
-        setup = dataclasses.replace(self._setup, backend=dataclasses.replace(backend, tuning_table=None))
+        setup = dataclasses.replace(
+            self._setup,
+            config=dataclasses.replace(self._setup.config, chat_encoder=None),
+            backend=dataclasses.replace(backend, tuning_table=None),
+        )
         tuning_table = Path(backend.tuning_table).read_bytes() if backend.tuning_table else None
         shard_shapes = [
             array.sharding.shard_shape(array.shape)

@@ -43,7 +43,7 @@ class ServedWeights:
         for field in dataclasses.fields(self._setup.config):
             old = getattr(self._setup.config, field.name)
             new = getattr(model.config, field.name)
-            if new != old:
+            if new != old and field.name != "chat_encoder":  # no program depends on that one
                 raise ValueError(f"the model has {field.name}={new}, but the engine was compiled for {old}")
         if model.host_tables != self.model.host_tables:
             raise ValueError(
