@@ -22,9 +22,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm, vector
 
+from pallas_kernels.mosaic_types import READ_ONLY, SWIZZLED
+
 type Ref = Any
 
-SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
 BY_HEAD = plgpu.Layout.WGMMA.reduce(1)  # the layout of one value for each row of the logits
 BY_KEY = plgpu.Layout.WGMMA.reduce(0)  # and for each column
 PANEL = 128  # a tile's 512 channels are stored as panels of this many
@@ -86,7 +87,7 @@ def run(code: Sequence[str], out: plgpu.ShapeDtypeStruct | None = None, **args: 
         if isinstance(arg, list):
             return plgpu.RefType(SWIZZLED)
         if not isinstance(arg, jax.Array) or isinstance(jax.typeof(arg), jax.ref.AbstractRef):
-            return plgpu.RefType()
+            return READ_ONLY
         if arg.dtype == jnp.float32:
             return plgpu.Layout.WGMMA if arg.ndim == 2 else BY_HEAD
         return per_thread(arg.size // 128).layout if arg.shape else plgpu.Layout.WG_SPLAT(())
@@ -104,7 +105,9 @@ def run(code: Sequence[str], out: plgpu.ShapeDtypeStruct | None = None, **args: 
         # The longest names go first, so that `$out.1` does not replace the start of `$out.10`.
         for number, name in sorted(enumerate(names), key=lambda item: -len(item[1])):
             text = text.replace(f"${name}", f"${number}")
-        results = mgpu.utils.inline_ptx(text, *operands, result_types=result_types or None, has_side_effects=True)
+        results = mgpu.utils.inline_ptx(
+            text, *operands, result_types=result_types, has_side_effects=True, convergent=True
+        )
         return None if out is None else _from_registers(results, out)
 
     return routine(*(arg[0] if isinstance(arg, list) else arg for arg in args.values()))

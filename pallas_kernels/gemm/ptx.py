@@ -18,6 +18,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, gpu, llvm
 
+from pallas_kernels.mosaic_types import READ_ONLY, SWIZZLED
+
 # Mosaic starts ptxas to ask its version at every branch that it lowers: 200 processes for each size of step.
 _compiler: Any = getattr(getattr(mgpu.fragmented_array, "mgpu_lib", None), "_mosaic_gpu_ext", None)
 if hasattr(_compiler, "_get_ptxas_isa_version"):
@@ -27,7 +29,6 @@ type Ref = Any
 type Scalar = jax.Array
 
 SCALAR = plgpu.Layout.WG_SPLAT(())
-SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
 
 
 def int32() -> ir.Type:
@@ -45,12 +46,12 @@ def operand(value: Any) -> ir.Value:
 
 def _run(text: str, *args: Ref | Scalar, returns: bool = False) -> Any:
     """Runs PTX whose operands $0, $1, ... are the int32 result, if it `returns` one, and then `args`."""
-    arg_types = [SCALAR if isinstance(a, jax.Array) else plgpu.RefType() for a in args]
+    arg_types = [SCALAR if isinstance(a, jax.Array) else READ_ONLY for a in args]
     result = plgpu.ShapeDtypeStruct((), jnp.int32, SCALAR) if returns else None
 
     @plgpu.inline_mgpu(arg_types=arg_types, return_type=result)
     def run(_: mgpu.LaunchContext, *values: Any) -> mgpu.FragmentedArray | None:
-        types = int32() if returns else None
+        types = int32() if returns else ()
         out: Any = mgpu.utils.inline_ptx(
             text, *map(operand, values), result_types=types, has_side_effects=True, convergent=True
         )
@@ -164,7 +165,7 @@ def copy_box(
         barrier: Counts the bytes as they arrive.
     """
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), (SCALAR,) * len(starts), plgpu.RefType(SWIZZLED), plgpu.RefType()))
+    @plgpu.inline_mgpu(arg_types=(READ_ONLY, (SCALAR,) * len(starts), plgpu.RefType(SWIZZLED), plgpu.RefType()))
     def run(ctx: mgpu.LaunchContext, src: ir.Value, starts: Any, dst: ir.Value, barrier: ir.Value) -> None:
         zero = mgpu.c(0, int32())
         indices = (arith.index_cast(ir.IndexType.get(), operand(start)) for start in starts)
@@ -186,7 +187,7 @@ def load_rows(src_gmem: Ref, dst_smem: Ref, corner: tuple[Scalar, Scalar], *, ba
     """Does what `copy_box` does for a matrix. With `multicast`, each block of the cluster copies a share to all."""
     shape = dst_smem.shape
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType(SWIZZLED), (SCALAR, SCALAR), plgpu.RefType()))
+    @plgpu.inline_mgpu(arg_types=(READ_ONLY, plgpu.RefType(SWIZZLED), (SCALAR, SCALAR), plgpu.RefType()))
     def run(ctx: mgpu.LaunchContext, src: ir.Value, dst: ir.Value, corner: Any, barrier: ir.Value) -> None:
         zero = mgpu.c(0, int32())
         ctx.async_copy(
