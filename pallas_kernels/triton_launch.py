@@ -34,6 +34,7 @@ def launch(
     gpu: Gpu | None,
     num_warps: int = 4,
     num_stages: int = 3,
+    max_registers: int | None = None,
     name: Any = None,
     **constants: Any,
 ) -> tuple[jax.Array, ...]:
@@ -41,6 +42,8 @@ def launch(
     if gpu is None:
         raise ValueError(f"{kernel.__name__} is a GPU kernel, and the backend names no GPU")
     options = {"grid": grid, "num_warps": num_warps, "num_stages": num_stages, "name": name or kernel.__name__}
+    block_scaled = bool(constants.get("BLOCK_SCALED"))
+    options["backend_options"] = triton_options(gpu, block_scaled=block_scaled) | {"maxnreg": max_registers}
     return _call(kernel, args, tuple(out), gpu, options, constants)
 
 
@@ -52,7 +55,6 @@ def _call(
         kernel=kernel,
         out_type=out,
         compute_capability=gpu.compute_capability,
-        backend_options=triton_options(gpu, block_scaled=bool(constants.get("BLOCK_SCALED"))),
         **options,
         **constants,
     )

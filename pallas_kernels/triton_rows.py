@@ -9,6 +9,15 @@ import triton.language as tl
 
 
 @triton.jit
+def load_resident(pointers: tl.tensor, mask: tl.tensor = True) -> tl.tensor:
+    """Loads a small weight, with zeros outside `mask`, and asks the L2 cache to keep it for the next step.
+
+    Beside a GEMM, a load that misses the cache waits behind megabytes of that GEMM's weights.
+    """
+    return tl.load(pointers, mask, 0.0, eviction_policy="evict_last")
+
+
+@triton.jit
 def to_bf16(x: tl.tensor) -> tl.tensor:
     """Rounds `x` to bf16's precision. Kernels call this wherever the reference stores an activation."""
     return x.to(tl.bfloat16).to(tl.float32)

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int32
@@ -127,11 +126,13 @@ class Indexer(NamedTuple):
         with jax.named_scope("indexer"):
             queries = self.wq_b(query_latent, index.indexer).reshape(tokens, heads, -1)
             # The model scales the head weights by a positive constant, which cannot change the selection.
-            head_weights = projected[:, self.first_column : self.first_column + heads]
-            chex.assert_shape(head_weights, (tokens, heads))
-            operands = (queries, head_weights, meta.rotation, keys, index.cache, meta.candidates)
-            options: dict[str, Any] = {"top_k": meta.max_entries, "backend": self.setup.backend}
-            options["fp8"] = self.setup.activations == "fp8" and tokens >= fp8.MIN_TOKENS
+            operands = (queries, projected, meta.rotation, keys, index.cache, meta.candidates)
+            options: dict[str, Any] = {
+                "top_k": meta.max_entries,
+                "first_column": self.first_column,
+                "fp8": self.setup.activations == "fp8" and tokens >= fp8.MIN_TOKENS,
+                "backend": self.setup.backend,
+            }
             if blocks is None or spec.candidate_source is None:
                 return Selection(select_entries(*operands, **options), blocks)
             options["block_size"] = self.setup.config.candidate_block_size

@@ -22,7 +22,7 @@ __all__ = ["Candidates", "select_entries", "select_entries_and_blocks"]
 
 def select_entries(
     q: Float[Array, "tokens heads width"],
-    head_weights: Float32[Array, "tokens heads"],
+    head_weights: Float32[Array, "tokens columns"],
     rotation: Rotation,
     pool: IndexPool,
     layer: Layer,
@@ -32,13 +32,14 @@ def select_entries(
     blocks: Int32[Array, "tokens top_blocks"] | None = None,
     block_size: int = 8,
     fp8: bool = False,
+    first_column: int = 0,
     backend: str | Backend = "auto",
 ) -> Int32[Array, "tokens top_k"]:
     """Selects each token's best entries. An entry's score is the weighted sum over heads of `max(0, q . key)`.
 
     Args:
         q: The indexer's queries, not yet rotated or quantised.
-        head_weights: Each head's weight in the score.
+        head_weights: Holds each head's weight in the score.
         rotation: Each token's RoPE angles.
         pool: The indexer's keys.
         layer: The layer of `pool`.
@@ -48,6 +49,7 @@ def select_entries(
         block_size: The entries in one of those blocks.
         fp8: Whether a prefill's scores may come from the FP8 tensor cores. The operands are the same, and the sums have
             fewer bits.
+        first_column: Where the heads begin in `head_weights`, so that a wider projection need not be copied.
         backend: The kernels to use.
 
     Returns:
@@ -62,17 +64,22 @@ def select_entries(
     kept = None  # blocks that cover the capacity drop nothing
     if blocks is not None and blocks.shape[1] * block_size < candidates.capacity:
         kept = candidates.within(blocks, block_size)
-    operands = (*lax.stop_gradient((q, head_weights, rotation, pool)), layer)  # a choice has no gradient
+    q, head_weights, rotation, pool = lax.stop_gradient((q, head_weights, rotation, pool))  # a choice has no gradient
+    own_weights = _own_columns(head_weights, first_column, heads=q.shape[1])
+    operands = (rotation, pool, layer)
     if backend.pick("indexer", triton=_unsupported_reason(q, pool, backend)) == "xla":
-        return reference.select_entries(*operands, kept or candidates, top_k=top_k)
+        return reference.select_entries(q, own_weights, *operands, kept or candidates, top_k=top_k)
     from pallas_kernels.indexer import triton
 
-    return triton.select_entries(*operands, candidates, kept=kept, top_k=top_k, fp8=fp8, gpu=backend.require_gpu())
+    gpu = backend.require_gpu()
+    return triton.select_entries(
+        q, head_weights, *operands, candidates, kept=kept, top_k=top_k, first_column=first_column, fp8=fp8, gpu=gpu
+    )
 
 
 def select_entries_and_blocks(
     q: Float[Array, "tokens heads width"],
-    head_weights: Float32[Array, "tokens heads"],
+    head_weights: Float32[Array, "tokens columns"],
     rotation: Rotation,
     pool: IndexPool,
     layer: Layer,
@@ -82,6 +89,7 @@ def select_entries_and_blocks(
     top_blocks: int,
     block_size: int = 8,
     fp8: bool = False,
+    first_column: int = 0,
     backend: str | Backend = "auto",
 ) -> tuple[Int32[Array, "tokens top_k"], Int32[Array, "tokens top_blocks"]]:
     """Does what `select_entries` does, and from the same scores selects each token's `top_blocks` best blocks.
@@ -94,13 +102,20 @@ def select_entries_and_blocks(
     """
     backend = resolve(backend)
     _check_blocks(candidates, top_k=top_k, top_blocks=top_blocks, block_size=block_size)
-    operands = (*lax.stop_gradient((q, head_weights, rotation, pool)), layer, candidates)
+    q, head_weights, rotation, pool = lax.stop_gradient((q, head_weights, rotation, pool))
+    operands = (q, _own_columns(head_weights, first_column, heads=q.shape[1]), rotation, pool, layer, candidates)
     sizes: dict[str, Any] = {"top_k": top_k, "top_blocks": top_blocks, "block_size": block_size}
     if backend.pick("indexer", triton=_unsupported_reason(q, pool, backend)) == "xla":
         return reference.select_entries_and_blocks(*operands, **sizes)
     from pallas_kernels.indexer import triton
 
     return triton.select_entries_and_blocks(*operands, **sizes, fp8=fp8, gpu=backend.require_gpu())
+
+
+def _own_columns(head_weights: Array, first_column: int, *, heads: int) -> Float32[Array, "tokens heads"]:
+    if not 0 <= first_column <= head_weights.shape[1] - heads:
+        raise ValueError(f"head_weights of shape {head_weights.shape} has no {heads} columns from {first_column}")
+    return head_weights[:, first_column : first_column + heads]
 
 
 def _check_blocks(candidates: Candidates, *, top_k: int, top_blocks: int, block_size: int) -> None:

@@ -1,6 +1,7 @@
-"""The indexer in Triton, as three launches.
+"""The indexer in Triton, as two launches in decoding and three in prefill.
 
-1. `indexer_queries` rotates the queries, applies V4's Hadamard transform and rounds them to FP4's values.
+1. `indexer_queries` rotates the queries, applies V4's Hadamard transform and rounds them to FP4's values. In decoding
+   each block of the next launch does that for itself.
 2. `indexer_scores` multiplies them by the paged FP4 keys on the bf16 tensor cores, and sums over the heads. In decoding
    it splits each token's entries across blocks to fill the GPU. In prefill a block takes several tokens, so that they
    share the work of expanding the keys.
@@ -8,7 +9,7 @@
 
 With FP8 activations, `triton_fp8` computes a prefill's scores instead.
 
-V4.1's candidate pool takes a fourth launch, `indexer_top_blocks`. The layers that score only that pool need no kernel
+V4.1's candidate pool takes one more launch, `indexer_top_blocks`. The layers that score only that pool need no kernel
 of their own, since `Candidates.within` turns each token's blocks into a page table.
 """
 
@@ -25,17 +26,43 @@ from jax import Array, lax
 from pallas_kernels.backend import Gpu
 from pallas_kernels.indexer import triton_fp8
 from pallas_kernels.indexer.reference import Candidates
-from pallas_kernels.indexer.triton_top_k import GROUP, LOWEST, indexer_top_blocks, indexer_top_k
+from pallas_kernels.indexer.triton_top_k import GROUP, LOWEST, indexer_top_blocks, indexer_top_k, to_ordered
 from pallas_kernels.pools import IndexPool, Layer
 from pallas_kernels.rotary import hadamard_signs
 from pallas_kernels.triton_launch import launch, scalar
-from pallas_kernels.triton_rows import load_rotation, power_of_two, rotate, round_fp4, split_scale, to_bf16
+from pallas_kernels.triton_rows import (
+    load_resident,
+    load_rotation,
+    power_of_two,
+    rotate,
+    round_fp4,
+    split_scale,
+    to_bf16,
+)
 
 SCORE_BYTES = 2**29  # the most scores held at once; a long chunk at a long context goes through in parts
 KEYS = 128  # in one tile of the score kernel
 SHARE_ABOVE = 128  # a step with more tokens than this is taken for a prefill, whose tokens share their keys
 _UNROLLED_PARTS = 8  # a loop would cut the layer's CUDA graph, and leave the GPU idle between its turns
 _START_COST = 0.05  # of loading a block's queries, against scoring 8K tokens' entries
+
+
+@triton.jit
+def round_queries(
+    x: tl.tensor, rotation: tl.tensor, signs: tl.tensor, ROTARY: tl.constexpr, HADAMARD: tl.constexpr
+) -> tl.tensor:
+    """Rotates, transforms and rounds some heads of one token. The results are FP4 values, held in bf16."""
+    HEADS: tl.constexpr = x.shape[0]
+    WIDTH: tl.constexpr = x.shape[1]
+    if HADAMARD:
+        channel = tl.arange(0, WIDTH)
+        transform = load_resident(signs + channel[:, None] * WIDTH + channel[None, :])
+    cos, sin = load_rotation(rotation, WIDTH, ROTARY)
+    x = rotate(x.to(tl.float32), cos, sin)
+    if HADAMARD:
+        x = to_bf16(tl.dot(x.to(tl.bfloat16), transform) * WIDTH**-0.5)
+    scaled, exponents = split_scale(x.reshape(HEADS * WIDTH // 32, 32), 6.0, 0.0)
+    return (round_fp4(scaled) * power_of_two(exponents)[:, None]).reshape(HEADS, WIDTH).to(tl.bfloat16)
 
 
 @triton.jit
@@ -48,27 +75,13 @@ def indexer_queries(
     HEAD_BLOCK: tl.constexpr,
     WIDTH: tl.constexpr,
     ROTARY: tl.constexpr,
-    CHANNELS: tl.constexpr,
     HADAMARD: tl.constexpr,
 ) -> None:
-    """Computes CHANNELS channels of HEAD_BLOCK heads of one token. The results are FP4 values, stored as bf16.
-
-    Without HADAMARD, CHANNELS is WIDTH.
-    """
+    """Applies `round_queries` to HEAD_BLOCK heads of one token."""
     token = tl.program_id(0).to(tl.int64)
-    channel = tl.arange(0, WIDTH)
-    out_channel = tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
-    head_offset = (token * HEADS + tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]) * WIDTH
-    x = tl.load(q + head_offset + channel[None, :])
-    if HADAMARD:
-        transform = tl.load(signs + channel[:, None] * WIDTH + out_channel)
-    cos, sin = load_rotation(rotation + token * ROTARY, WIDTH, ROTARY)
-    x = rotate(x.to(tl.float32), cos, sin)
-    if HADAMARD:
-        x = to_bf16(tl.dot(x.to(tl.bfloat16), transform) * WIDTH**-0.5)
-    scaled, exponents = split_scale(x.reshape(HEAD_BLOCK * CHANNELS // 32, 32), 6.0, 0.0)
-    destination = out + head_offset + out_channel
-    tl.store(destination, (round_fp4(scaled) * power_of_two(exponents)[:, None]).reshape(HEAD_BLOCK, CHANNELS))
+    head = token * HEADS + tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
+    offset = head * WIDTH + tl.arange(0, WIDTH)[None, :]
+    tl.store(out + offset, round_queries(tl.load(q + offset), rotation + token * ROTARY, signs, ROTARY, HADAMARD))
 
 
 @triton.jit
@@ -84,6 +97,8 @@ def expand_keys(codes: tl.tensor, exponents: tl.tensor) -> tl.tensor:
 @triton.jit
 def indexer_scores(
     q: tl.tensor,
+    rotation: tl.tensor,
+    signs: tl.tensor,
     head_weights: tl.tensor,
     data: tl.tensor,
     scales: tl.tensor,
@@ -106,10 +121,16 @@ def indexer_scores(
     SPLITS: tl.constexpr,
     TOP_K: tl.constexpr,
     ONE_LEVEL_MAX: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    FIRST_COLUMN: tl.constexpr,
+    ROUNDED: tl.constexpr,
+    ROTARY: tl.constexpr,
+    HADAMARD: tl.constexpr,
 ) -> None:
     """Scores every SPLITS-th tile of entries for TOKENS neighbouring tokens.
 
     It writes the scores as int32 that compare as the floats do, and the maximum of every GROUP of them.
+    Unless the queries are ROUNDED already, TOKENS is 1.
     """
     # A prefill step begins with its decodes, which share no keys. A block that scored TOKENS of them in turn would hold
     # up the whole launch, so the first SPREAD groups of tokens get a block for each request that they may have.
@@ -129,17 +150,23 @@ def indexer_scores(
             return
     head = first_token.to(tl.int64) * HEADS + tl.arange(0, TOKENS * HEADS)[None, :]
     byte = tl.arange(0, WIDTH // 2)
-    q += head * WIDTH + byte[:, None]
     is_head = head < tokens * HEADS
     scale_block = tl.arange(0, WIDTH // 64)[None, :]
-    # A key's byte holds a channel from each half of the width, so the queries are loaded in halves too.
-    q_low = tl.load(q, is_head, 0.0)
-    q_high = tl.load(q + WIDTH // 2, is_head, 0.0)
-    weights = tl.load(head_weights + head, is_head)
+    weights = tl.load(head_weights + head // HEADS * COLUMNS + FIRST_COLUMN + head % HEADS, is_head)
 
     # The tokens may belong to several requests, which take turns. A token that keeps all its entries needs no scores.
     pending = token_counts > tl.maximum(TOP_K, split * KEYS)
     owner = tl.max(tl.where(pending, token_owners, -1), 0)
+    if owner < 0:
+        return
+    # A key's byte holds a channel from each half of the width, so the queries come in halves too.
+    if ROUNDED:
+        q_low = tl.load(q + head * WIDTH + byte[:, None], is_head, 0.0)
+        q_high = tl.load(q + head * WIDTH + byte[:, None] + WIDTH // 2, is_head, 0.0)
+    else:
+        x = tl.load(q + head.reshape(HEADS, 1) * WIDTH + tl.arange(0, WIDTH)[None, :])
+        x = round_queries(x, rotation + first_token * ROTARY, signs, ROTARY, HADAMARD)
+        q_low, q_high = tl.split(x.reshape(HEADS, 2, WIDTH // 2).permute(2, 0, 1))
     while owner >= 0:
         active = pending & (token_owners == owner)
         count = tl.max(tl.where(active, token_counts, 0), 0)
@@ -155,8 +182,7 @@ def indexer_scores(
             keys_low = expand_keys(codes, low_scales)
             logits = tl.dot(keys_high, q_high, tl.dot(keys_low, q_low))
             score = tl.sum((tl.maximum(logits, 0.0) * weights).reshape(KEYS, TOKENS, HEADS), 2)
-            bits = score.to(tl.int32, bitcast=True)
-            ordered = tl.where(entry[:, None] < token_counts, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), LOWEST)
+            ordered = tl.where(entry[:, None] < token_counts, to_ordered(score), LOWEST)
             tl.store(scores + token * CAPACITY + entry[:, None], ordered, active)
             if CAPACITY > ONE_LEVEL_MAX:
                 group = start // GROUP + tl.arange(0, KEYS // GROUP)[:, None]
@@ -166,28 +192,29 @@ def indexer_scores(
         owner = tl.max(tl.where(pending, token_owners, -1), 0)
 
 
+def _signs(q: Array, pool: IndexPool) -> Array:
+    """Returns the Hadamard matrix, or a stand-in that the kernels do not read."""
+    return jnp.asarray(hadamard_signs(q.shape[2]), q.dtype) if pool.hadamard else q
+
+
 def _prepare_queries(q: Array, rotation: Array, pool: IndexPool, gpu: Gpu) -> Array:
+    """Rounds the queries of a prefill. Those of a smaller step are left for `indexer_scores` to round."""
     tokens, heads, width = q.shape
+    if tokens <= SHARE_ABOVE:
+        return q
     head_block = min(heads, 64)
-    channels = min(width, 128) if tokens > SHARE_ABOVE else 32
-    signs = rotation  # a stand-in, which the kernel does not read
-    if pool.hadamard:
-        signs = jnp.asarray(hadamard_signs(width), q.dtype)
-    else:
-        channels = width
     (q,) = launch(
         indexer_queries,
         q,
         rotation,
-        signs,
+        _signs(q, pool),
         out=[q],
-        grid=(tokens, heads // head_block, width // channels),
+        grid=(tokens, heads // head_block),
         gpu=gpu,
         HEADS=heads,
         HEAD_BLOCK=head_block,
         WIDTH=width,
         ROTARY=2 * rotation.shape[2],
-        CHANNELS=channels,
         HADAMARD=pool.hadamard,
     )
     return q
@@ -204,11 +231,13 @@ def select_entries(
     kept: Candidates | None,
     top_k: int,
     fp8: bool,
+    first_column: int,
     gpu: Gpu,
 ) -> Array:
     """Computes `indexer.select_entries`. `kept` is what the tokens' blocks leave of `candidates`, if they have any."""
     q = _prepare_queries(q, rotation, pool, gpu)
-    select = functools.partial(_select, q, head_weights, pool, layer, top_k=top_k, fp8=fp8, gpu=gpu)
+    operands = (q, head_weights, rotation, pool, layer)
+    select = functools.partial(_select, *operands, top_k=top_k, first_column=first_column, fp8=fp8, gpu=gpu)
     is_prefill = len(q) > SHARE_ABOVE
     if kept is None or not is_prefill:
         return select(kept or candidates, share_keys=is_prefill)[0]
@@ -239,6 +268,7 @@ def select_entries_and_blocks(
     rows, blocks = _select(
         _prepare_queries(q, rotation, pool, gpu),
         head_weights,
+        rotation,
         pool,
         layer,
         candidates,
@@ -264,18 +294,21 @@ def _choose_splits(blocks: int, block_tokens: int, *, tiles: int, gpu: Gpu) -> i
 def _select(
     q: Array,
     head_weights: Array,
+    rotation: Array,
     pool: IndexPool,
     layer: Layer,
     candidates: Candidates,
     *,
     share_keys: bool,
     top_k: int,
+    first_column: int = 0,
     top_blocks: int = 0,
     block_size: int = 1,
     fp8: bool,
     gpu: Gpu,
 ) -> tuple[Array, ...]:
     """Scores the candidates with prepared queries. Returns the best rows, and with `top_blocks` the best blocks too."""
+    is_rounded = len(q) > SHARE_ABOVE
     capacity = triton.cdiv(candidates.capacity, KEYS) * KEYS
     one_level_max = 2 * top_k * GROUP.value  # up to here, a shortlist would not even halve the row
     constants: dict[str, Any] = {
@@ -288,29 +321,39 @@ def _select(
 
     def score_and_select(per_token: tuple[Array, ...]) -> tuple[Array, ...]:
         assert pool.scales is not None
-        q, head_weights, owners, counts = per_token
+        q, head_weights, rotation, owners, counts = per_token
         tokens, heads, width = q.shape
 
         def int32_rows(columns: int) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((tokens, columns), jnp.int32)
 
-        operands = (q, head_weights, pool.data, pool.scales, scalar(layer), candidates.pages, owners, counts)
+        operands = (head_weights, pool.data, pool.scales, scalar(layer), candidates.pages, owners, counts)
         if fp8 and share_keys and width == triton_fp8.WIDTH:
             block_tokens = max(triton_fp8.COLUMNS // heads, 1)
             blocks = triton.cdiv(tokens, block_tokens)
             splits = max(min(2 * gpu.sm_count // blocks, capacity // KEYS), 1)
-            score = functools.partial(
-                launch, triton_fp8.indexer_scores_fp8, num_stages=1, COLUMNS=heads, FIRST_COLUMN=0
-            )
+            score = functools.partial(launch, triton_fp8.indexer_scores_fp8, q, num_stages=1)
         else:
             block_tokens = max(256 // heads, 1) if share_keys else 1
             groups = triton.cdiv(tokens, block_tokens)
             splits = _choose_splits(groups, block_tokens, tiles=capacity // KEYS, gpu=gpu)
             spread = min(triton.cdiv(SHARE_ABOVE, block_tokens), groups)
             blocks = groups + spread * (block_tokens - 1)
-            stages = 3 if block_tokens > 1 and gpu.shared_memory > 2**17 else 1
             score = functools.partial(
-                launch, indexer_scores, num_warps=8, num_stages=stages, WIDTH=width, KEYS=KEYS, SPREAD=spread
+                launch,
+                indexer_scores,
+                q,
+                rotation,
+                _signs(q, pool),
+                num_warps=8,
+                num_stages=3 if block_tokens > 1 and gpu.shared_memory > 2**17 else 1,
+                max_registers=None if is_rounded else 128,  # so that rounding the queries leaves two blocks to an SM
+                WIDTH=width,
+                KEYS=KEYS,
+                SPREAD=spread,
+                ROUNDED=is_rounded,
+                ROTARY=2 * rotation.shape[2],
+                HADAMARD=pool.hadamard,
             )
         scores, maxima = score(
             *operands,
@@ -322,6 +365,8 @@ def _select(
             HEADS=heads,
             TOKENS=block_tokens,
             SPLITS=splits,
+            COLUMNS=head_weights.shape[1],
+            FIRST_COLUMN=first_column,
             **constants,
         )
         scratch_columns = top_k * (GROUP.value + 1) if capacity > one_level_max else 1
@@ -335,9 +380,8 @@ def _select(
             out=[int32_rows(top_k), int32_rows(scratch_columns)],
             grid=(tokens,),
             gpu=gpu,
-            num_warps=2
-            if share_keys
-            else 8,  # a prefill fills the GPU with small programs, which wait less at barriers
+            # A prefill fills the GPU with small programs, which wait less at barriers.
+            num_warps=2 if share_keys else 8,
             num_stages=1,
             TILE=2048 if share_keys else 4096,
             **constants,
@@ -361,7 +405,7 @@ def _select(
         return rows, best_blocks
 
     tokens = len(q)
-    per_token = (q, head_weights, candidates.owners, candidates.counts)
+    per_token = (q, head_weights, rotation, candidates.owners, candidates.counts)
     parts = triton.cdiv(4 * tokens * capacity, SCORE_BYTES)
     if parts == 1:
         return score_and_select(per_token)

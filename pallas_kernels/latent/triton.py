@@ -13,7 +13,7 @@ from jax import Array
 from pallas_kernels.backend import Gpu
 from pallas_kernels.pools import LatentPool, Layer
 from pallas_kernels.triton_launch import InPlace, launch, scalar
-from pallas_kernels.triton_rows import load_rotation, norm, rotate, store_latent
+from pallas_kernels.triton_rows import load_resident, load_rotation, norm, rotate, store_latent
 
 
 @triton.jit
@@ -42,13 +42,13 @@ def window_write(
         i = tl.arange(0, triton.next_power_of_2(RANK))[None, :]
         query = tl.load(projected + i, i < RANK, 0.0).to(tl.float32)
         destination = out + token * RANK + i
-        query_gains = tl.load(query_gain + layer_index * RANK + i, i < RANK)
+        query_gains = load_resident(query_gain + layer_index * RANK + i, i < RANK)
         tl.store(destination, norm(query, query_gains, RANK, EPS), i < RANK)
     else:
         row = tl.load(rows + token)
         channel = tl.arange(0, WIDTH)[None, :]
         key = tl.load(projected + RANK + channel).to(tl.float32)
-        key_gains = tl.load(key_gain + layer_index * WIDTH + channel)
+        key_gains = load_resident(key_gain + layer_index * WIDTH + channel)
         cos, sin = load_rotation(rotation + token * ROTARY, WIDTH, ROTARY)
         key = rotate(norm(key, key_gains, WIDTH, EPS), cos, sin)
         if row >= 0:

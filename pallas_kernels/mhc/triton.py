@@ -1,16 +1,19 @@
-"""The hyper-connections in Triton, for four streams, as two launches.
+"""The hyper-connections in Triton, for four streams, as three launches.
 
 `mhc_write` computes the new streams. While it has them in registers, it also multiplies them by `fn` and sums their
 squares. That GEMM has at most 24 outputs and a K of four times the hidden size, so it is split-K: each block takes some
 of the channels, and writes a row of 32 partial sums for each token. Columns 0 to 23 of the row are for the logits, and
 column 31 for the sum of squares.
 
-`mhc_read` adds up those rows and so gets the logits. One program for each token then makes the next sub-layer's input,
-while another runs Sinkhorn's iteration. A token's `mixing` is 20 floats: 4 write weights and then the 4 x 4 matrix.
+`mhc_read` adds up those rows and so gets the logits, from which it makes the next sub-layer's input. In V4.1 it is
+given its weights instead, and needs no logits. So in decoding, `mhc_read_ahead` takes its place and runs beside
+`mhc_write`, and the next sub-layer waits for one launch.
 
-For V4.1, `mhc_delayed_read` takes the place of `mhc_read`. Its first program is given its weights, and needs no logits.
+`mhc_mix` turns the same logits into a token's `mixing`, which is 20 floats: 4 write weights and then the 4 x 4 matrix.
+Sinkhorn's iteration is a long chain of steps. As a launch of its own, it runs beside the sub-layer.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -22,10 +25,12 @@ from jax import Array
 from pallas_kernels.backend import Gpu
 from pallas_kernels.pools import Layer
 from pallas_kernels.triton_launch import launch, scalar
-from pallas_kernels.triton_rows import norm, to_bf16
+from pallas_kernels.triton_rows import load_resident, norm, to_bf16
 
 # More tokens than this fill the GPU even if a block makes all four streams, and so reads its inputs only once.
 TOGETHER_ABOVE = 512
+# Up to here a step is bound by latency, and the SMs have time to make the new streams twice.
+READ_AHEAD_UP_TO = 64
 
 
 @triton.jit
@@ -149,55 +154,31 @@ def store_sinkhorn(out: tl.tensor, logits: tl.tensor, STEPS: tl.constexpr, EPS: 
 
 
 @triton.jit
-def mhc_read(
-    streams: tl.tensor,
+def load_logits(
     partials: tl.tensor,
     base: tl.tensor,
     scale: tl.tensor,
-    gain: tl.tensor,
-    layer: tl.tensor,
-    out: tl.tensor,
-    mixing: tl.tensor,
+    layer_index: tl.tensor,
     D: tl.constexpr,
     OUTPUTS: tl.constexpr,
     PARTS: tl.constexpr,
     SPLITS: tl.constexpr,
-    STEPS: tl.constexpr,
-    EPS: tl.constexpr,
     NORM_EPS: tl.constexpr,
-) -> None:
-    """Makes one token's input for the next sub-layer, or its mixing weights, by the program's second index."""
+) -> tl.tensor:
+    """Returns the logits of the program's token, in the first OUTPUTS of 32 columns."""
     token = tl.program_id(0).to(tl.int64)
-    layer_index = tl.load(layer)
     column = tl.arange(0, 32)
     split = tl.arange(0, triton.next_power_of_2(SPLITS))[:, None]
-    channel = tl.arange(0, triton.next_power_of_2(D))[None, :]
     partial_sums = tl.load(partials + (token * SPLITS + split) * 32 + column[None, :], split < SPLITS, 0.0)
-    bases = tl.load(base + layer_index * OUTPUTS + column, column < OUTPUTS, 0.0)
-    scales = tl.load(scale + layer_index * PARTS + tl.minimum(column // 4, PARTS - 1))
-    # These loads come before the reduction so that their latency overlaps it. Sinkhorn's program masks them off.
-    source = streams + token * (4 * D) + channel
-    needed = (channel < D) & (tl.program_id(1) == 0)
-    x0 = tl.load(source, needed, 0.0)
-    x1 = tl.load(source + D, needed, 0.0)
-    x2 = tl.load(source + 2 * D, needed, 0.0)
-    x3 = tl.load(source + 3 * D, needed, 0.0)
-    gains = tl.load(gain + layer_index * D + channel, needed, 0.0)
-
+    bases = load_resident(base + layer_index * OUTPUTS + tl.minimum(column, OUTPUTS - 1))
+    scales = load_resident(scale + layer_index * PARTS + tl.minimum(column // 4, PARTS - 1))
     # The streams' RMS norm is one factor for each token, so it can be applied after the GEMM.
     sums = tl.sum(partial_sums, 0)
-    logits = sums * tl.rsqrt(element(sums, 31) / (4 * D) + NORM_EPS) * scales + bases
-    if tl.program_id(1) == 0:
-        read = tl.sigmoid(logits) + EPS
-        x = element(read, 0) * x0 + element(read, 1) * x1 + element(read, 2) * x2 + element(read, 3) * x3
-        tl.store(out + token * D + channel, norm(to_bf16(x), gains, D, NORM_EPS), channel < D)
-    elif OUTPUTS > 4:
-        store_sinkhorn(mixing + token * 20 + 4, logits, STEPS, EPS)
-        tl.store(mixing + token * 20 - 4 + column, 2 * tl.sigmoid(logits), (column >= 4) & (column < 8))
+    return sums * tl.rsqrt(element(sums, 31) / (4 * D) + NORM_EPS) * scales + bases
 
 
 @triton.jit
-def mhc_delayed_read(
+def mhc_read(
     streams: tl.tensor,
     partials: tl.tensor,
     base: tl.tensor,
@@ -206,8 +187,89 @@ def mhc_delayed_read(
     layer: tl.tensor,
     read: tl.tensor,
     out: tl.tensor,
+    D: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    PARTS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    DELAYED: tl.constexpr,
+    EPS: tl.constexpr,
+    NORM_EPS: tl.constexpr,
+) -> None:
+    """Makes one token's input for the next sub-layer. If DELAYED, it weighs the streams by `read`."""
+    token = tl.program_id(0).to(tl.int64)
+    layer_index = tl.load(layer)
+    channel = tl.arange(0, triton.next_power_of_2(D))[None, :]
+    source = streams + token * (4 * D) + channel
+    x0 = tl.load(source, channel < D, 0.0)
+    x1 = tl.load(source + D, channel < D, 0.0)
+    x2 = tl.load(source + 2 * D, channel < D, 0.0)
+    x3 = tl.load(source + 3 * D, channel < D, 0.0)
+    gains = load_resident(gain + layer_index * D + channel, channel < D)
+    if DELAYED:
+        weights = tl.load(read + token * 4 + tl.arange(0, 4))
+    else:
+        weights = tl.sigmoid(load_logits(partials, base, scale, layer_index, D, OUTPUTS, PARTS, SPLITS, NORM_EPS)) + EPS
+    x = element(weights, 0) * x0 + element(weights, 1) * x1 + element(weights, 2) * x2 + element(weights, 3) * x3
+    tl.store(out + token * D + channel, norm(to_bf16(x), gains, D, NORM_EPS), channel < D)
+
+
+@triton.jit
+def mhc_read_ahead(
+    streams: tl.tensor,
+    branch: tl.tensor,
     mixing: tl.tensor,
-    next_read: tl.tensor,
+    read: tl.tensor,
+    gain: tl.tensor,
+    layer: tl.tensor,
+    out: tl.tensor,
+    D: tl.constexpr,
+    CHUNK: tl.constexpr,
+    NORM_EPS: tl.constexpr,
+) -> None:
+    """Does what a DELAYED `mhc_read` does, but makes the new streams for itself from the old ones.
+
+    It holds the channels in chunks, since one tensor of 5120 would be padded to 8192.
+    """
+    CHUNKS: tl.constexpr = D // CHUNK
+    token = tl.program_id(0).to(tl.int64)
+    layer_index = tl.load(layer)
+    channel = tl.arange(0, CHUNK)
+    sources = ()  # for each chunk, the branch and then the four streams
+    for i in tl.static_range(5 * CHUNKS):
+        row = branch + token * D if i % 5 == 0 else streams + (token * 4 + i % 5 - 1) * D
+        sources += (tl.load(row + i // 5 * CHUNK + channel),)  # type: ignore
+    weights = ()  # the 20 of `mixing`, and then the 4 of `read`
+    for i in tl.static_range(24):
+        weights += (tl.load(mixing + token * 20 + i if i < 20 else read + token * 4 + i - 20),)  # type: ignore
+    gains = ()
+    for c in tl.static_range(CHUNKS):
+        gains += (load_resident(gain + layer_index * D + c * CHUNK + channel),)  # type: ignore
+
+    chunks = ()
+    squares = tl.zeros((CHUNK,), tl.float32)
+    for c in tl.static_range(CHUNKS):
+        x = tl.zeros((CHUNK,), tl.float32)
+        for j in tl.static_range(4):
+            stream = weights[j] * sources[5 * c]  # type: ignore
+            for i in tl.static_range(1, 5):
+                stream += weights[4 * i + j] * sources[5 * c + i]
+            x += weights[20 + j] * to_bf16(stream)
+        x = to_bf16(x)
+        squares += x * x
+        chunks += (x,)  # type: ignore
+    inverse_rms = tl.rsqrt(tl.sum(squares, 0) / D + NORM_EPS)
+    for c in tl.static_range(CHUNKS):
+        tl.store(out + token * D + c * CHUNK + channel, chunks[c] * inverse_rms * gains[c])
+
+
+@triton.jit
+def mhc_mix(
+    partials: tl.tensor,
+    base: tl.tensor,
+    scale: tl.tensor,
+    layer: tl.tensor,
+    mixing: tl.tensor,
+    read: tl.tensor,
     D: tl.constexpr,
     OUTPUTS: tl.constexpr,
     PARTS: tl.constexpr,
@@ -216,28 +278,14 @@ def mhc_delayed_read(
     EPS: tl.constexpr,
     NORM_EPS: tl.constexpr,
 ) -> None:
-    """Makes one token's input with the weights in `read`, or all its new weights, by the program's second index."""
+    """Makes one token's mixing weights, and the read weights that V4.1's next hyper-connection uses."""
     token = tl.program_id(0).to(tl.int64)
-    layer_index = tl.load(layer)
-    if tl.program_id(1) == 0:
-        channel = tl.arange(0, triton.next_power_of_2(D))[None, :]
-        gains = tl.load(gain + layer_index * D + channel, channel < D, 0.0)
-        x = tl.zeros(channel.shape, tl.float32)
-        for i in tl.static_range(4):
-            x += tl.load(read + token * 4 + i) * tl.load(streams + (token * 4 + i) * D + channel, channel < D, 0.0)
-        tl.store(out + token * D + channel, norm(to_bf16(x), gains, D, NORM_EPS), channel < D)
-    else:
-        column = tl.arange(0, 32)
-        split = tl.arange(0, triton.next_power_of_2(SPLITS))[:, None]
-        partial_sums = tl.load(partials + (token * SPLITS + split) * 32 + column[None, :], split < SPLITS, 0.0)
-        bases = tl.load(base + layer_index * OUTPUTS + column, column < OUTPUTS, 0.0)
-        scales = tl.load(scale + layer_index * PARTS + tl.minimum(column // 4, PARTS - 1))
-        sums = tl.sum(partial_sums, 0)
-        logits = sums * tl.rsqrt(element(sums, 31) / (4 * D) + NORM_EPS) * scales + bases
-        tl.store(next_read + token * 4 + column, tl.sigmoid(logits) + EPS, column < 4)
-        if OUTPUTS > 4:
-            store_sinkhorn(mixing + token * 20 + 4, logits, STEPS, EPS)
-            tl.store(mixing + token * 20 - 4 + column, 2 * tl.sigmoid(logits), (column >= 4) & (column < 8))
+    column = tl.arange(0, 32)
+    logits = load_logits(partials, base, scale, tl.load(layer), D, OUTPUTS, PARTS, SPLITS, NORM_EPS)
+    tl.store(read + token * 4 + column, tl.sigmoid(logits) + EPS, column < 4)
+    if OUTPUTS > 4:
+        store_sinkhorn(mixing + token * 20 + 4, logits, STEPS, EPS)
+        tl.store(mixing + token * 20 - 4 + column, 2 * tl.sigmoid(logits), (column >= 4) & (column < 8))
 
 
 class _WriteTiling(NamedTuple):
@@ -281,10 +329,11 @@ def hyper_connect(
     eps: float,
     norm_eps: float,
     gpu: Gpu,
-) -> tuple[Any, ...]:
+) -> tuple[Array, Array, Array, Array | None]:
     """Computes `mhc.hyper_connect`."""
     tokens, _, hidden = streams.shape
     tiling = _write_tiling(tokens, hidden, gpu)
+    old = (streams, branch, mixing)
     streams, partials = launch(
         mhc_write,
         streams,
@@ -304,26 +353,57 @@ def hyper_connect(
         STREAMS=tiling.streams,
         SPLITS=tiling.splits,
     )
-    delayed = [] if read is None else [read]
-    results = launch(
-        mhc_delayed_read if delayed else mhc_read,
-        streams,
+    constants: dict[str, Any] = {
+        "D": hidden,
+        "OUTPUTS": fn.shape[1],
+        "PARTS": scale.shape[1],
+        "SPLITS": tiling.splits,
+        "EPS": eps,
+        "NORM_EPS": norm_eps,
+    }
+    if read is not None and tokens <= READ_AHEAD_UP_TO:
+        (branch,) = launch(
+            mhc_read_ahead,
+            *old,
+            read,
+            gain,
+            scalar(layer),
+            out=[branch],
+            grid=(tokens,),
+            gpu=gpu,
+            num_warps=8,
+            D=hidden,
+            CHUNK=math.gcd(hidden, 1024),
+            NORM_EPS=norm_eps,
+        )
+    else:
+        (branch,) = launch(
+            mhc_read,
+            streams,
+            partials,
+            base,
+            scale,
+            gain,
+            scalar(layer),
+            partials if read is None else read,  # a stand-in, which the kernel does not read
+            out=[branch],
+            grid=(tokens,),
+            gpu=gpu,
+            num_warps=8 if tokens <= 256 else 4,
+            DELAYED=read is not None,
+            **constants,
+        )
+    mixing, next_read = launch(
+        mhc_mix,
         partials,
         base,
         scale,
-        gain,
         scalar(layer),
-        *delayed,
-        out=[branch, mixing, *delayed],
-        grid=(tokens, 2),
+        out=[mixing, jax.ShapeDtypeStruct((tokens, 4), jnp.float32)],
+        grid=(tokens,),
         gpu=gpu,
-        num_warps=8 if tokens <= 256 else 4,
-        D=hidden,
-        OUTPUTS=fn.shape[1],
-        PARTS=scale.shape[1],
-        SPLITS=tiling.splits,
+        num_warps=4 if tiling.splits > 32 else 1,
         STEPS=sinkhorn_steps,
-        EPS=eps,
-        NORM_EPS=norm_eps,
+        **constants,
     )
-    return streams, *results[:2], None if read is None else results[2]
+    return streams, branch, mixing, None if read is None else next_read

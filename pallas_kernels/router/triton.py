@@ -14,6 +14,7 @@ from jax import Array
 from pallas_kernels.backend import Gpu
 from pallas_kernels.pools import Layer
 from pallas_kernels.triton_launch import launch, scalar
+from pallas_kernels.triton_rows import load_resident
 
 
 @triton.jit
@@ -61,7 +62,7 @@ def route_token(
         chosen = tl.load(table + (layer_index * VOCABULARY + token_id) * K + k, (k < K) & (token_id >= 0), 0)
     else:
         biased = tl.exp(log_score(row))
-        biased += tl.load(bias + (layer_index - HASH_LAYERS) * EXPERTS + expert, expert < EXPERTS, float("-inf"))
+        biased += load_resident(bias + (layer_index - HASH_LAYERS) * EXPERTS + expert, expert < EXPERTS)
         # As ordered integers a warp finds the largest in one instruction, and NaN picks some expert like any value.
         bits = biased.to(tl.int32, bitcast=True)
         ordered = tl.where(expert < EXPERTS, bits ^ ((bits >> 31) & 0x7FFFFFFF), -(2**31))

@@ -215,9 +215,38 @@ def test_indexer_keeps_the_best(counts, heads, top_k, distinct):
             assert picked.sum() == kept and scores[t, picked].min() > scores[t, ~picked].max() - 1e-3
 
 
+def test_top_k_of_scores_that_are_hard_to_bisect():
+    """Halving their range by value would take hundreds of trials, or never end. Most lie past the held tiles."""
+    from pallas_kernels.indexer.triton_top_k import indexer_top_k
+    from pallas_kernels.triton_launch import launch
+
+    scores = np.stack([normal(seed, 320) for seed in range(4)])
+    scores[0] = np.exp(10 * scores[0]) * 1e-15
+    scores[0, 7] = 3e38
+    scores[1, :4] = np.inf, -np.inf, np.inf, 0
+    scores[2] = np.minimum(scores[2], 0)
+    scores[3] = -1
+    bits = scores.view(np.int32)
+    ordered = np.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+    sizes = {"PAGES": 1, "PAGE_ROWS": 320, "CAPACITY": 320, "TOP_K": 20, "ONE_LEVEL_MAX": 320, "TILE": 32}
+
+    def top_k(ordered, backend):
+        zeros = jnp.zeros(4, jnp.int32)
+        out = [jax.ShapeDtypeStruct((4, 20), jnp.int32), zeros]
+        return launch(
+            indexer_top_k, ordered, zeros, zeros, zeros, zeros + 320, out=out, grid=(4,), gpu=backend.gpu, **sizes
+        )
+
+    expected = np.sort(np.argsort(-scores, 1, kind="stable")[:, :20])
+    np.testing.assert_array_equal(run(top_k, [ordered], KERNELS)[0], expected)
+
+
 def test_indexer_in_parts_or_shared_equals_token_by_token(monkeypatch):
     op, args = indexer_case((20, 100, 300, 3, 270), 64, 8)
     whole = run(op, args, KERNELS)
+    q, head_weights, *others = args
+    projection = np.pad(head_weights, ((0, 0), (5, 3)), constant_values=np.nan)
+    np.testing.assert_array_equal(run(functools.partial(op, first_column=5), (q, projection, *others), KERNELS), whole)
     for limit, value in [("SCORE_BYTES", 4096), ("SHARE_ABOVE", 1)]:
         with monkeypatch.context() as patch:
             patch.setattr(f"pallas_kernels.indexer.triton.{limit}", value)

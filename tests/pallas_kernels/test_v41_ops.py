@@ -36,6 +36,11 @@ def test_mhc_reads_with_the_weights_that_it_is_given(tokens, hidden):
     assert error(expected.branch, x / np.sqrt((x * x).mean(1, keepdims=True)) * weights[3][1]) < 4e-3
 
 
+def test_mhc_reads_after_the_write_in_a_long_step(monkeypatch):
+    monkeypatch.setattr("pallas_kernels.mhc.triton.READ_AHEAD_UP_TO", 1)
+    test_mhc_reads_with_the_weights_that_it_is_given(3, 320)
+
+
 def test_a_settled_residual_writes_nothing_back():
     streams = normal(0, 3, 4, 64, dtype=BF16)
     np.testing.assert_array_equal(jax.jit(lambda x: mhc.write_back(mhc.settled(x)))(streams), streams)

@@ -18,7 +18,6 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.runtime import interpreter  # noqa: E402
 
 from pallas_kernels import triton_launch  # noqa: E402
-from pallas_kernels.toolchain import triton_options  # noqa: E402
 from pallas_kernels.triton_launch import InPlace  # noqa: E402
 
 TYPE_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float8_e4m3fn": "fp8e4nv", "bool": "i1"}
@@ -160,7 +159,7 @@ def compile_launches(fn, *args, only=None):
             triton.compiler.ASTSource(kernel, signature, defaults | constants, aligned),
             target=GPUTarget("cuda", gpu.compute_capability, 32),
             options={"num_warps": options["num_warps"], "num_stages": options["num_stages"]}
-            | triton_options(gpu, block_scaled=bool(constants.get("BLOCK_SCALED"))),
+            | options["backend_options"],
         )
         assert result.metadata.shared <= gpu.shared_memory, f"{kernel.__name__} takes {result.metadata.shared} bytes"
         compiled.append(result)
