@@ -13,6 +13,8 @@ _COLLECTIVE = re.compile(r" (all-to-all|all-gather|reduce-scatter)(-start)?\(")
 # On a tensor axis, the shared expert may run beside the all-reduce instead.
 _START = re.compile(r" (all-to-all|all-gather|reduce-scatter|all-reduce)-start\(")
 _END = re.compile(r" (all-to-all|all-gather|reduce-scatter|all-reduce)-done\(")
+# Where XLA makes an asynchronous collective synchronous again, it leaves the former body behind, with no caller.
+_ASYNC_BODY = re.compile(r"^%async_computation\b.*?^}", re.MULTILINE | re.DOTALL)
 _COPY = re.compile(r"= \w+\[\d+,[\d,]+\]\S* copy\(")  # of an array of two or more dimensions
 
 
@@ -34,7 +36,8 @@ def check(compiled: jax.stages.Compiled, setup: ModelContext, limits: Limits) ->
     if setup.topology.dp_size == 1:
         return scratch
 
-    lines = (compiled.as_text() or "").splitlines()  # each computation is in the order of its schedule
+    text = _ASYNC_BODY.sub("", compiled.as_text() or "")
+    lines = text.splitlines()  # each computation is in the order of its schedule
     exchange = [line for line in lines if "/routed_experts/" in line or "/shared_expert/" in line]
     shared_gemms, overlapped = _count_shared_gemms(exchange)
     layers = shared_gemms // 2  # those that a loop repeats count once

@@ -9,9 +9,20 @@ import jax
 import jax.numpy as jnp
 import jax_triton
 from jax.experimental import pallas as pl
+from jax.interpreters import partial_eval
+from jax_triton.triton_lib import triton_kernel_call_p
 
 from pallas_kernels.backend import Gpu
 from pallas_kernels.toolchain import triton_options
+
+
+def _keep_call(*args: Any) -> tuple[list[bool], Any]:
+    equation = args[-1]
+    return [True] * len(equation.invars), equation
+
+
+# jax-triton 0.4.1 has this rule for dead code too, but in a form that refuses the argument that JAX 0.12 added.
+partial_eval.dce_rules[triton_kernel_call_p] = _keep_call
 
 
 @dataclasses.dataclass(frozen=True)
