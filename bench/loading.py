@@ -21,7 +21,7 @@ from typing import Any
 import jax
 import numpy as np
 from absl import app, flags
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 
 import dsv4jax
 from bench.timing import RESULTS, Row, write_results
@@ -129,8 +129,8 @@ def _probe_reading(setup: ModelContext, source: FileWeights, experts: WeightSpec
 
 def _probe_transfer(device: jax.Device) -> Iterator[Row]:
     """Times the loader's way, `pageable`, and two through pinned memory. `pinned` is the link's own rate."""
-    on_device = SingleDeviceSharding(device, memory_kind="device")
-    on_host = SingleDeviceSharding(device, memory_kind="pinned_host")
+    on_device = make_single_device_sharding(device, memory_kind="device")
+    on_host = make_single_device_sharding(device, memory_kind="pinned_host")
 
     def pageable(array: np.ndarray) -> Callable[[], object]:
         return lambda: send([array], device)

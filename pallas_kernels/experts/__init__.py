@@ -5,10 +5,10 @@ grouped GEMMs apply the experts, the first with SwiGLU fused in. Combine takes e
 Sending tokens between devices is the caller's job.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
-from jax import lax
 from jaxtyping import Array, Float, Float32, Int
 
 from pallas_kernels import gemm
@@ -18,6 +18,7 @@ from pallas_kernels.experts import reference
 from pallas_kernels.experts.adapted import Experts, LowRank, Weights
 from pallas_kernels.experts.passes import Pass, plan
 from pallas_kernels.gemm import fp8
+from pallas_kernels.ordering import after
 
 __all__ = ["LowRank", "routed_experts"]
 
@@ -143,6 +144,6 @@ def _unadapted(
     outputs = run_pass(first.capacity, first)
     for part in others:
         # Without this, XLA could start the next pass early, and would need buffers for both.
-        outputs, x = lax.optimization_barrier((outputs, x))
+        part = dataclasses.replace(part, offsets=after(outputs, part.offsets))
         outputs = run_pass(part.capacity, part, outputs)
     return outputs

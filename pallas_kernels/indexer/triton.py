@@ -27,6 +27,7 @@ from pallas_kernels.backend import Gpu
 from pallas_kernels.indexer import triton_fp8
 from pallas_kernels.indexer.reference import Candidates
 from pallas_kernels.indexer.triton_top_k import GROUP, LOWEST, indexer_top_blocks, indexer_top_k, to_ordered
+from pallas_kernels.ordering import after
 from pallas_kernels.pools import IndexPool, Layer
 from pallas_kernels.rotary import hadamard_signs
 from pallas_kernels.triton_launch import launch, scalar
@@ -419,6 +420,8 @@ def _select(
         return tuple(result.reshape(-1, result.shape[-1])[:tokens] for result in lax.map(score_and_select, by_part))
     done: list[tuple[Array, ...]] = []
     for part in range(parts):
-        done.append(score_and_select(tuple(x[part] for x in by_part)))
-        done, by_part = lax.optimization_barrier((done, by_part))  # or XLA would hold every part's scores at once
+        *others, counts = (x[part] for x in by_part)
+        for result in done[-1] if done else ():
+            counts = after(result, counts)  # or XLA would hold every part's scores at once
+        done.append(score_and_select((*others, counts)))
     return tuple(jnp.concatenate(results)[:tokens] for results in zip(*done, strict=True))

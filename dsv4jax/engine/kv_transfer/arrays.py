@@ -63,7 +63,7 @@ class Receiver:
     """Pulls rows from `Sender`s, on one event loop. It keeps its connections open."""
 
     def __init__(self) -> None:
-        self._sharding = jax.sharding.SingleDeviceSharding(_cpu())
+        self._sharding = jax.sharding.make_single_device_sharding(_cpu())
         self._server = functools.cache(_start_server)
         self._connection = functools.lru_cache(_MAX_CONNECTIONS)(self._connect)
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 from jaxtyping import Int32, UInt32
 
 _BUFFERS = 4  # as many as threads may send at once
@@ -21,7 +21,7 @@ _BUFFERS = 4  # as many as threads may send at once
 
 def to_host(arrays: Sequence[UInt32[jax.Array, "words"]]) -> list[UInt32[np.ndarray, "words"]]:
     """Returns a copy of each array, which lies on one device."""
-    places = [SingleDeviceSharding(array.device, memory_kind="pinned_host") for array in arrays]
+    places = [make_single_device_sharding(array.device, memory_kind="pinned_host") for array in arrays]
     pinned = jax.block_until_ready(jax.device_put(list(arrays), places))
     # `np.asarray` would have XLA make this copy.
     views = ((ctypes.c_char * array.nbytes).from_address(array.unsafe_buffer_pointer()) for array in pinned)

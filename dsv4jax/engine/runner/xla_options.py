@@ -1,6 +1,16 @@
 """The options with which XLA compiles the engine's programs for a GPU."""
 
+import jax
+
 _GRAPH_COMMANDS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL"
+
+_FROM_JAX_0_12: dict[str, str | bool] = {
+    # Temporaries would go to NCCL's memory. Without preallocation that is a second pool, which is outside the memory
+    # budget and is not returned to the driver in sleep.
+    "xla_gpu_temp_buffer_use_collective_color": False,
+    # XLA's own all-reduce kernel would run between processes too, which needs that memory.
+    "xla_gpu_unsupported_use_cross_host_one_shot_kernel": "",
+}
 
 
 def compile_options(graph_collectives: bool) -> dict[str, str | bool]:
@@ -25,4 +35,5 @@ def compile_options(graph_collectives: bool) -> dict[str, str | bool]:
         "xla_gpu_enable_dynamic_slice_fusion": False,
         # Hosts would have to compile at the same time, and one may find its programs in the compile cache.
         "xla_gpu_shard_autotuning": False,
+        **(_FROM_JAX_0_12 if jax.__version_info__ >= (0, 12) else {}),
     }
