@@ -8,7 +8,9 @@ import pytest
 
 QUICK_TO_COMPILE = (
     # XLA's newer emitters set up a compiler for each fusion, which on models this small doubles the time to compile.
+    # JAX 0.12 has no others, and ignores this.
     "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
+    "--xla_cpu_parallel_codegen_split_count=1",  # the tests' workers already fill the cores
     # These two apply under the fixture `optimised`.
     "--xla_backend_optimization_level=1",
     "--xla_llvm_disable_expensive_passes=true",

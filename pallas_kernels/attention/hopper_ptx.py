@@ -30,18 +30,18 @@ BY_HEAD = plgpu.Layout.WGMMA.reduce(1)  # the layout of one value for each row o
 BY_KEY = plgpu.Layout.WGMMA.reduce(0)  # and for each column
 PANEL = 128  # a tile's 512 channels are stored as panels of this many
 _HEADROOM = 8.0  # probabilities may reach 2 to this power before the running maximum is raised
-_PER_HEAD = plgpu.ShapeDtypeStruct((64,), jnp.float32, layout=BY_HEAD)
-_SCALAR = plgpu.ShapeDtypeStruct((), jnp.int32, layout=plgpu.Layout.WG_SPLAT(()))
+_PER_HEAD = plgpu.ShapeDtypeStruct((64,), jnp.dtype("float32"), layout=BY_HEAD)
+_SCALAR = plgpu.ShapeDtypeStruct((), jnp.dtype("int32"), layout=plgpu.Layout.WG_SPLAT(()))
 
 
 def per_thread(words: int) -> plgpu.ShapeDtypeStruct:
     """Returns the type of an array that stands for `words` registers of each thread."""
     shape = (128 * words,)
-    return plgpu.ShapeDtypeStruct(shape, jnp.int32, layout=plgpu.Layout.WG_STRIDED(shape, vec_size=1))
+    return plgpu.ShapeDtypeStruct(shape, jnp.dtype("int32"), layout=plgpu.Layout.WG_STRIDED(shape, vec_size=1))
 
 
 def _accumulator(columns: int) -> plgpu.ShapeDtypeStruct:
-    return plgpu.ShapeDtypeStruct((64, columns), jnp.float32, layout=plgpu.Layout.WGMMA)
+    return plgpu.ShapeDtypeStruct((64, columns), jnp.dtype("float32"), layout=plgpu.Layout.WGMMA)
 
 
 def _operands(value: Any) -> list[ir.Value]:

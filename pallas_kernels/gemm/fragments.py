@@ -74,7 +74,8 @@ def dequantize(format: str, tile_smem: Ref, thread: Scalar) -> jax.Array:
     """Returns a packed tile as the bf16[64, 64] register operand of a wgmma."""
 
     @plgpu.inline_mgpu(
-        arg_types=(plgpu.RefType(), SCALAR), return_type=plgpu.ShapeDtypeStruct((TILE, TILE), jnp.bfloat16, WGMMA)
+        arg_types=(plgpu.RefType(), SCALAR),
+        return_type=plgpu.ShapeDtypeStruct((TILE, TILE), jnp.dtype("bfloat16"), WGMMA),
     )
     def run(_: mgpu.LaunchContext, *args: Any) -> mgpu.FragmentedArray:
         words = mgpu.utils.inline_ptx(
@@ -122,7 +123,9 @@ def receive(buffer_smem: Ref) -> jax.Array:
     """Reads back a fragment that `send` or `send_to_block` wrote."""
     shape = (TILE, 8 * buffer_smem.shape[0])
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=plgpu.ShapeDtypeStruct(shape, jnp.float32, WGMMA))
+    @plgpu.inline_mgpu(
+        arg_types=(plgpu.RefType(),), return_type=plgpu.ShapeDtypeStruct(shape, jnp.dtype("float32"), WGMMA)
+    )
     def run(_: mgpu.LaunchContext, buffer: ir.Value) -> mgpu.FragmentedArray:
         f32 = ir.F32Type.get()
         address = operand(buffer)

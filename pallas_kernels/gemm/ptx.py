@@ -47,7 +47,7 @@ def operand(value: Any) -> ir.Value:
 def _run(text: str, *args: Ref | Scalar, returns: bool = False) -> Any:
     """Runs PTX whose operands $0, $1, ... are the int32 result, if it `returns` one, and then `args`."""
     arg_types = [SCALAR if isinstance(a, jax.Array) else READ_ONLY for a in args]
-    result = plgpu.ShapeDtypeStruct((), jnp.int32, SCALAR) if returns else None
+    result = plgpu.ShapeDtypeStruct((), jnp.dtype("int32"), SCALAR) if returns else None
 
     @plgpu.inline_mgpu(arg_types=arg_types, return_type=result)
     def run(_: mgpu.LaunchContext, *values: Any) -> mgpu.FragmentedArray | None:

@@ -19,6 +19,7 @@ import operator
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
 TILE = 64
@@ -181,7 +182,7 @@ def _exponent(power_of_two: Array) -> Array:
     return ((_bits(power_of_two) >> 23) - 127).astype(jnp.uint8)
 
 
-def _from_bytes(data: Array, dtype: type) -> Array:
+def _from_bytes(data: Array, dtype: DTypeLike) -> Array:
     return lax.bitcast_convert_type(data.reshape(*data.shape[:-1], -1, jnp.dtype(dtype).itemsize), dtype)
 
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.interpreters import partial_eval
 
 from pallas_kernels import gemm
 from pallas_kernels.backend import H100, RTX_PRO_6000, Backend, Gpu
@@ -168,3 +169,10 @@ def test_a_config_that_cannot_run_is_refused(config, reason):
     fn, args = matmul_call("fp8", 16, (4096, 4096), Backend("pallas", H100), config=config)
     with pytest.raises(ValueError, match=reason):
         jax.eval_shape(fn, *args)
+
+
+def test_a_triton_call_goes_through_jax_s_removal_of_dead_code():
+    pytest.importorskip("jax_triton")
+    call, arguments = experts_call("mxfp4", 16, Backend("triton", H100))
+    jaxpr, used_inputs = partial_eval.dce_jaxpr(jax.make_jaxpr(call)(*arguments).jaxpr, [True])
+    assert all(used_inputs) and "triton_kernel_call" in str(jaxpr)

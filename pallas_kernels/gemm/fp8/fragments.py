@@ -90,7 +90,7 @@ def _unpack_ptx(format: str) -> str:
 
 def unpack(format: str, tile_smem: Ref, thread: Scalar) -> list[list[Scalar]]:
     """Returns a packed tile as the register operands of two wgmmas, each four words of E4M3 codes in every thread."""
-    word = plgpu.ShapeDtypeStruct((), jnp.int32, SCALAR)
+    word = plgpu.ShapeDtypeStruct((), jnp.dtype("int32"), SCALAR)
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), SCALAR), return_type=[word] * 8)
     def run(_: mgpu.LaunchContext, *args: Any) -> list[mgpu.FragmentedArray]:
@@ -221,4 +221,4 @@ def store_piece(out_smem: Ref, dst_gmem: Ref, *, row: Scalar, piece: Scalar, whe
 
 
 def _like(acc: jax.Array) -> plgpu.ShapeDtypeStruct:
-    return plgpu.ShapeDtypeStruct(acc.shape, jnp.float32, WGMMA)
+    return plgpu.ShapeDtypeStruct(acc.shape, jnp.dtype("float32"), WGMMA)
