@@ -23,7 +23,7 @@ from dsv4jax.engine.scheduler import Scheduler
 from dsv4jax.engine.scheduler.host_cache import HostCache
 from dsv4jax.engine.scheduler.state import RequestState
 from dsv4jax.plan.capacity import planning_context
-from dsv4jax.plan.replay import Planned, decodes_alone, describe
+from dsv4jax.plan.replay import Planned, Totals, describe
 
 _CONTEXT_ROUNDING = 8192  # so that few different steps have to be priced
 _PRIMED_AT_ONCE = 16
@@ -75,30 +75,20 @@ def replay_agents(limits: Limits, agents: Agents, step_seconds: Callable[[Load],
     node.prime()
     node.run(agents.conversations)
     start_s = node.clock_s
+    turns_before = node.turns
     before = node.scheduler.stats()
     totals = node.run(agents.conversations)
     after = node.scheduler.stats()
+    turns = node.turns - turns_before
     prompt_tokens = after.prompt_tokens_total - before.prompt_tokens_total
     return Turns(
-        per_second=totals.turns / (node.clock_s - start_s),
+        per_second=turns / (node.clock_s - start_s),
         prefill_cost_s=totals.prefill_s / totals.first_tokens,
         first_token_s=totals.first_token_wait_s / totals.first_tokens,
         token_s=totals.token_wait_s / totals.later_tokens,
         hit_rate=(after.cached_tokens_total - before.cached_tokens_total) / prompt_tokens,
         restored_share=(after.restored_pages_total - before.restored_pages_total) * PAGE_TOKENS / prompt_tokens,
     )
-
-
-@dataclasses.dataclass
-class _Totals:
-    """Sums over the steps of one stretch."""
-
-    turns: int = 0
-    first_tokens: int = 0
-    later_tokens: int = 0
-    first_token_wait_s: float = 0
-    token_wait_s: float = 0
-    prefill_s: float = 0
 
 
 class _Paused(NamedTuple):
@@ -116,6 +106,7 @@ class _Node:
         host_cache = None if tier is None else HostCache(tier.capacity_bytes, tier.block_words)
         self.scheduler = Scheduler(limits, prefix_cache=True, host_cache=host_cache)
         self.clock_s = 0.0
+        self.turns = 0  # that have ended
         self._limits = limits
         self._agents = agents
         self._step_seconds = step_seconds
@@ -140,10 +131,11 @@ class _Node:
             self.run(count, resume=False)
         self._paused = sorted(paused._replace(until_s=self._end_of_pause()) for paused in self._paused)
 
-    def run(self, turns: int, *, resume: bool = True) -> _Totals:
+    def run(self, turns: int, *, resume: bool = True) -> Totals:
         """Steps until this many more turns have ended. As in the engine, a step is planned before the last is read."""
-        totals = _Totals()
-        while totals.turns < turns:
+        totals = Totals()
+        last_turn = self.turns + turns
+        while self.turns < last_turn:
             while resume and self._paused and self._paused[0].until_s <= self.clock_s:
                 self._resume(heapq.heappop(self._paused))
             previous = self._unread
@@ -205,15 +197,13 @@ class _Node:
             decode_context=round(context / _CONTEXT_ROUNDING) * _CONTEXT_ROUNDING,
         )
 
-    def _charge(self, step: Planned, totals: _Totals) -> None:
+    def _charge(self, step: Planned, totals: Totals) -> None:
         seconds = self._step_seconds(step.load)
         self.clock_s += seconds
         totals.token_wait_s += seconds * len(self._decoding)
-        if step.load.prefill_tokens:
-            decode_s = self._step_seconds(decodes_alone(step, self._limits)) if step.decodes else 0
-            totals.prefill_s += max(seconds - decode_s, 0)
+        totals.add_cost(step, self._limits, self._step_seconds)
 
-    def _read(self, step: Planned, totals: _Totals) -> None:
+    def _read(self, step: Planned, totals: Totals) -> None:
         for request in step.sampling:
             self.scheduler.record_token(request, 0)
             if request in self._decoding:
@@ -226,4 +216,4 @@ class _Node:
                 self.scheduler.remove(request)
                 self._decoding.remove(request)
                 heapq.heappush(self._paused, _Paused(self._end_of_pause(), request.max_length, request.page_digests))
-                totals.turns += 1
+                self.turns += 1

@@ -84,8 +84,16 @@ def replay(
     )
 
 
+class Planned(NamedTuple):
+    """A step that has been launched and not yet read."""
+
+    load: Load
+    sampling: list[RequestState]  # the requests that get a token from it
+    decodes: int  # how many of those have had one before
+
+
 @dataclasses.dataclass
-class _Totals:
+class Totals:
     """Sums over the steps of one stretch."""
 
     first_tokens: int = 0
@@ -98,13 +106,20 @@ class _Totals:
     real_tokens: float = 0
     padded_tokens: int = 0
 
-
-class Planned(NamedTuple):
-    """A step that has been launched and not yet read."""
-
-    load: Load
-    sampling: list[RequestState]  # the requests that get a token from it
-    decodes: int  # how many of those have had one before
+    def add_cost(
+        self, step: Planned, limits: Limits, step_seconds: Callable[[Load], float], *, repeats: int = 1
+    ) -> None:
+        """Divides a step's time between its decodes, which are charged what they would take alone, and its prefill."""
+        load = step.load
+        seconds = step_seconds(load)
+        if not load.prefill_tokens:
+            self.decode_s += repeats * seconds
+            return
+        decode_s = min(step_seconds(_decodes_alone(step, limits)), seconds) if step.decodes else 0
+        self.decode_s += decode_s
+        self.prefill_s += seconds - decode_s
+        self.real_tokens += load.mean_tokens
+        self.padded_tokens += load.bucket
 
 
 def describe(
@@ -140,7 +155,7 @@ def describe(
     return Planned(load, sampling, decodes=sum(decodes))
 
 
-def decodes_alone(step: Planned, limits: Limits) -> Load:
+def _decodes_alone(step: Planned, limits: Limits) -> Load:
     """Returns the load that the step would have without its prefill."""
     buckets = _buckets(limits)
     bucket = buckets[bisect.bisect_left(buckets, step.load.decodes)]
@@ -180,9 +195,9 @@ class _Node:
             share_left = (client + self._rng.random()) / traffic.clients
             self._add(prompt_tokens=1, output_tokens=1 + int(share_left * self._rng.randint(*traffic.output_tokens)))
 
-    def run(self, requests: int) -> _Totals:
+    def run(self, requests: int) -> Totals:
         """Steps until this many more requests have had their first token."""
-        totals = _Totals()
+        totals = Totals()
         while totals.first_tokens < requests:
             previous = self._unread
             step = self._scheduler.plan()
@@ -218,26 +233,17 @@ class _Node:
             request.max_length -= skipped
         return skipped
 
-    def _charge(self, step: Planned, totals: _Totals, *, repeats: int) -> None:
-        load = step.load
-        seconds = self._step_seconds(load)
+    def _charge(self, step: Planned, totals: Totals, *, repeats: int) -> None:
+        seconds = self._step_seconds(step.load)
         awaiting = len(self.awaiting_first_token)
         totals.first_token_wait_s += repeats * seconds * awaiting
         totals.token_wait_s += repeats * seconds * (self._traffic.clients - awaiting)
         totals.later_tokens += repeats * step.decodes
         if step.decodes:
             totals.longest_token_s = max(totals.longest_token_s, seconds)
-        if not load.prefill_tokens:
-            totals.decode_s += repeats * seconds
-            return
+        totals.add_cost(step, self._limits, self._step_seconds, repeats=repeats)
 
-        decode_s = min(self._step_seconds(decodes_alone(step, self._limits)), seconds) if step.decodes else 0
-        totals.decode_s += decode_s
-        totals.prefill_s += seconds - decode_s
-        totals.real_tokens += load.mean_tokens
-        totals.padded_tokens += load.bucket
-
-    def _read(self, step: Planned, totals: _Totals) -> None:
+    def _read(self, step: Planned, totals: Totals) -> None:
         """Hands out the step's tokens, and sends a new request for each that ends."""
         for request in step.sampling:
             self._scheduler.record_token(request, 0)

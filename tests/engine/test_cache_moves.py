@@ -13,11 +13,10 @@ import numpy as np
 import pytest
 
 import dsv4jax
-from tests.engine.test_context_parallel import NARROW
 from tests.engine.test_host_cache import submit
 from tests.engine.test_v41 import write_small
 from tests.golden import make_checkpoint
-from tests.golden.case import HERE
+from tests.golden.case import HERE, NARROW
 
 pytestmark = [pytest.mark.xdist_group("cache moves"), pytest.mark.usefixtures("optimised")]
 extra = functools.partial(pytest.param, marks=pytest.mark.extra)

@@ -19,7 +19,7 @@ from dsv4jax.engine.runner.transfers import copy_inputs
 from dsv4jax.engine.scheduler.draft_length import DraftLength
 from tests.golden import case as golden_case
 from tests.golden import make_checkpoint
-from tests.golden.case import relative_errors
+from tests.golden.case import NARROW, relative_errors
 from tests.support.recorder import Recorder
 from tests.support.small import SMALL_NANO
 
@@ -92,17 +92,6 @@ def test_decoding_goes_on_from_a_last_slice_of_one_token(golden, recorders):
     case, recorder = golden("tiny"), recorders("8x1", chunk_size=128)
     _, (logits,) = recorder.run([case.tokens[:257]], max_tokens=2, logit_bias={int(case.tokens[257]): 100})
     assert recorder.slices == 2 and len(logits) == 258 and case.errors(logits, quantized=False).max() < 1e-4
-
-
-NARROW = {
-    "hidden_size": 128,
-    "moe_intermediate_size": 128,
-    "n_routed_experts": 4,
-    "num_experts_per_tok": 2,
-    "num_attention_heads": 2,
-    "o_groups": 2,
-    "index_n_heads": 2,
-}
 
 
 def generate(runner, prompts, split):

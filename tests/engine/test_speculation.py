@@ -19,22 +19,13 @@ from dsv4jax.engine.runner.runner import DeviceRunner
 from dsv4jax.engine.runner.sizing import plan_limits
 from dsv4jax.engine.scheduler.draft_length import DraftLength
 from tests.golden import case, make_checkpoint
+from tests.golden.case import NARROW
 from tests.support.recorder import poison
 
 pytestmark = pytest.mark.xdist_group("speculation")
 
 DRAFTS = {"tiny-fp8": 3, "tiny-dspark": 5}
 both = pytest.mark.parametrize("name", DRAFTS)
-# The golden cases' kinds of layer and drafter, made narrow: these tests take hundreds of steps.
-NARROW = {
-    "hidden_size": 128,
-    "moe_intermediate_size": 128,
-    "n_routed_experts": 4,
-    "num_experts_per_tok": 2,
-    "num_attention_heads": 2,
-    "o_groups": 2,
-    "index_n_heads": 2,
-}
 TOKENIZER = Tokenizer.from_file(str(Path(dsv4jax.__file__).parent / "nano" / "tokenizer.json"))
 
 

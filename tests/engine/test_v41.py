@@ -18,7 +18,7 @@ from dsv4jax.engine.runner.sizing import plan_limits
 from dsv4jax.model.engram_tables import HostTable
 from tests.engine.test_speculation import Rigged, compare, run
 from tests.golden import make_checkpoint_v41
-from tests.golden.case import HERE, relative_errors
+from tests.golden.case import HERE, NARROW, relative_errors
 from tests.support.recorder import Recorder
 
 pytestmark = pytest.mark.xdist_group("v41")
@@ -26,13 +26,7 @@ extra = functools.partial(pytest.param, marks=pytest.mark.extra)
 
 CHUNK = 32
 POISON_TOKEN = 255  # what `poison` leaves among the cached token ids
-SMALL = {
-    "hidden_size": 128,
-    "moe_intermediate_size": 128,
-    "n_routed_experts": 4,
-    "num_experts_per_tok": 2,
-    "num_attention_heads": 2,
-    "o_groups": 2,
+SMALL = NARROW | {
     "index_n_heads": 8,
     "hc_sinkhorn_iters": 3,
     "sliding_window": 8,

@@ -10,6 +10,7 @@ from dsv4jax.server import sse
 from dsv4jax.server.chat_format import events
 from dsv4jax.server.chat_format.parser import ReplyParser
 from dsv4jax.server.chat_format.prompt import ChatFormat, Prompt
+from dsv4jax.server.routes.one_choice import OneChoiceReply
 
 _STOP_REASONS = {None: None, "stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 # For each type of block: the type of its deltas, and the key of their text.
@@ -31,19 +32,17 @@ class _Block:
         return self.start["type"]
 
 
-class MessagesReply:
+class MessagesReply(OneChoiceReply):
     """Renders the parser's events as content blocks."""
 
     def __init__(self, chat: ChatFormat, prompt: Prompt, params: SamplingParams, *, stream: bool) -> None:
+        super().__init__(ReplyParser(chat, prompt, params))
         self._id = f"msg_{uuid.uuid4().hex}"
         self._model = chat.model
         self._prompt_tokens = len(prompt.ids)
         self._stream = stream
-        self._parser = ReplyParser(chat, prompt, params)
         self._blocks: list[_Block] = []
         self._open: _Block | None = None
-        self._started = False
-        self._unsent: list[str] = []
 
     def feed(self, index: int, result: Result) -> str:
         found = self._parser.feed(result)
@@ -56,15 +55,7 @@ class MessagesReply:
             self._close_block()
             self._send("message_delta", delta=self._ending(), usage=self._usage(len(self._parser.token_ids)))
             self._send("message_stop")
-        text = "".join(self._unsent)
-        self._unsent.clear()
-        return text
-
-    def finished(self, index: int) -> bool:
-        return self._parser.finished
-
-    def last_events(self) -> str:
-        return ""
+        return self._take_unsent()
 
     def body(self) -> dict[str, Any]:
         content = [self._whole_block(block) for block in self._blocks]

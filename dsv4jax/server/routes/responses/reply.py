@@ -14,6 +14,7 @@ from dsv4jax.server.chat_format import events
 from dsv4jax.server.chat_format.conversation import Tool, freeform_input
 from dsv4jax.server.chat_format.parser import ReplyParser
 from dsv4jax.server.chat_format.prompt import ChatFormat, Prompt
+from dsv4jax.server.routes.one_choice import OneChoiceReply
 from dsv4jax.server.routes.responses import memory
 from dsv4jax.server.routes.responses.schema import ResponsesRequest
 from dsv4jax.server.wire import logprobs
@@ -49,7 +50,7 @@ class _Item:
         return self.fields["type"]
 
 
-class ResponsesReply:
+class ResponsesReply(OneChoiceReply):
     """Renders the parser's events as output items. `given` is the request as it came, which a response repeats."""
 
     def __init__(
@@ -61,18 +62,16 @@ class ResponsesReply:
         prompt: Prompt,
         params: SamplingParams,
     ) -> None:
+        super().__init__(ReplyParser(chat, prompt, params))
         self._request = request
         self._vocabulary = chat.vocabulary
         self._prompt = prompt
-        self._parser = ReplyParser(chat, prompt, params)
         self._settings = _settings(request, given, chat.model)
         # These can be megabytes, and three events repeat them. They are encoded once, here, off the event loop.
         self._settings_json = "".join(large_json.pieces(self._settings))[1:-1] if request.stream else ""
         self._items: list[_Item] = []
         self._open: _Item | None = None
         self._sequence_number = 0
-        self._started = False
-        self._unsent: list[str] = []
 
     def feed(self, index: int, result: Result) -> str:
         if not self._started:
@@ -85,15 +84,7 @@ class ResponsesReply:
         if self._parser.finished:
             self._close_item("incomplete" if self._parser.finish_reason == "length" else "completed")
             self._send_response(f"response.{self._status}")
-        text = "".join(self._unsent)
-        self._unsent.clear()
-        return text
-
-    def finished(self, index: int) -> bool:
-        return self._parser.finished
-
-    def last_events(self) -> str:
-        return ""
+        return self._take_unsent()
 
     def body(self) -> dict[str, Any]:
         return self._settings | self._outcome()
