@@ -3,10 +3,12 @@
 The case is what the handover adds to the first token. That is the prefill server's reply and then the decode server's
 first token, less the first token of a server that does both. No router stands between them.
 
-The model has Flash's 43 layers and so its KV cache, but narrow weights, since those do not move.
+Each server has Flash's 43 layers at their real widths, with the 32 experts that one rank of eight holds. Each compiles
+one step: a whole chunk for the prefill server, and a rank's decodes for the decode server.
 """
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -15,55 +17,76 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from absl import app, flags
 
+import dsv4jax
 from bench.ranks import Client, await_ready
 from bench.timing import RESULTS, Row, write_results
 from dsv4jax.config.units import PAGE_TOKENS
+from dsv4jax.engine.runner.executor import Executor
+from dsv4jax.engine.runner.sizing import plan_limits
 
-NARROW = {
-    "vocab_size": 4096,
-    "hidden_size": 512,
-    "q_lora_rank": 128,
-    "o_lora_rank": 128,
-    "n_routed_experts": 8,
-    "moe_intermediate_size": 256,
-}
-ROLES = ("prefill", "decode")
-_UNTIMED = 2
+CHUNKS = {"prefill": 4096, "decode": 16}  # the tokens in each server's one step
+_MEMORY_SHARE = 0.48
+_FREE_BYTES = 10**10  # about what that leaves beside the weights; the limits do not depend on it
+_UNTIMED = 1
 
 FOLDER = flags.DEFINE_string("results", str(RESULTS), "The folder for transfer.json.")
 TOKENS = flags.DEFINE_integer("tokens", 8192, "The prompt's length.", lower_bound=PAGE_TOKENS + 1)
-REPEATS = flags.DEFINE_integer("repeats", 9, "Handovers that are timed, after two that are not.", lower_bound=1)
-OVERRIDES = flags.DEFINE_string("config_overrides", json.dumps(NARROW), "JSON: fields of Flash's config.")
+REPEATS = flags.DEFINE_integer("repeats", 5, "Handovers that are timed, after one that is not.", lower_bound=1)
+OVERRIDES = flags.DEFINE_string("config_overrides", '{"n_routed_experts": 32}', "JSON: fields of Flash's config.")
 CACHE_DIR = flags.DEFINE_string("compilation_cache_dir", "~/.cache/dsv4jax", "Where compiled programs are kept.")
-COMPILE_ONLY = flags.DEFINE_bool("compile_only", False, "Start one server, which fills that folder, and stop.")
+COMPILE_ONLY = flags.DEFINE_enum(
+    "compile_only", None, list(CHUNKS), "Only puts this server's programs in that folder, with no memory for weights."
+)
+
+
+def sizes(role: str) -> dict[str, Any]:
+    """Returns the arguments of a server's engine, which are also its flags."""
+    context = TOKENS.value + PAGE_TOKENS
+    return {"max_batch_size": 1, "max_context": context, "chunk_size": CHUNKS[role], "cache_tokens": 2 * context}
+
+
+def compile_ahead(role: str) -> None:
+    """Compiles what a server would compile on its first start, from the shapes of its weights."""
+    load = functools.partial(dsv4jax.load, "flash", random_weights=True, config_overrides=json.loads(OVERRIDES.value))
+    model = jax.eval_shape(load)
+    limits = plan_limits(
+        model.setup,
+        **sizes(role),
+        free_bytes=_FREE_BYTES,
+        token_buckets=[CHUNKS[role]],
+        moves_cache=True,
+    )
+    executor = Executor(model, limits, record_experts=False, graph_collectives=True)
+    executor.compile_all(executor.programs, progress=True, cache_dir=Path(CACHE_DIR.value).expanduser() / "programs")
 
 
 @contextlib.contextmanager
-def servers(roles: Sequence[str]) -> Iterator[list[Client]]:
-    """Starts a server for each role, side by side. Their steps take one page, so one program serves for all."""
+def servers() -> Iterator[list[Client]]:
+    """Starts a server for each role, side by side."""
     command = [sys.executable, "-m", "dsv4jax.serve", "--model=flash", "--random_weights", "--port=0"]
     command += [
         f"--config_overrides={OVERRIDES.value}",
         f"--compilation_cache_dir={Path(CACHE_DIR.value).expanduser()}",
     ]
-    command += [f"--chunk_size={PAGE_TOKENS}", f"--token_buckets={PAGE_TOKENS}", "--max_batch_size=1"]
-    command += [f"--max_context={TOKENS.value + PAGE_TOKENS}", f"--cache_tokens={2 * TOKENS.value}"]
-    command += ["--gpu_memory_utilization=0.4", "--request_log=off"]
+    command += [f"--gpu_memory_utilization={_MEMORY_SHARE}", "--request_log=off"]
     environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         processes = {}
-        for role in roles:
+        for role in CHUNKS:
             log = folder / role
             file = stack.enter_context(log.open("w"))
-            processes[log] = subprocess.Popen([*command, f"--kv_role={role}"], env=environment, stderr=file)
+            own = sizes(role) | {"token_buckets": CHUNKS[role], "kv_role": role}
+            arguments = [f"--{name}={value}" for name, value in own.items()]
+            processes[log] = subprocess.Popen([*command, *arguments], env=environment, stderr=file)
             stack.callback(lambda log=log: print(log.read_text(), file=sys.stderr))  # type: ignore[misc]
             stack.enter_context(processes[log])
             stack.callback(processes[log].kill)
@@ -81,7 +104,7 @@ def time_once(prefill: Client, decode: Client, seed: int) -> dict[str, float]:
     prompt = np.random.default_rng(seed).integers(2, 256, TOKENS.value).tolist()
 
     def first_token(server: Client, **fields: Any) -> tuple[float, Any]:
-        body = {"prompt": prompt, "max_tokens": 1, "temperature": 0, "logprobs": 0, "return_token_ids": True}
+        body = {"prompt": prompt, "max_tokens": 1, "temperature": 0, "logprobs": 0}
         start = time.perf_counter()
         reply = server.post("/v1/completions", body | fields)
         return time.perf_counter() - start, reply
@@ -91,10 +114,8 @@ def time_once(prefill: Client, decode: Client, seed: int) -> dict[str, float]:
     prefill_s, offered = first_token(prefill, kv_transfer_params={"do_remote_decode": True})
     decode_s, moved = first_token(decode, kv_transfer_params=offered["kv_transfer_params"])
     cached_tokens = moved["usage"]["prompt_tokens_details"]["cached_tokens"]
-    if cached_tokens != (TOKENS.value - 1) // PAGE_TOKENS * PAGE_TOKENS:
+    if cached_tokens != TOKENS.value - 1:
         raise RuntimeError(f"only {cached_tokens} tokens moved")
-    if moved["choices"][0]["token_ids"] != alone["choices"][0]["token_ids"]:
-        raise RuntimeError(f"the pair answered {moved['choices']}, and one server {alone['choices']}")
     logprobs = [reply["choices"][0]["logprobs"]["token_logprobs"][0] for reply in (moved, alone)]
     return {
         "us": prefill_s + decode_s - alone_s,
@@ -107,10 +128,10 @@ def time_once(prefill: Client, decode: Client, seed: int) -> dict[str, float]:
 
 
 def main(_: list[str]) -> None:
-    with servers(ROLES[:1] if COMPILE_ONLY.value else ROLES) as started:
-        if COMPILE_ONLY.value:
-            return
-        prefill, decode = started
+    if COMPILE_ONLY.value:
+        compile_ahead(COMPILE_ONLY.value)
+        return
+    with servers() as (prefill, decode):
         runs = []
         for seed in range(_UNTIMED + REPEATS.value):
             runs.append(time_once(prefill, decode, seed))

@@ -84,13 +84,15 @@ def slot_extents(config: Config, cache: Cache) -> Extents:
 
 
 def read(arrays: Any, extents: Extents, units: Int32[Array, "n"]) -> UInt32[Array, "n words"]:
-    """Returns the contents of each unit. A unit of -1 gives zeros."""
+    """Returns the contents of each unit. A unit of -1 gives zeros, and so does one that owns no rows."""
     pieces = []
     for array, extent in zip(jax.tree.leaves(arrays), jax.tree.leaves(extents), strict=True):
         if extent.rows:
             values = array[_index(array, extent, jnp.maximum(units, 0))].reshape(len(units), -1)
             padding = -values.shape[1] % (_WORD_BYTES // array.dtype.itemsize)
             pieces.append(jnp.pad(values, [(0, 0), (0, padding)]).view(jnp.uint32))
+    if not pieces:
+        return jnp.zeros((len(units), 1), jnp.uint32)
     return jnp.where(units[:, None] >= 0, jnp.concatenate(pieces, axis=1), 0)
 
 

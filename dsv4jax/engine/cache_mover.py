@@ -27,6 +27,7 @@ from dsv4jax.engine.contract import (
 )
 from dsv4jax.engine.frontend.thread_pool import ThreadPool
 from dsv4jax.engine.request import CachedPrefix
+from dsv4jax.engine.scheduler.offload import Export
 from dsv4jax.engine.scheduler.state import RequestState
 
 _IDLE_WAIT_S = 0.002
@@ -74,8 +75,8 @@ class CacheMover:
 
     def read(self, moves: Sequence[Move]) -> None:
         """Copies these blocks to the host, as they are now. Every later step must first be shown to `clear_way`."""
-        now = [move for move in moves if move.host.pool == "window_blocks"]
-        self._launch_reads("window_blocks", now)
+        for pool in ("slots", "window_blocks"):
+            self._launch_reads(pool, [move for move in moves if move.host.pool == pool])
         for move in moves:
             if move.host.pool == "pages":
                 if earlier := self._backlog[move.dp_rank].get(move.block):
@@ -89,14 +90,13 @@ class CacheMover:
             self._launch_reads("pages", [move for rank, page in written if (move := self._backlog[rank].get(page))])
             self._read_more()
 
-    def export(
-        self, blocks: Mapping[bytes, HostBlock], exported: Future[CachedPrefix], identity: Mapping[str, str] | None
-    ) -> None:
-        """Resolves a running future with these blocks, once they are on the host. `read` has had their moves."""
-        wanted = set(blocks.values())
+    def export(self, export: Export, exported: Future[CachedPrefix], identity: Mapping[str, str] | None) -> None:
+        """Launches an export's reads, and resolves a running future once its blocks are on the host."""
+        self.read(export.reads)
+        wanted = set(export.blocks.values())
         waiting = [move for pages in self._backlog.values() for move in pages.values() if move.host in wanted]
         self._launch_reads("pages", waiting)
-        _restore_threads.submit(self._export, blocks, exported, identity)
+        _restore_threads.submit(self._export, export, list(self._unfetched), exported, identity)
 
     def restore(self, request: RequestState) -> None:
         """Queues the writes of the request's `restore`."""
@@ -179,16 +179,22 @@ class CacheMover:
         return self._io.stage(write.pool, write.moves)
 
     def _export(
-        self, blocks: Mapping[bytes, HostBlock], exported: Future[CachedPrefix], identity: Mapping[str, str] | None
+        self,
+        export: Export,
+        fetches: Sequence[Future[None]],
+        exported: Future[CachedPrefix],
+        identity: Mapping[str, str] | None,
     ) -> None:
         try:
-            self._fetch(list(blocks.values()))
+            for fetch in fetches:
+                fetch.result()
         except Exception as error:
             exported.set_exception(error)
             return
-        pages = {key: block.words for key, block in blocks.items() if block.pool == "pages"}
-        window_blocks = {key: block.words for key, block in blocks.items() if block.pool == "window_blocks"}
-        exported.set_result(CachedPrefix(len(pages) * PAGE_TOKENS, pages, window_blocks, identity))
+        pools: dict[str, dict[bytes, Any]] = {pool: {} for pool in BLOCKS_PER_LAUNCH}
+        for key, block in export.blocks.items():
+            pools[block.pool][key] = block.words
+        exported.set_result(CachedPrefix(export.tokens, **pools, model_identity=identity))
 
 
 def _written_pages(spans: Sequence[Span]) -> Iterator[tuple[int, int]]:

@@ -14,15 +14,16 @@ from dsv4jax.engine.request import SamplingParams
 type TokenMask = Int32[np.ndarray, "words"]
 # Maps a request's draft tokens to the mask for the draw after each of them.
 type DraftMasks = Callable[[Sequence[int]], Sequence[TokenMask]]
-type Pool = Literal["pages", "window_blocks"]
+# What a slot holds of the KV cache is the compressors' state for the entries that are not yet complete.
+type Pool = Literal["pages", "window_blocks", "slots"]
 
 DRAFT_ROWS = 128  # checking more positions than this on a rank costs more than drafting gains
 # A ratio-4 compressor pools two groups of tokens, so a step reads this far back even when the window is shorter.
 _COMPRESSOR_REACH = 8
 GUEST_SLOTS = 2  # so that a long prompt leaves room for a short one to be split too
 
-# How many of a rank's blocks one launch moves to or from the host. On Flash they come to 14 MB and 8 MB.
-BLOCKS_PER_LAUNCH: dict[Pool, int] = {"pages": 16, "window_blocks": 2}
+# How many of a rank's blocks one launch moves to or from the host. On Flash they come to 14, 8 and 15 MB.
+BLOCKS_PER_LAUNCH: dict[Pool, int] = {"pages": 16, "window_blocks": 2, "slots": 1}
 # The data of this many such launches may wait in device memory: on its way out, and on its way in.
 MAX_UNFETCHED = 32
 MAX_STAGED = 16
@@ -205,7 +206,7 @@ class PendingStep(Protocol):
 
 @dataclasses.dataclass(eq=False, slots=True)
 class HostBlock:
-    """The contents of a page or a window block, off its rank. It lives for as long as anything refers to it."""
+    """The contents of a page, a window block or a slot, off its rank. It lives while anything refers to it."""
 
     pool: Pool
     words: Any = None  # first what `CacheIO.read` has returned, and then what `CacheIO.fetch` makes of that
@@ -216,7 +217,7 @@ class Move(NamedTuple):
 
     dp_rank: int
     block: int
-    key: bytes  # in the prefix cache
+    key: bytes  # in the prefix cache, unless the block belongs to a prompt's tail
     host: HostBlock
 
 

@@ -8,7 +8,7 @@ import reprlib
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
-from typing import Any, Literal
+from typing import Literal
 
 from tokenizers import Tokenizer
 
@@ -56,6 +56,7 @@ class EngineCore:
         admission_order: A hook that may depart from the order of arrival.
         prefill_delay: Bounds how long prefill may delay a running request's next token.
         host_cache_bytes: The size of the prefix cache's tier in host memory. The runner must be able to move its cache.
+        kv_transfer: Whether `submit` takes `prefix` and `export`. That too needs such a runner.
     """
 
     def __init__(
@@ -73,11 +74,14 @@ class EngineCore:
         admission_order: AdmissionOrder | None = None,
         prefill_delay: PrefillDelay | None = None,
         host_cache_bytes: int | None = None,
+        kv_transfer: bool = False,
     ):
         if max_queue < 1:
             raise ValueError(f"max_queue must be at least 1, got {max_queue}")
         if not step_timeout_s > 0:
             raise ValueError(f"step_timeout_s must be above 0, got {step_timeout_s}")
+        if runner.cache_io is None and (kv_transfer or host_cache_bytes is not None):
+            raise ValueError("kv_transfer and host_cache_bytes need a runner whose limits have moves_cache")
         self.limits = runner.limits
         self.tokenizer = tokenizer
         self.eos_token_id = eos_token_id
@@ -88,7 +92,7 @@ class EngineCore:
         self._is_compiling = lambda: runner.compiling
         self._block_words = {} if runner.cache_io is None else runner.cache_io.words
         # Two engines of one model can resume from each other's prefixes if this is equal.
-        self.cache_format: Mapping[str, Any] | None = None if runner.cache_io is None else runner.cache_io.format
+        self.cache_format = runner.cache_io.format if runner.cache_io and kv_transfer else None
         # With `kv_transfer`, digests of the model with each named adapter, and under None of the plain model.
         self.model_identities: Mapping[str | None, Mapping[str, str]] = {}
         self._intake = Intake(self.limits, tokenizer, eos_token_id=eos_token_id, prefix_cache=prefix_cache)
@@ -110,6 +114,7 @@ class EngineCore:
         self._arrived: list[OutputProcessor] = []
         self._cancelled: list[OutputProcessor] = []
         self._drop_cache = False
+        self._before_drop: set[OutputProcessor] = set()  # the prefixes that these have brought go with the cache
         self._users: set[object] = set()  # who keeps the thread alive: `start`, and each call of `generate`
         self._stepping = False
         self._pause: Literal["draining", "frozen"] | None = None
@@ -245,6 +250,7 @@ class EngineCore:
         """Makes sure that no request submitted after this call reuses anything computed before it."""
         with self._lock:
             self._drop_cache = True
+            self._before_drop |= self._open
             if not self._stepping and not self._arrived and self._failure is None:
                 self._apply_changes()
             self._lock.notify_all()
@@ -364,8 +370,9 @@ class EngineCore:
         if self._drop_cache:
             self._drop_cache = False
             self._scheduler.drop_prefix_cache()
-            for processor in self._open:
+            for processor in self._before_drop:
                 processor.request.prefix = None
+            self._before_drop.clear()
         # A pause holds new requests back, but one that is cancelled is still owed its last result.
         held = set(self._arrived).difference(self._cancelled, self._before_pause) if self.paused else set()
         self._before_pause = set()

@@ -1,6 +1,5 @@
 """Joins the scheduler to the devices. With `chat`, which `dsv4jax.entrypoint` adds, this is `dsv4jax.Engine`."""
 
-import dataclasses
 import logging
 import math
 import os
@@ -131,9 +130,8 @@ class Engine(EngineCore):
             context_parallel=context_parallel,
             prefill_skipping=prefill_skipping and not record_experts and model.hook is None and bank is None,
             moves_cache=moves_cache,
-        )
-        limits = dataclasses.replace(
-            limits, record_selections=record_selections, adapter_places=bank.places if bank else 0
+            record_selections=record_selections,
+            adapter_places=bank.places if bank else 0,
         )
         logger.info(
             "Each DP rank runs %d requests of up to %d tokens, and caches %d tokens",
@@ -163,13 +161,12 @@ class Engine(EngineCore):
             admission_order=self._routing_order,
             prefill_delay=prefill_delay,
             host_cache_bytes=host_cache_bytes,
+            kv_transfer=kv_transfer,
         )
         self._runner.inputs.places = {name: place for place, name in enumerate(adapters or ())}
         self._adapters = tuple(adapters or ())
         self._identifier = Identifier() if kv_transfer else None
         self._identify_model()
-        if not kv_transfer:  # The host tier's blocks never leave the engine, since nothing says whose they are.
-            self.cache_format = None
 
     @property
     def model(self) -> Model:

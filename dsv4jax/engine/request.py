@@ -244,12 +244,14 @@ class Result:
 class CachedPrefix:
     """The KV cache of a prompt's start, in host memory. An engine with the same `cache_format` can resume from it.
 
-    Its keys are those of the prefix cache, so it is of no use to a request with other tokens or another `cache_salt`.
+    Its keys are digests of the tokens, so it is of no use to a request with other tokens or another `cache_salt`. Its
+    whole pages serve any prompt that begins with them. The tail after them serves only the very same prompt.
     """
 
-    tokens: int  # a whole number of pages
+    tokens: int  # as a rule, all of the prompt but its last
     pages: Mapping[bytes, UInt32[np.ndarray, "words"]]
-    window_blocks: Mapping[bytes, UInt32[np.ndarray, "words"]]  # those that the next token reads
+    window_blocks: Mapping[bytes, UInt32[np.ndarray, "words"]]  # those read after the whole pages, and the tail's
+    slots: Mapping[bytes, UInt32[np.ndarray, "words"]]  # the tail's compressor state
     model_identity: Mapping[str, str] | None = None  # of the weights that computed it; None if the caller has checked
 
 

@@ -94,11 +94,9 @@ class Stepper:
         for request in step.requests:
             exported = request.export
             if exported is not None and request.num_computed >= request.prompt_length:
-                blocks, reads = self._scheduler.export(request)
-                mover.read(reads)
                 request.export = None
                 if exported.set_running_or_notify_cancel():
-                    mover.export(blocks, exported, request.model_identity)
+                    mover.export(self._scheduler.export(request), exported, request.model_identity)
 
     def _collect_masks(self) -> Iterator[Update]:
         for request, error in self._masks.collect():

@@ -15,7 +15,6 @@ from dsv4jax.engine.runner.sizing import GPU_CHUNK
 from dsv4jax.plan.forecast import Scenario, forecast
 
 _PROMPTS_PER_RANK = 2  # enough to keep a prefill instance busy
-_TAIL_TOKENS = PAGE_TOKENS // 2  # only whole pages move, so on average a decode instance prefills this much
 _MOST_INSTANCES = 1000
 
 
@@ -71,20 +70,19 @@ def disaggregate(costs: CostModel, batch: int, scenario: Scenario, *, capacity: 
 
 
 def _token_seconds(costs: CostModel, batch: int, scenario: Scenario) -> float:
-    """Returns a decode instance's mean step. Each request's first step also prefills the end of its prompt."""
+    """Returns a decode instance's mean step. It prefills only the prompts that are too short to be moved."""
     decodes = cdiv(batch, costs.dp_size)
-    arrivals = batch / scenario.output_tokens  # in each step
+    arrivals = batch / scenario.output_tokens if scenario.prompt_tokens <= PAGE_TOKENS else 0  # of those, in each step
 
-    def step_seconds(tails: int) -> float:
-        prefill_tokens = min(cdiv(tails, costs.dp_size), decodes) * _TAIL_TOKENS
+    def step_seconds(prompts: int) -> float:
+        prefill_tokens = min(cdiv(prompts, costs.dp_size), decodes) * scenario.prompt_tokens
         load = Load(
             bucket=_bucket(decodes + prefill_tokens),
             sample_rows=_bucket(decodes),
-            mean_tokens=(batch + tails * _TAIL_TOKENS) / costs.dp_size,
+            mean_tokens=(batch + prompts * scenario.prompt_tokens) / costs.dp_size,
             decodes=decodes,
             decode_context=scenario.prompt_tokens + scenario.output_tokens // 2,
             prefill_tokens=prefill_tokens,
-            prefill_context=scenario.prompt_tokens if tails else 0,
         )
         return costs.mixed_seconds(load)
 

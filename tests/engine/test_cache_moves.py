@@ -113,7 +113,7 @@ def test_new_weights_drop_the_host_tier(engines):
     engine = engines("tiny-fp8", 2)
     engine.generate([tokens(300)], params(None))
     evict_and_spoil(engine)
-    assert engine.stats().host_cache_used_bytes > 0
+    assert engine._scheduler.stats().host_cache_used_bytes > 0
     engine.update_weights(engine.model)
     assert engine.generate([tokens(300)], params(None))[0].cached_tokens == 0
 
@@ -122,27 +122,32 @@ def test_new_weights_drop_the_host_tier(engines):
     ("sender", "receiver"),
     [
         (("tiny-fp8", 2), ("tiny-fp8", 2)),
-        # Meshes add in different orders, which would round a few values of a quantised cache differently.
         extra(("tiny-fp8", 4, False, 1, True), ("tiny-fp8", "2x2", False, 1)),
+        extra(("tiny-fp8", 4, True, 1, True), ("tiny-fp8", "2x2", True, 1)),
         extra(("v41", 1, False, 5), ("v41", 2, False, 5)),
     ],
     ids=str,
 )
 def test_an_exported_prefix_gives_a_cold_run_s_answer_on_any_mesh(engines, sender, receiver):
+    """Meshes add in different orders, which sends a few values of a quantised cache to the next FP8 code.
+
+    Two cold runs can then differ by 0.04 in a logprob, so such a cache is held to the mesh that computed it.
+    """
     sender, receiver = engines(*sender), engines(*receiver)
+    judge = sender if sender.cache_format["quantize_cache"] else receiver
     assert sender.cache_format == receiver.cache_format
     sender.start()
     receiver.start()
-    for length in (257, 512, 513):
+    for length in (257, 258, 385, 512, 514):
         salt = next(_salts)
         exported = Future()
         submit(sender, tokens(length), params(salt, 1), export=exported)[1]()
         prefix = exported.result(120)
-        cold = submit(receiver, tokens(length), params(next(_salts)))[1]()
+        cold = submit(judge, tokens(length), params(next(_salts)))[1]()
         receiver.drop_prefix_cache()
-        submit(receiver, tokens(CONTEXT - 4), params(None))[1]()
+        submit(receiver, tokens(CONTEXT - 4), params(None))[1]()  # which overwrites the pages and a slot
         result = submit(receiver, tokens(length), params(salt), prefix=prefix)[1]()
-        assert result.cached_tokens == prefix.tokens == (length - 1) // 256 * 256
+        assert result.cached_tokens == prefix.tokens == length - 1
         assert_same_answer(result, cold)
 
     assert prefix.model_identity == receiver.model_identities[None]
@@ -172,19 +177,46 @@ def test_a_hook_is_refused_for_kv_transfer(engines):
         dsv4jax.Engine(hooked, max_batch_size=2, max_context=256, kv_transfer=True)
 
 
-@pytest.mark.gpu
-def test_the_kernels_read_a_restored_prefix_as_they_read_one_that_never_left():
+@pytest.fixture(scope="module")
+def on_gpu():
     overrides = {"num_hidden_layers": 2, "compress_ratios": [4, 128], "n_routed_experts": 8, "vocab_size": 1024}
     model = dsv4jax.load("flash", random_weights=True, config_overrides=overrides | {"num_hash_layers": 1})
     sizes = {"max_batch_size": 2, "max_context": 10240, "cache_tokens": 10240, "chunk_size": 256}
-    with contextlib.closing(dsv4jax.Engine(model, **sizes, token_buckets=[256], host_cache_gb=1)) as engine:
-        for length in (257, 512, 513, 10000):
-            (cold,) = engine.generate([tokens(length)], params(None))
-            (hit,) = engine.generate([tokens(length)], params(None))
-            evict_and_spoil(engine)
-            (restored,) = engine.generate([tokens(length)], params(None))
-            print(length, cold.logprobs, hit.logprobs, restored.logprobs, sep="\n")
-            assert restored.cached_tokens == hit.cached_tokens == (length - 1) // 256 * 256
-            assert restored.token_ids == hit.token_ids
-            np.testing.assert_allclose(restored.logprobs, hit.logprobs, atol=1e-3, equal_nan=False)
-        assert engine.stats().restored_pages_total == 1 + 1 + 2 + 39
+    engine = dsv4jax.Engine(model, **sizes, token_buckets=[256], host_cache_gb=1, kv_transfer=True)
+    with contextlib.closing(engine):
+        yield engine
+
+
+@pytest.mark.gpu
+def test_the_kernels_read_a_restored_prefix_as_they_read_one_that_never_left(on_gpu):
+    engine = on_gpu
+    for length in (257, 512, 513, 10000):
+        (cold,) = engine.generate([tokens(length)], params(None))
+        (hit,) = engine.generate([tokens(length)], params(None))
+        evict_and_spoil(engine)
+        (restored,) = engine.generate([tokens(length)], params(None))
+        print(length, cold.logprobs, hit.logprobs, restored.logprobs, sep="\n")
+        assert restored.cached_tokens == hit.cached_tokens == (length - 1) // 256 * 256
+        assert restored.token_ids == hit.token_ids
+        np.testing.assert_allclose(restored.logprobs, hit.logprobs, atol=1e-3, equal_nan=False)
+    assert engine.stats().restored_pages_total == 1 + 1 + 2 + 39
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [258, 300, 385, 512, 8192])
+def test_the_kernels_decode_from_a_moved_tail_as_from_one_that_never_left(on_gpu, length):
+    """The prompt ends with a token that the cold run has generated, so both compute it in a step of its own."""
+    on_gpu.start()
+    salt = next(_salts)
+    cold = submit(on_gpu, tokens(length - 1), params(next(_salts), 6))[1]()
+    prompt = tokens(length - 1) + cold.token_ids[:1]
+    exported = Future()
+    submit(on_gpu, prompt, params(salt, 1), export=exported)[1]()
+    prefix = exported.result(120)
+    on_gpu.pause()
+    evict_and_spoil(on_gpu)
+    on_gpu.drop_prefix_cache()
+    on_gpu.resume()
+    moved = submit(on_gpu, prompt, params(salt, 5), prefix=prefix)[1]()
+    assert moved.cached_tokens == length - 1 and moved.token_ids == cold.token_ids[1:]
+    np.testing.assert_allclose(moved.logprobs, cold.logprobs[1:], atol=1e-3, equal_nan=False)

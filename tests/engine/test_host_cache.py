@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
 import random
 from concurrent.futures import Future
 
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 
 from dsv4jax.engine import cache_mover
-from dsv4jax.engine.contract import MAX_STAGED, MAX_UNFETCHED
+from dsv4jax.engine.contract import BLOCKS_PER_LAUNCH, MAX_STAGED, MAX_UNFETCHED
 from dsv4jax.engine.core import EngineCore
 from dsv4jax.engine.request import InvalidRequest, Result, SamplingParams
 from tests.engine.test_traffic import random_context_parallel_rig, random_rig, run_random_traffic
@@ -195,7 +196,7 @@ def test_a_full_tier_drops_the_oldest(bus):
 
 
 def test_a_burst_keeps_to_the_room_on_the_devices(bus, monkeypatch):
-    monkeypatch.setattr(cache_mover, "BLOCKS_PER_LAUNCH", {"pages": 1, "window_blocks": 1})
+    monkeypatch.setattr(cache_mover, "BLOCKS_PER_LAUNCH", dict.fromkeys(BLOCKS_PER_LAUNCH, 1))
     length = 256 * (MAX_UNFETCHED + 2)
     rig = TierRig(bus, small(max_context=length + 256, pages=MAX_UNFETCHED + 3, chunk_size=2048, window_blocks=24))
     rig.pace = lambda: int(rig.restoring)
@@ -209,14 +210,14 @@ def test_a_burst_keeps_to_the_room_on_the_devices(bus, monkeypatch):
 
 
 def test_a_restore_overwrites_no_page_that_has_yet_to_be_read(bus, monkeypatch):
-    monkeypatch.setattr(cache_mover, "BLOCKS_PER_LAUNCH", {"pages": 1, "window_blocks": 1})
+    monkeypatch.setattr(cache_mover, "BLOCKS_PER_LAUNCH", dict.fromkeys(BLOCKS_PER_LAUNCH, 1))
     monkeypatch.setattr(cache_mover, "_KEPT_FOR_STEPS", MAX_UNFETCHED - 1)
     rig = TierRig(bus, small())
     assert [rig.run(ids(2000, seed)).cached_tokens for seed in (0, 1, 0, 1)] == [0, 0, 1792, 1792]
 
 
 def test_a_helping_rank_reads_its_pages_before_a_split_prompt_s_copies_land_on_them(bus, monkeypatch):
-    monkeypatch.setattr(cache_mover, "BLOCKS_PER_LAUNCH", {"pages": 1, "window_blocks": 1})
+    monkeypatch.setattr(cache_mover, "BLOCKS_PER_LAUNCH", dict.fromkeys(BLOCKS_PER_LAUNCH, 1))
     monkeypatch.setattr(cache_mover, "_KEPT_FOR_STEPS", MAX_UNFETCHED - 1)
     rig = TierRig(bus, small(devices=2, chunk_size=256, window_blocks=40, context_parallel_buckets=(128, 256)))
     first, second = ids(1300), ids(2000, 1)
@@ -227,7 +228,7 @@ def test_a_helping_rank_reads_its_pages_before_a_split_prompt_s_copies_land_on_t
 
 
 def test_a_burst_of_evictions_does_not_hold_up_the_step(bus, monkeypatch):
-    monkeypatch.setattr(cache_mover, "BLOCKS_PER_LAUNCH", {"pages": 1, "window_blocks": 1})
+    monkeypatch.setattr(cache_mover, "BLOCKS_PER_LAUNCH", dict.fromkeys(BLOCKS_PER_LAUNCH, 1))
     length = 256 * 2 * MAX_UNFETCHED
     rig = TierRig(bus, small(max_context=length + 256, pages=2 * MAX_UNFETCHED + 1, chunk_size=1024, window_blocks=99))
     rig.run(ids(length + 1))
@@ -245,7 +246,7 @@ def test_a_burst_of_evictions_does_not_hold_up_the_step(bus, monkeypatch):
 def test_random_traffic_loses_no_page_and_is_served_none_that_is_stale(bus, seed, monkeypatch):
     rng = random.Random(seed)
     if seed % 5 < 4:  # so that pages stay in the backlog
-        monkeypatch.setattr(cache_mover, "BLOCKS_PER_LAUNCH", {"pages": 1, "window_blocks": 1})
+        monkeypatch.setattr(cache_mover, "BLOCKS_PER_LAUNCH", dict.fromkeys(BLOCKS_PER_LAUNCH, 1))
         monkeypatch.setattr(cache_mover, "_KEPT_FOR_STEPS", MAX_UNFETCHED - 1)
     limits = (random_rig, random_context_parallel_rig)[seed % 4 == 2](seed, rng).runner.limits
     has_room = seed % 3 != 1
@@ -291,7 +292,8 @@ def engines():
 
         def make(**limits):
             runner = FakeRunner(make_limits(**{"moves_cache": True} | limits))
-            engine = stack.enter_context(contextlib.closing(EngineCore(runner, tokenizer=None, eos_token_id=EOS)))
+            engine = EngineCore(runner, tokenizer=None, eos_token_id=EOS, kv_transfer=runner.limits.moves_cache)
+            stack.enter_context(contextlib.closing(engine))
             engine.start()
             return engine
 
@@ -319,11 +321,11 @@ def export(engine, prompt):
     return exported.result(120)
 
 
-@pytest.mark.parametrize("length", [5, 256, 257, 512, 513, 2000])
+@pytest.mark.parametrize("length", [1, 5, 256, 257, 512, 513, 2000])
 def test_another_engine_resumes_from_an_exported_prefix(engines, length):
     prefix = export(engines(devices=2, context_parallel_buckets=(128, 256)), ids(length))
     _, result = submit(engines(devices=3), ids(length), prefix=prefix)
-    assert result().cached_tokens == prefix.tokens == (length - 1) // 256 * 256
+    assert result().cached_tokens == prefix.tokens == length - 1
     assert result().token_ids == reference(ids(length), PARAMS, VOCAB)[0]
 
 
@@ -336,6 +338,56 @@ def test_a_prefix_of_other_tokens_or_from_before_a_drop_is_not_used(engines):
     engine.drop_prefix_cache()
     engine.resume()
     assert result().cached_tokens == 0
+
+
+def test_a_prefix_that_comes_just_after_a_drop_is_used(engines):
+    prefix = export(engines(), ids(600))
+    engine = engines()
+    with engine._lock:  # so that the stepping thread learns of both at once
+        engine.drop_prefix_cache()
+        _, result = submit(engine, ids(600), prefix=prefix)
+    assert result().cached_tokens == 599
+
+
+def test_a_tail_serves_only_its_own_prompt_and_the_whole_pages_serve_any(engines):
+    prompt = ids(600)
+    prefix = export(engines(), prompt)
+    for other in (prompt[:599], [*prompt, 7], [*prompt[:520], 1, *prompt[521:]]):
+        _, result = submit(engines(), other, prefix=prefix)
+        assert (result().cached_tokens, result().token_ids) == (512, reference(other, PARAMS, VOCAB)[0])
+
+
+@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(i, marks=pytest.mark.extra) for i in range(8, 150))])
+def test_random_handovers_keep_the_books_and_the_answers(bus, seed):
+    """Prompts end on and beside every boundary of blocks and windows, in pools as small as they may be."""
+    rng = random.Random(seed)
+    limits = (random_rig, random_context_parallel_rig)[seed % 2](seed, rng).runner.limits
+    sender = TierRig(bus, limits)
+    receiver = TierRig(bus, dataclasses.replace(limits, dp_size=2))
+    receiver.pace = lambda: rng.choice([0, 1, 5])
+    ends = [block + offset for block in (256, 384) for offset in (-2, -1, 0, 1, 2, 8, 9, 44, 45)]
+    handed_over = []
+    for lengths in itertools.batched(rng.sample(ends, 12), 3):
+        sent = [sender.add(ids(length, rng.randrange(2)), rng.choice([1, 9])) for length in lengths]
+        exports = [Future() for _ in sent]
+        for request, exported in zip(sent, exports, strict=True):
+            request.processor.request.export = exported
+        sender.finish()
+        bus.run()
+        for request, exported in zip(sent * 2, exports * 2, strict=True):
+            handed_over.append(receiver.add(request.prompt, rng.choice([1, 12, 140])))
+            handed_over[-1].processor.request.prefix = exported.result(0)
+            for _ in range(rng.choice([0, 1, 4])):
+                receiver.step()
+                receiver.check_books()
+            if rng.random() < 0.15:
+                receiver.abort(handed_over[-1])
+    receiver.finish()
+    receiver.check_books()
+    assert receiver.scheduler.stats().pages_held == 0 and not receiver.scheduler._queue._inflight_prefixes
+    for request in handed_over:
+        request.check()
+        assert request.result.finish_reason == "abort" or request.result.cached_tokens == len(request.prompt) - 1
 
 
 def test_an_export_is_cancelled_with_its_request(engines):

@@ -1,5 +1,6 @@
 import numpy as np
 
+from dsv4jax.server.kv_transfer.protocol import ROW_WORDS
 from tests.support.fake_runner import FakeCacheIO
 
 LARGE_WORDS = 2**20
@@ -12,7 +13,7 @@ class LargeCacheIO(FakeCacheIO):
         super().__init__(memories)
         self._real_words = self.words
         self.words = dict.fromkeys(self.words, LARGE_WORDS)
-        self.format = self.format | {"page_words": LARGE_WORDS, "window_block_words": LARGE_WORDS}
+        self.format = self.format | dict.fromkeys(ROW_WORDS.values(), LARGE_WORDS)
 
     def fetch(self, blocks):
         return [

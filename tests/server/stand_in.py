@@ -72,7 +72,7 @@ def engine_from_flags(kv_transfer, **options):
         prepare_for_transfers()
     runner = FakeRunner(make_limits(moves_cache=kv_transfer))
     runner.gate = Gate()
-    return Engine(runner, tokenizer=None, eos_token_id=EOS)
+    return Engine(runner, tokenizer=None, eos_token_id=EOS, kv_transfer=kv_transfer)
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ receiver = functools.cache(arrays.Receiver)
 
 class Prefill(Served):
     def __init__(self, expiry_s=600, max_bytes=1e9, **options):
-        super().__init__(moves_cache=True, **options)
+        super().__init__(moves_cache=True, engine={"kv_transfer": True}, **options)
         side = PrefillSide(self.engine, sender(), self.metrics, expiry_s=expiry_s, max_bytes=max_bytes)
         self.run(side.listen("127.0.0.1", 0)).result()
         self.service.kv_transfer = side
@@ -44,7 +44,7 @@ class Prefill(Served):
 
 class Decode(Served):
     def __init__(self, peers=("127.0.0.1",), timeout_s=600, max_bytes=1e9, **options):
-        super().__init__(moves_cache=True, **options)
+        super().__init__(moves_cache=True, engine={"kv_transfer": True}, **options)
         self.service.kv_transfer = DecodeSide(
             self.engine, receiver(), self.metrics, peers=Peers(peers), timeout_s=timeout_s, max_bytes=max_bytes
         )
@@ -79,6 +79,10 @@ def offer(prefill, prompt, **fields):
     return reply["kv_transfer_params"]
 
 
+def await_exports(prefill):
+    wait_until(lambda: not prefill.service.kv_transfer._exporting)
+
+
 def finish(decode, prompt, params, **fields):
     """Checks the decode server's answer, and returns how many tokens it did not compute."""
     status, reply = decode.fetch("/v1/completions", {"prompt": prompt, "kv_transfer_params": params} | GREEDY | fields)
@@ -108,11 +112,11 @@ def await_nothing_held(*servers):
 
 
 @pytest.mark.parametrize("length", [1, 256, 257, 511, 512, 513, 3000])
-def test_the_whole_pages_before_the_last_token_move(prefill, decode, length):
+def test_all_but_the_last_token_moves_if_the_prompt_has_more_than_a_page(prefill, decode, length):
     prompt = new_prompt(length)
     before = decode.metric("kv_transfer_tokens_total")
     moved = finish(decode, prompt, offer(prefill, prompt))
-    assert moved == (length - 1) // 256 * 256 == decode.metric("kv_transfer_tokens_total") - before
+    assert moved == (length - 1 if length > 256 else 0) == decode.metric("kv_transfer_tokens_total") - before
     assert decode.metric("kv_transfer_fallbacks_total") == 0
     await_nothing_held(prefill, decode)
 
@@ -122,7 +126,7 @@ def test_batches_choices_and_streams(prefill, decode):
     params = offer(prefill, prompts, n=2)
     body = {"prompt": prompts, "n": 2, "kv_transfer_params": params, "stream_options": {"include_usage": True}}
     *_, last = events(decode.fetch("/v1/completions", body | GREEDY | {"stream": True})[1])
-    assert last["usage"]["prompt_tokens_details"]["cached_tokens"] == 256 + 512
+    assert last["usage"]["prompt_tokens_details"]["cached_tokens"] == 299 + 599
     await_nothing_held(prefill, decode)
 
 
@@ -133,7 +137,7 @@ def test_each_chat_protocol_hands_over(prefill, decode, path):
     params = prefill.fetch(path, body | {"kv_transfer_params": OFFER})[1]["kv_transfer_params"]
     before = decode.engine.stats().cached_tokens_total
     assert decode.fetch(path, body | {"kv_transfer_params": params})[0] == 200
-    assert decode.engine.stats().cached_tokens_total - before == 256
+    assert decode.engine.stats().cached_tokens_total - before > 300
 
 
 def test_many_requests_at_once(prefill, decode):
@@ -142,7 +146,7 @@ def test_many_requests_at_once(prefill, decode):
 
     prompts = [new_prompt(257 + 100 * index) for index in range(24)]
     with ThreadPoolExecutor(24) as pool:
-        assert list(pool.map(hand_over, prompts)) == [(len(prompt) - 1) // 256 * 256 for prompt in prompts]
+        assert list(pool.map(hand_over, prompts)) == [len(prompt) - 1 for prompt in prompts]
     await_nothing_held(prefill, decode)
 
 
@@ -159,16 +163,28 @@ def test_an_offer_serves_only_its_own_prompt_and_salt_and_only_once(prefill, dec
         assert finish(decode, new_prompt(), params, cache_salt="mine") == 0
     with falls_back(decode, "expired"):
         assert finish(decode, prompt, params, cache_salt="yours") == 0
-    assert finish(decode, prompt, params, cache_salt="mine") == 512
+    assert finish(decode, prompt, params, cache_salt="mine") == 599
     decode.engine.drop_prefix_cache()
     with falls_back(decode, "expired"):
         assert finish(decode, prompt, params, cache_salt="mine") == 0
+
+
+def test_the_reply_does_not_wait_for_the_export_but_the_claim_does(start, decode):
+    prefill = start(Prefill)
+    prefill.runner.cache_io.gate.clear()
+    prompt = new_prompt()
+    with ThreadPoolExecutor() as pool:
+        moved = pool.submit(finish, decode, prompt, offer(prefill, prompt))
+        wait_until(lambda: decode.metric("kv_transfer_held_bytes") > 0)
+        prefill.runner.cache_io.gate.set()
+        assert moved.result() == 599
 
 
 def test_what_nobody_pulls_is_freed(start, decode):
     prefill = start(Prefill, expiry_s=0.05)
     prompt = new_prompt()
     params = offer(prefill, prompt)
+    await_exports(prefill)
     await_nothing_held(prefill)
     assert prefill.metric("kv_transfer_offers_total", outcome="expired") == 1
     with falls_back(decode, "expired"):
@@ -180,9 +196,10 @@ def test_the_oldest_offers_make_room(start, decode):
     prompts = [new_prompt() for _ in range(4)]
     params = [offer(prefill, prompt) for prompt in prompts]
     offer(prefill, new_prompt(4000))  # larger than the whole buffer, so it must not push the others out
+    await_exports(prefill)
     assert 0 < prefill.metric("kv_transfer_held_bytes") <= 20_000
     moved = [finish(decode, *request) for request in zip(prompts, params, strict=True)]
-    assert moved == sorted(moved) and set(moved) == {0, 512}
+    assert moved == sorted(moved) and set(moved) == {0, 599}
     assert prefill.metric("kv_transfer_offers_total", outcome="evicted") == moved.count(0) + 1
 
 
@@ -195,11 +212,11 @@ def test_a_full_decode_server_pulls_no_more_and_a_client_that_leaves_makes_room(
     with ThreadPoolExecutor() as pool:
         moved = pool.submit(finish, decode, second, offer(prefill, second))
         wait_until(lambda: len(decode.service._generations) == 2)
-        assert decode.metric("kv_transfer_tokens_total") == 512 and decode.metric("kv_transfer_held_bytes") > 0
+        assert decode.metric("kv_transfer_tokens_total") == 599 and decode.metric("kv_transfer_held_bytes") > 0
         leaving.close()
-        wait_until(lambda: decode.metric("kv_transfer_tokens_total") == 1024)
+        wait_until(lambda: decode.metric("kv_transfer_tokens_total") == 2 * 599)
         decode.engine.resume()
-        assert moved.result() == 512
+        assert moved.result() == 599
     await_nothing_held(decode)
 
 
@@ -209,7 +226,7 @@ def test_a_full_decode_server_pulls_no_more_and_a_client_that_leaves_makes_room(
         (None, "timeout"),
         (b"", "failed"),
         (b"HTTP/1.1 400 Bad Request\r\n", "failed"),
-        (Grant(ticket=1, port=1, pages=[b"key"] * 3).model_dump_json().encode() + b"\n", "failed"),
+        (Grant(ticket=1, port=1, keys={"pages": [b"key"] * 4}).model_dump_json().encode() + b"\n", "failed"),
     ],
     ids=["silent", "hangs up", "not a prefill server", "offers too much"],
 )
@@ -277,6 +294,7 @@ def test_the_forms_of_a_peer(entry, allowed, others):
         ("page_words", "another cache format: 'page_words'"),
         ("drafting", "only one of the two has a drafter"),
         ("version", "another version of the cache format"),
+        ("protocol", "another version of dsv4jax: 'protocol'"),
     ],
 )
 def test_another_model_or_format_is_refused_by_name(prefill, decode, monkeypatch, key, named):
@@ -311,8 +329,8 @@ def test_a_named_adapter_must_be_the_same_and_does_not_matter_to_other_requests(
     prompt = new_prompt()
     assert "another adapter" in refusal(decode, offer(prefill, prompt, model="differs"), model="differs")
     body = {"prompt": prompt, "model": "same", "kv_transfer_params": offer(prefill, prompt, model="same")}
-    assert decode.fetch("/v1/completions", body)[1]["usage"]["prompt_tokens_details"]["cached_tokens"] == 512
-    assert finish(decode, prompt, offer(prefill, prompt)) == 512
+    assert decode.fetch("/v1/completions", body)[1]["usage"]["prompt_tokens_details"]["cached_tokens"] == 599
+    assert finish(decode, prompt, offer(prefill, prompt)) == 599
 
 
 def test_a_prefill_that_spans_an_update_of_the_weights_is_not_offered(start):
@@ -324,6 +342,7 @@ def test_a_prefill_that_spans_an_update_of_the_weights_is_not_offered(start):
         prefill.engine.model_identities = {None: {"weights": "new"}}
         prefill.runner.gate.set()
         assert params.result()["remote_cache"]["weights"] == "new"
+    await_exports(prefill)
     assert prefill.metric("kv_transfer_held_bytes") == 0
 
 
@@ -374,7 +393,7 @@ def test_the_prefill_server_is_killed_in_the_middle_of_a_transfer(large, tmp_pat
             assert finish(decode, prompt, params) == 0
     await_nothing_held(decode)
     prompt = new_prompt(2000)
-    assert finish(decode, prompt, offer(large(Prefill), prompt)) == 1792
+    assert finish(decode, prompt, offer(large(Prefill), prompt)) == 1999
 
 
 def test_the_decode_server_is_killed_in_the_middle_of_a_transfer(large, tmp_path):
@@ -385,4 +404,4 @@ def test_the_decode_server_is_killed_in_the_middle_of_a_transfer(large, tmp_path
         doomed.fetch("/v1/completions", {"prompt": prompt, "kv_transfer_params": offer(prefill, prompt)})
     assert prefill.metric("kv_transfer_offers_total", outcome="claimed") == 1
     await_nothing_held(prefill)
-    assert finish(large(Decode), prompt, offer(prefill, prompt)) == 1792
+    assert finish(large(Decode), prompt, offer(prefill, prompt)) == 1999

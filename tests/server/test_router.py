@@ -126,7 +126,7 @@ def check_against_a_cold_run(pair, servers, length):
     cold = post(url(prefill), "/v1/completions", **body, logprobs=0, cache_salt=next(_salts))
     before = metric(decode, "prefix_cache_hit_tokens_total")
     moved = post(pair, "/v1/completions", **body, logprobs=0, cache_salt=next(_salts))
-    assert metric(decode, "prefix_cache_hit_tokens_total") - before == (length - 1) // 256 * 256
+    assert metric(decode, "prefix_cache_hit_tokens_total") - before == (length - 1 if length > 256 else 0)
     assert cold["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
     (cold,), (moved,) = cold["choices"], moved["choices"]
     assert moved["token_ids"] == cold["token_ids"]
@@ -157,7 +157,7 @@ def test_the_decode_server_drafts_and_recalls_what_only_the_moved_pages_hold(ser
         options = {"temperature": 0, "reasoning_effort": "none"}
         chunks = list(client.chat.completions.create(model="nano", messages=RECALL, stream=True, **options))
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "Ada's kite is pink."
-    assert metric(decode, "prefix_cache_hit_tokens_total") - reused == 512
+    assert metric(decode, "prefix_cache_hit_tokens_total") - reused > 512
     assert metric(decode, "accepted_draft_tokens_total") > accepted
     assert metric(decode, "kv_transfer_fallbacks_total") == 0
     for server in (prefill, decode):

@@ -25,6 +25,7 @@ from dsv4jax.engine.contract import (
 from dsv4jax.engine.request import MAX_TOP_LOGPROBS, SamplingParams
 
 EOS = 1
+_RING_ROWS = 16
 
 
 def make_limits(devices=1, slots=4, chunk_size=256, max_context=2048, window=128, vocab_size=512, **pools) -> Limits:
@@ -98,6 +99,7 @@ class FakeCacheIO:
             "version": 1,
             "page_words": self.words["pages"],
             "window_block_words": self.words["window_blocks"],
+            "slot_words": self.words["slots"],
         }
         self.gate = threading.Event()  # clear it to stall the bus
         self.gate.set()
@@ -134,6 +136,7 @@ class FakeRunner:
 
     A slice of a split prompt reads its own rank's memory, so it fails unless the transfers have brought all that it
     needs, and have entered it in the slot's tables. The drafter's keys are a third memory, which no layer copies.
+    Each slot has a fourth for its last few positions, as the compressors have.
     """
 
     def __init__(
@@ -162,7 +165,12 @@ class FakeRunner:
         self._pages = np.full((limits.dp_size, limits.pages, PAGE_TOKENS), -1)
         self._blocks = np.full((limits.dp_size, limits.window_blocks, WINDOW_BLOCK_TOKENS), -1)
         self._drafter_blocks = self._blocks.copy()
-        memories = {"pages": [self._pages], "window_blocks": [self._blocks, self._drafter_blocks]}
+        self._rings = np.full((limits.dp_size, limits.slots + limits.guest_slots, _RING_ROWS), -1)
+        memories = {
+            "pages": [self._pages],
+            "window_blocks": [self._blocks, self._drafter_blocks],
+            "slots": [self._rings],
+        }
         self.cache_io = FakeCacheIO(memories) if limits.moves_cache else None
         self._tables: dict[tuple[str, int, int, int], int] = {}  # the devices' copies: by pool, rank, slot and index
 
@@ -199,6 +207,9 @@ class FakeRunner:
             self._take(span, slot)
             if not (span.owner or span.transfers):
                 self._check_memory(span, slot, span.start)
+                if is_first and span.start % WINDOW_BLOCK_TOKENS:
+                    before = self._rings[span.dp_rank, span.slot, (span.start - 1) % _RING_ROWS]
+                    assert before == slot.states[span.start], "the slot lacks its compressor state"
                 if is_first:
                     self._check_drafter(span, slot, span.start)
         for span, slot, _ in groups:
@@ -310,7 +321,8 @@ class FakeRunner:
         assert sum(bool(span.owner or span.transfers) for span in spans) <= self.limits.max_slices
 
     def _take(self, span: Span, slot: _Slot) -> None:
-        assert span.start == slot.position or (slot.position is None and span.start % PAGE_TOKENS == 0)
+        resumes = span.start % PAGE_TOKENS == 0 or span.start == len(slot.admission.prompt) - 1
+        assert span.start == slot.position or (slot.position is None and resumes)
         slot.position = end = span.start + span.length
         tokens = list(span.tokens) or slot.tokens[-1:]
         assert tokens == slot.tokens[span.start : end], "the span does not continue the slot's request"
@@ -322,6 +334,8 @@ class FakeRunner:
 
     def _write(self, span: Span, slot: _Slot) -> None:
         end = span.start + span.length
+        for position in range(max(span.start, end - _RING_ROWS), end):
+            self._rings[span.dp_rank, span.slot, position % _RING_ROWS] = slot.states[position + 1]
         for pool, memory in (
             ("pages", self._pages),
             ("window_blocks", self._blocks),

@@ -125,7 +125,8 @@ class Rig:
             assert sorted(slots) == list(range(self.runner.limits.slots))
             assert rank.kv_cache.block_tables.keys() == set(rank.running)
             for request, table in rank.kv_cache.block_tables.items():
-                if not self.runner.limits.draft_tokens:  # an accepted draft token moves a request between two plans
+                # An accepted draft token moves a request between two plans, and a restore holds all that it writes.
+                if not (self.runner.limits.draft_tokens or request.restore):
                     behind = request.num_computed - window_reach(self.runner.limits.window)
                     assert table.first_window_block == max(behind, 0) // WINDOW_BLOCK_TOKENS
             guest_slots = rank.free_guest_slots + [guest.slot for guest in rank.guests.values()]

@@ -1,5 +1,6 @@
-"""The programs that take whole pages and window blocks out of a rank's KV cache, and put them back."""
+"""The programs that take whole pages, window blocks and slots out of a rank's KV cache, and put them back."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,11 +8,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int32, UInt32
 
 from dsv4jax.cache import transfer
+from dsv4jax.cache.cache import Cache
 from dsv4jax.config import Config
 from dsv4jax.config.units import WINDOW_BLOCK_TOKENS
 from dsv4jax.engine.contract import Pool
 from dsv4jax.engine.device.outputs import Outputs
 from dsv4jax.engine.device.state import State
+
+_EXTENTS: dict[Pool, Callable[[Config, Cache], transfer.Extents]] = {
+    "pages": transfer.page_extents,
+    "window_blocks": transfer.window_block_extents,
+    "slots": transfer.slot_extents,
+}
 
 
 def read_blocks(
@@ -40,10 +48,6 @@ def block_words(state: State, config: Config, pool: Pool) -> int:
 def _arrays(state: State, config: Config, pool: Pool) -> tuple[Any, transfer.Extents]:
     """Returns the KV cache and the drafter's window, with a block's extents in them."""
     draft_window = state.drafts and state.drafts.window
-    if pool == "pages":
-        in_cache = transfer.page_extents(config, state.cache)
-        in_drafter = transfer.Extent()
-    else:
-        in_cache = transfer.window_block_extents(config, state.cache)
-        in_drafter = transfer.Extent(WINDOW_BLOCK_TOKENS)
+    in_cache = _EXTENTS[pool](config, state.cache)
+    in_drafter = transfer.Extent(WINDOW_BLOCK_TOKENS if pool == "window_blocks" else 0)
     return (state.cache, draft_window), (in_cache, transfer.same_extent(draft_window, in_drafter))

@@ -7,14 +7,11 @@ import asyncio
 import functools
 import secrets
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
 from jax.experimental import transfer
 from jaxtyping import UInt32
-
-from dsv4jax.config.units import cdiv
 
 type Row = UInt32[np.ndarray, "words"]
 
@@ -23,7 +20,6 @@ _STREAMS = 4  # TCP connections to each peer, each with a thread at both ends
 _CHUNK_BYTES = 2**20
 _CHUNKS_IN_FLIGHT = 16
 _MAX_CONNECTIONS = 256  # a peer that restarts has a new port, so connections to dead ones would pile up
-_ALIGNMENT_WORDS = 16  # JAX uses a NumPy array in place only if it starts at a multiple of 64 bytes
 _POLL_S = 0.0005
 
 
@@ -36,27 +32,17 @@ class Sender:
 
     def __init__(self, host: str) -> None:
         self._server = _start_server(host)
-        self._copiers = ThreadPoolExecutor(_STREAMS, "dsv4jax-offer")
         self.port = int(self._server.address().rpartition(":")[2])
 
     def offer(self, rows: Sequence[Row]) -> int:
         """Keeps the rows until they are pulled or withdrawn, and returns the secret that a pull must name."""
         ticket = secrets.randbits(63)
-        self._server.await_pull(ticket, jax.device_put(self._aligned(rows), _cpu()))
+        self._server.await_pull(ticket, jax.device_put(list(rows), _cpu()))
         return ticket
 
     def withdraw(self, ticket: int) -> None:
         """Frees whatever has not been pulled of an offer."""
         self._server.await_pull(ticket, [])  # the library has no call for this, but a new offer replaces the old
-
-    def _aligned(self, rows: Sequence[Row]) -> list[Row]:
-        """Copies the rows on several threads, into one allocation. JAX would copy them one by one, into small pages."""
-        lengths = [cdiv(len(row), _ALIGNMENT_WORDS) * _ALIGNMENT_WORDS for row in rows]
-        memory = np.empty(sum(lengths) + _ALIGNMENT_WORDS, np.uint32)
-        starts = np.cumsum([-memory.ctypes.data // memory.itemsize % _ALIGNMENT_WORDS, *lengths[:-1]])
-        copies = [memory[start : start + len(row)] for start, row in zip(starts, rows, strict=True)]
-        list(self._copiers.map(np.copyto, copies, rows))
-        return copies
 
 
 class Receiver:

@@ -17,6 +17,7 @@ from jax.sharding import make_single_device_sharding
 from jaxtyping import Int32, UInt32
 
 _BUFFERS = 4  # as many as threads may send at once
+_ALIGNMENT_WORDS = 16  # JAX can send a NumPy array to a peer with no copy, if it starts at a multiple of 64 bytes
 
 
 def to_host(arrays: Sequence[UInt32[jax.Array, "words"]]) -> list[UInt32[np.ndarray, "words"]]:
@@ -25,7 +26,15 @@ def to_host(arrays: Sequence[UInt32[jax.Array, "words"]]) -> list[UInt32[np.ndar
     pinned = jax.block_until_ready(jax.device_put(list(arrays), places))
     # `np.asarray` would have XLA make this copy.
     views = ((ctypes.c_char * array.nbytes).from_address(array.unsafe_buffer_pointer()) for array in pinned)
-    return [np.frombuffer(view, np.uint32).copy() for view in views]
+    return [_aligned_copy(np.frombuffer(view, np.uint32)) for view in views]
+
+
+def _aligned_copy(words: UInt32[np.ndarray, "words"]) -> UInt32[np.ndarray, "words"]:
+    memory = np.empty(len(words) + _ALIGNMENT_WORDS, np.uint32)
+    start = -memory.ctypes.data // memory.itemsize % _ALIGNMENT_WORDS
+    copy = memory[start : start + len(words)]
+    copy[...] = words
+    return copy
 
 
 class SendBuffers:

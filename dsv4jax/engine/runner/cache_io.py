@@ -39,6 +39,7 @@ class DeviceCacheIO:
             "drafting": executor.state.drafts is not None,
             "page_words": self.words["pages"],
             "window_block_words": self.words["window_blocks"],
+            "slot_words": self.words["slots"],
         }
 
     def read(self, pool: Pool, moves: Sequence[Move]) -> list[Any]:

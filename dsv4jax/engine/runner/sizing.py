@@ -56,6 +56,8 @@ def plan_limits(
     context_parallel: bool | None = None,
     prefill_skipping: bool = False,
     moves_cache: bool = False,
+    record_selections: bool = False,
+    adapter_places: int = 0,
 ) -> Limits:
     """Returns an engine's sizes, with a default for each that is None. On a GPU, the pages take the free memory.
 
@@ -71,6 +73,8 @@ def plan_limits(
         context_parallel: Whether a prompt may be split over the DP ranks, if there are several.
         prefill_skipping: Whether the early part of a long prompt skips the model's upper layers, if it has any.
         moves_cache: Whether blocks of the KV cache move to the host and back.
+        record_selections: Whether a step that reports its experts has room for its selections too.
+        adapter_places: How many named adapters there is room for.
     """
     config = setup.config
     _check_draft_tokens(config, draft_tokens)
@@ -143,6 +147,8 @@ def plan_limits(
         token_buckets=tuple(buckets.token_buckets(chunk, on_gpu, chosen)),
         context_parallel_buckets=tuple(split_buckets),
         moves_cache=moves_cache,
+        record_selections=record_selections,
+        adapter_places=adapter_places,
     )
     if not prefill_skipping or limits.rows >= chunk:  # The upper layers would have room for the whole chunk anyway.
         return limits

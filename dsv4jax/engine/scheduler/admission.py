@@ -7,7 +7,7 @@ from typing import Protocol
 
 from dsv4jax.config.units import PAGE_TOKENS
 from dsv4jax.engine.scheduler.dp_rank import DPRank
-from dsv4jax.engine.scheduler.kv_cache_manager import PrefixMatch, max_reusable_pages
+from dsv4jax.engine.scheduler.kv_cache_manager import PrefixMatch, is_tail, max_reusable_pages
 from dsv4jax.engine.scheduler.offload import Offloader
 from dsv4jax.engine.scheduler.state import RequestState, RequestStatus, by_order
 
@@ -176,7 +176,8 @@ class AdmissionQueue:
         self._admitted.append(request)
         self._prefill_backlogs[rank.index] += len(request.tokens) - request.num_computed
         self._inflight_prefixes.update(dict.fromkeys(request.page_digests[match.resumable_pages :], request))
-        self._inflight_prefixes.update((move.key, request) for move in request.restore if move.host.pool == "pages")
+        restored = (move.key for move in request.restore if move.host.pool == "pages" and not is_tail(move.key))
+        self._inflight_prefixes.update(dict.fromkeys(restored, request))
         if self._order is not None:
             self._order.on_admit(request)
         if request.queue_s is None:
@@ -197,7 +198,7 @@ class AdmissionQueue:
             # The margin lets the others decode for a while before this request would be preempted again.
             margin = len(rank.running) // 4
             pages_fit = kv_cache.pages_needed(request, match) + margin <= kv_cache.page_pool.num_available
-            if pages_fit and kv_cache.window_fits(match):
+            if pages_fit and kv_cache.window_fits(request, match):
                 options.append((rank, match))
         return min(options, key=lambda option: self._cost(request, *option), default=None)
 

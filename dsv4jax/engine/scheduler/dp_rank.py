@@ -3,7 +3,6 @@
 import bisect
 import dataclasses
 
-from dsv4jax.config.units import PAGE_TOKENS
 from dsv4jax.engine.contract import Holder, Limits, pages_for
 from dsv4jax.engine.scheduler.kv_cache_manager import KVCacheManager, PrefixMatch
 from dsv4jax.engine.scheduler.state import RequestState, RequestStatus, by_order
@@ -35,7 +34,7 @@ class DPRank:
         request.status = RequestStatus.RUNNING
         request.dp_rank = self.index
         request.slot = self.free_slots.pop()
-        request.num_computed = match.resumable_pages * PAGE_TOKENS
+        request.num_computed = match.tokens(request)
         request.announced = False
         request.has_sampled = False
         request.decode_span = None

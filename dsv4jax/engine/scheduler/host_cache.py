@@ -18,7 +18,7 @@ class HostCache:
 
     def __init__(self, capacity_bytes: int, block_words: Mapping[Pool, int]):
         self._block_bytes = {pool: 4 * words for pool, words in block_words.items()}
-        smallest = sum(self._block_bytes.values())
+        smallest = self._block_bytes["pages"] + self._block_bytes["window_blocks"]
         if capacity_bytes < smallest:
             raise ValueError(
                 f"host_cache_gb is {capacity_bytes / 1e9:g}, and a page with a window block takes {smallest / 1e9:g}"

@@ -11,7 +11,9 @@ from dsv4jax.engine.scheduler.state import RequestState
 _BLOCKS_PER_PAGE = PAGE_TOKENS // WINDOW_BLOCK_TOKENS
 _LANDMARK_PAGES = 32  # a long sequence stays resumable this often, for a tenth more memory
 _LOWER_ONLY = b"lower"  # ends the key of a window block that is right only in the model's lower layers
+_TAIL = b"the tail of a prompt"  # ends keys that never enter the prefix cache; too long for a digest to match by chance
 
+type Block = tuple[Pool, int, bytes]  # a request's block: its pool, its index in the block table, and its key
 type Lookup = Callable[[Pool, bytes], bool]  # tells whether there is a block with this key
 
 
@@ -36,13 +38,24 @@ class PrefixMatch:
     known_pages: int  # these pages are there
     resumable_pages: int  # and for these, so is the sliding window that ends with the last of them
     window_keys: dict[int, bytes]  # of that window's blocks, by their indices
+    tail: Sequence[Block] = ()  # from `tail_blocks`, if all that comes before them is resumable
 
-    def blocks(self, request: RequestState) -> Iterator[tuple[Pool, int, bytes]]:
-        """Yields each block that the request resumes from: its pool, its index in the block table, and its key."""
+    def tokens(self, request: RequestState) -> int:
+        """Returns the position at which the request resumes."""
+        return request.prompt_length - 1 if self.tail else self.resumable_pages * PAGE_TOKENS
+
+    def blocks(self, request: RequestState) -> Iterator[Block]:
+        """Yields each block that the request resumes from."""
         for index, digest in enumerate(request.page_digests[: self.resumable_pages]):
             yield "pages", index, digest
         for index, key in self.window_keys.items():
             yield "window_blocks", index, key
+        yield from self.tail
+
+
+def is_tail(key: bytes) -> bool:
+    """Tells whether a key is one of those from `tail_blocks`."""
+    return key.endswith(_TAIL)
 
 
 def max_reusable_pages(request: RequestState) -> int:
@@ -82,16 +95,35 @@ class KVCacheManager:
             resumable -= 1
         return PrefixMatch(known, resumable, window_keys)
 
+    def tail_blocks(self, request: RequestState, match: PrefixMatch) -> list[Block]:
+        """Returns the blocks with which a prompt can resume at its last token, or none unless the match is whole.
+
+        They hold the prompt's tail, which is what follows the last page that the prefix cache can give. They may hold
+        the last token as well: like a rejected draft token, it is overwritten before anything reads it.
+        """
+        last = request.prompt_length - 1
+        page, length = divmod(last, PAGE_TOKENS)
+        is_fresh = len(request.tokens) == request.prompt_length and not request.needs_prompt_logprobs
+        if not (length and is_fresh and match.resumable_pages == page):
+            return []
+        first = max(page * _BLOCKS_PER_PAGE, self.window_before(last).start)
+        places: list[tuple[Pool, int]] = [("pages", page), ("slots", 0)]
+        places += [("window_blocks", index) for index in range(first, cdiv(last, WINDOW_BLOCK_TOKENS))]
+        digest = request.digest(request.prompt_length)
+        return [(pool, index, digest + f"{pool} {index}".encode() + _TAIL) for pool, index in places]
+
+    def block_id(self, request: RequestState, pool: Pool, index: int) -> int:
+        """Returns where on this rank a running request has one of its blocks."""
+        return request.slot if pool == "slots" else int(getattr(self.block_tables[request], pool)[index])
+
     def pages_missing(self, request: RequestState, match: PrefixMatch) -> int:
         """Returns how many pages of the match would have to be restored to this rank."""
         return sum(digest not in self.page_pool for digest in request.page_digests[: match.resumable_pages])
 
-    def window_fits(self, match: PrefixMatch) -> bool:
+    def window_fits(self, request: RequestState, match: PrefixMatch) -> bool:
         """Tells whether `allocate` would find the window blocks that it takes."""
-        return (
-            sum(not self.window_pool.is_held(key) for key in match.window_keys.values())
-            <= self.window_pool.num_available
-        )
+        before_tail = sum(not self.window_pool.is_held(key) for key in match.window_keys.values())
+        return before_tail + _window_blocks_in_tail(request, match) <= self.window_pool.num_available
 
     def pages_needed(self, request: RequestState, match: PrefixMatch) -> int:
         """Returns how many of the available pages `allocate` would take."""
@@ -109,6 +141,7 @@ class KVCacheManager:
         window = self._window_after(hit)
         keys = match.window_keys
         blocks = _share_or_allocate(self.window_pool, list(keys.values()), self._share_window_block)
+        blocks += [self.window_pool.allocate() for _ in range(_window_blocks_in_tail(request, match))]
         self.block_tables[request] = table = BlockTable(
             pages=pages,
             window_blocks=[-1] * window.start + blocks,
@@ -126,7 +159,8 @@ class KVCacheManager:
         """Inserts the blocks of the request's `restore` in the prefix cache, now that they have been written."""
         if self.block_tables[request].cacheable:
             for move in request.restore:
-                self.pools[move.host.pool].insert(move.block, move.key, EvictionPriority.USEFUL)
+                if not is_tail(move.key):
+                    self.pools[move.host.pool].insert(move.block, move.key, EvictionPriority.USEFUL)
 
     def mark_branch_point(self, request: RequestState, pages: int) -> None:
         """Notes that another request shares just this many pages, so the window after them is worth keeping."""
@@ -196,6 +230,8 @@ class KVCacheManager:
     def window_blocks_to_keep(self, request: RequestState, start: int) -> set[int]:
         """Returns the indices of the blocks that the request or the prefix cache needs, after a chunk from `start`."""
         kept = set(self.window_before(request.num_computed))
+        if request.export is not None:  # The other engine computes the last token again.
+            kept.update(self.window_before(request.num_computed - 1))
         if self.block_tables[request].cacheable:
             for page in range(start // PAGE_TOKENS, request.num_computed // PAGE_TOKENS):
                 kept.update(self._window_after(page + 1))
@@ -311,6 +347,10 @@ def _grow(blocks: list[int], pool: BlockPool, *, unit: int, start: int, tokens: 
             return len(blocks) * unit - start
         blocks.append(pool.allocate())
     return tokens
+
+
+def _window_blocks_in_tail(request: RequestState, match: PrefixMatch) -> int:
+    return cdiv(match.tokens(request), WINDOW_BLOCK_TOKENS) - match.resumable_pages * _BLOCKS_PER_PAGE
 
 
 def _window_key(request: RequestState, index: int) -> bytes:

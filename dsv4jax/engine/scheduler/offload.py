@@ -1,14 +1,24 @@
 """Decides which blocks of the KV cache leave their DP rank, and where a rank gets those that it lacks."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from dsv4jax.engine.contract import HostBlock, Move, Pool
 from dsv4jax.engine.scheduler.block_pool import EvictionPriority
 from dsv4jax.engine.scheduler.dp_rank import DPRank
 from dsv4jax.engine.scheduler.host_cache import HostCache
-from dsv4jax.engine.scheduler.kv_cache_manager import PrefixMatch
+from dsv4jax.engine.scheduler.kv_cache_manager import PrefixMatch, is_tail
 from dsv4jax.engine.scheduler.state import RequestState
+
+
+class Export(NamedTuple):
+    """The KV cache of a prompt, on its way to another engine."""
+
+    tokens: int
+    blocks: dict[bytes, HostBlock]  # by their keys
+    reads: list[Move]  # these bring them to the host
 
 
 class Offloader:
@@ -36,7 +46,13 @@ class Offloader:
         """Returns the prefix that any rank could resume from, or None if each has to go by its own prefix cache."""
         if self._host_cache is None and request.prefix is None:
             return None
-        return self._ranks[0].kv_cache.match_prefix(request, functools.partial(self._exists, request))
+        kv_cache = self._ranks[0].kv_cache
+        match = kv_cache.match_prefix(request, functools.partial(self._exists, request))
+        if request.prefix is None:
+            return match
+        tail = kv_cache.tail_blocks(request, match)
+        has_tail = all(key in getattr(request.prefix, pool) for pool, _, key in tail)
+        return dataclasses.replace(match, tail=tail) if has_tail else match
 
     def admit(self, request: RequestState, rank: DPRank, match: PrefixMatch) -> None:
         """Adds the request to the rank. If that lacks part of the match, the request gets a `restore`."""
@@ -45,19 +61,20 @@ class Offloader:
         missing = [
             (index, key, self._find(request, pool, key))
             for pool, index, key in match.blocks(request)
-            if key not in kv_cache.pools[pool]
+            if is_tail(key) or key not in kv_cache.pools[pool]
         ]
         rank.add(request, match)
-        table = kv_cache.block_tables[request]
         request.restore = [
-            Move(rank.index, getattr(table, host.pool)[index], key, host) for index, key, host in missing
+            Move(rank.index, kv_cache.block_id(request, host.pool, index), key, host) for index, key, host in missing
         ]
         if not missing:
             request.prefix = None
 
     def finish_restore(self, request: RequestState) -> None:
         """Lets a request run, now that the writes of all its blocks have been launched."""
-        self._ranks[request.dp_rank].kv_cache.insert_restored(request)
+        kv_cache = self._ranks[request.dp_rank].kv_cache
+        kv_cache.insert_restored(request)
+        kv_cache.advance([request])  # a tail has taken it past the window at the end of its whole pages
         # A prefix should go from its end, so its last page is demoted last.
         for move in request.restore:
             if self._host_cache is not None and self._host_cache.get(move.key) is move.host:
@@ -66,10 +83,17 @@ class Offloader:
         request.restore = []
         request.prefix = None
 
-    def export(self, request: RequestState) -> dict[bytes, HostBlock]:
-        """Returns the blocks from which another engine can resume the request's prompt, by their keys."""
-        match = self._ranks[0].kv_cache.match_prefix(request, functools.partial(self._exists, request))
-        return {key: self._find(request, pool, key) for pool, _, key in match.blocks(request)}
+    def export(self, request: RequestState) -> Export:
+        """Returns what another engine needs to resume a prompt whose last step has just been launched."""
+        kv_cache = self._ranks[request.dp_rank].kv_cache
+        match = kv_cache.match_prefix(request, functools.partial(self._exists, request))
+        blocks = {key: self._find(request, pool, key) for pool, _, key in match.blocks(request)}
+        if kv_cache.block_tables[request].cacheable:
+            match = dataclasses.replace(match, tail=kv_cache.tail_blocks(request, match))
+        # The step may have released the first of these window blocks, but only the next plan can give it away.
+        for pool, index, key in match.tail:
+            blocks[key] = self._read(request.dp_rank, pool, block=kv_cache.block_id(request, pool, index), key=key)
+        return Export(match.tokens(request), blocks, self.take_reads())
 
     def take_reads(self) -> list[Move]:
         """Returns the blocks to copy to the host. Each must be read before anything writes to it."""

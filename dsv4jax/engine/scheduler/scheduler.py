@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 
 from dsv4jax.config.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS
-from dsv4jax.engine.contract import HostBlock, Limits, Move, min_window_blocks, pages_for
+from dsv4jax.engine.contract import Limits, min_window_blocks, pages_for
 from dsv4jax.engine.request import Stats
 from dsv4jax.engine.scheduler.admission import AdmissionOrder, AdmissionQueue
 from dsv4jax.engine.scheduler.batch import BatchBuilder, DraftBudget, Runnable, Step
@@ -13,7 +13,7 @@ from dsv4jax.engine.scheduler.context_parallel import PromptSplitter
 from dsv4jax.engine.scheduler.dp_rank import DPRank
 from dsv4jax.engine.scheduler.draft_length import DraftLength
 from dsv4jax.engine.scheduler.host_cache import HostCache
-from dsv4jax.engine.scheduler.offload import Offloader
+from dsv4jax.engine.scheduler.offload import Export, Offloader
 from dsv4jax.engine.scheduler.state import RequestState, RequestStatus
 from dsv4jax.engine.scheduler.step_size import PrefillDelay, StepSizer
 
@@ -114,9 +114,9 @@ class Scheduler:
         self._offloader.finish_restore(request)
         self._queue.on_computed(request, 0, request.num_computed)
 
-    def export(self, request: RequestState) -> tuple[dict[bytes, HostBlock], list[Move]]:
+    def export(self, request: RequestState) -> Export:
         """Returns the blocks of a prompt that has just been computed, and the reads that bring them to the host."""
-        return self._offloader.export(request), self._offloader.take_reads()
+        return self._offloader.export(request)
 
     def record_token(self, request: RequestState, token: int) -> None:
         """Takes the token that a step sampled for the request, which may have been preempted since."""

@@ -88,9 +88,13 @@ class RequestState:
     def hash_pages(self) -> None:
         """Extends `page_digests` over the full pages. The hash is cryptographic, so equal digests need no check."""
         for page in range(len(self.page_digests), len(self.tokens) // PAGE_TOKENS):
-            parent = self.page_digests[-1] if page else self._root_digest()
-            content = self.tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS].tobytes()
-            self.page_digests.append(hashlib.sha256(parent + content).digest())
+            self.page_digests.append(self.digest((page + 1) * PAGE_TOKENS))
+
+    def digest(self, length: int) -> bytes:
+        """Names the first `length` tokens. `page_digests` must reach the page in which they end."""
+        page = (length - 1) // PAGE_TOKENS
+        parent = self.page_digests[page - 1] if page else self._root_digest()
+        return hashlib.sha256(parent + self.tokens[page * PAGE_TOKENS : length].tobytes()).digest()
 
     def _root_digest(self) -> bytes:
         """What the first page's digest builds on."""

@@ -11,13 +11,15 @@ from typing import Any
 
 import prometheus_client as prometheus
 
-from dsv4jax.config.units import PAGE_TOKENS, WINDOW_BLOCK_TOKENS
+from dsv4jax.config.units import WINDOW_BLOCK_TOKENS, cdiv
+from dsv4jax.engine.contract import pages_for
 from dsv4jax.engine.core import EngineCore
 from dsv4jax.engine.request import CachedPrefix
 from dsv4jax.server.errors import invalid
 from dsv4jax.server.kv_transfer.peers import Peers
 from dsv4jax.server.kv_transfer.protocol import (
     MAX_MESSAGE_BYTES,
+    ROW_WORDS,
     Claim,
     Grant,
     Receiver,
@@ -33,6 +35,7 @@ from dsv4jax.server.wire.reply import PreparedRequest
 logger = logging.getLogger(__name__)
 
 _POLL_ROOM_S = 0.01
+_USUAL_WINDOW_BLOCKS = 3  # one before the tail and two in it; a prefix counts as held before its size is known
 
 # The keys of `describe_cache`, as refusals call them. A cause comes before its effects: a dtype changes the weights.
 _DIFFERENCES = {
@@ -162,7 +165,8 @@ class DecodeSide:
             await asyncio.sleep(_POLL_ROOM_S)
         entry = object()
         cache = params.remote_cache
-        self._held[entry] = 4 * (tokens // PAGE_TOKENS * cache["page_words"] + cache["window_block_words"])  # about
+        rows = {"pages": pages_for(tokens), "window_blocks": _USUAL_WINDOW_BLOCKS, "slots": 1}
+        self._held[entry] = 4 * sum(rows[pool] * cache[words] for pool, words in ROW_WORDS.items())
         prefix = None
         try:
             prefix = await self._pull(params, name, tokens)
@@ -182,20 +186,18 @@ class DecodeSide:
             grant = Grant.model_validate_json(await reader.readline())
             if grant.ticket is None:
                 return None
-            pages = len(grant.pages)
-            if pages > tokens // PAGE_TOKENS or len(grant.window_blocks) > tokens // WINDOW_BLOCK_TOKENS:
+            offered = {pool: grant.keys.get(pool, []) for pool in ROW_WORDS}
+            most = {"pages": pages_for(tokens), "window_blocks": cdiv(tokens, WINDOW_BLOCK_TOKENS), "slots": 1}
+            if grant.tokens >= tokens or any(len(keys) > most[pool] for pool, keys in offered.items()):
                 raise ValueError("the offer is longer than the prompt")
-            words = [cache["page_words"]] * pages + [cache["window_block_words"]] * len(grant.window_blocks)
+            words = [cache[ROW_WORDS[pool]] for pool, keys in offered.items() for _ in keys]
             local_host = writer.get_extra_info("sockname")[0]
             pulled = self._receiver.pull(
                 (params.remote_host, grant.port), grant.ticket, words=words, local_host=local_host
             )
-            rows = await _unless_closed(pulled, reader)
-        return CachedPrefix(
-            tokens=pages * PAGE_TOKENS,
-            pages=dict(zip(grant.pages, rows[:pages], strict=True)),
-            window_blocks=dict(zip(grant.window_blocks, rows[pages:], strict=True)),
-        )
+            rows = iter(await _unless_closed(pulled, reader))
+        pools: dict[str, Any] = {pool: {key: next(rows) for key in keys} for pool, keys in offered.items()}
+        return CachedPrefix(grant.tokens, **pools)
 
 
 async def _unless_closed[T](work: Coroutine[Any, Any, T], reader: asyncio.StreamReader) -> T:

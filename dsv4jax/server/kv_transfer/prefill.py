@@ -9,12 +9,14 @@ import secrets
 from concurrent.futures import Future
 from typing import Any
 
+import numpy as np
 import prometheus_client as prometheus
 
 from dsv4jax.engine.core import EngineCore
 from dsv4jax.engine.request import CachedPrefix
 from dsv4jax.server.errors import invalid
 from dsv4jax.server.kv_transfer.protocol import (
+    ROW_WORDS,
     Claim,
     Finish,
     Grant,
@@ -65,6 +67,7 @@ class PrefillSide:
         self._expiry_s = expiry_s
         self._max_bytes = max_bytes
         self._offers: dict[_Key, _Offer] = {}  # the oldest first
+        self._exporting: dict[_Key, asyncio.Task[None]] = {}  # each ends with an offer, if all goes well
         self._waiting_bytes = 0
         self._sending: dict[asyncio.StreamWriter, int] = {}  # the bytes of each claimed offer
         held = prometheus.Gauge(
@@ -102,7 +105,7 @@ class PrefillSide:
         """Gives decode servers a moment to pull what is left, and stops listening."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_LAST_PULLS_S):
-                while self._offers or self._sending:
+                while self._exporting or self._offers or self._sending:
                     await asyncio.sleep(0.01)
         self._listener.close()
 
@@ -114,18 +117,12 @@ class PrefillSide:
         adapter: str | None,
         cache: dict[str, Any],
     ) -> dict[str, Any]:
-        """Offers a request's prefixes once they are on the host, and adds to its reply where to find them."""
+        """Adds to a request's reply where to find its prefixes. They reach the host while the router passes that on."""
         request_id = secrets.token_hex(16)
         for name, export in exports.items():
-            if export.cancel():  # This succeeds only if the sequence was aborted before the end of its prompt.
-                continue
-            try:
-                prefix = await asyncio.wrap_future(export)
-            except RuntimeError:
-                logger.exception("Reading a prompt's KV cache failed, so the decode server will prefill it")
-                continue
-            if prefix.tokens and cache == describe_cache(self._engine, adapter):  # the weights may have changed
-                self._add((request_id, name), prefix, cache)
+            if not export.cancel():  # That succeeds only if the sequence was aborted before the end of its prompt.
+                offering = self._await_export((request_id, name), export, adapter=adapter, cache=cache)
+                self._exporting[request_id, name] = asyncio.create_task(offering)
         params = KVTransferParams(
             do_remote_prefill=True,
             remote_host=self.host,
@@ -138,8 +135,21 @@ class PrefillSide:
             part.pop("prompt_logprobs", None)
         return reply | {"kv_transfer_params": params.model_dump()}
 
+    async def _await_export(
+        self, key: _Key, export: Future[CachedPrefix], *, adapter: str | None, cache: dict[str, Any]
+    ) -> None:
+        try:
+            prefix = await asyncio.wrap_future(export)
+        except RuntimeError:
+            logger.exception("Reading a prompt's KV cache failed, so the decode server will prefill it")
+        else:
+            if prefix.tokens and cache == describe_cache(self._engine, adapter):  # the weights may have changed
+                self._add(key, prefix, cache)
+        finally:
+            del self._exporting[key]
+
     def _add(self, key: _Key, prefix: CachedPrefix, cache: dict[str, Any]) -> None:
-        nbytes = sum(row.nbytes for row in (*prefix.pages.values(), *prefix.window_blocks.values()))
+        nbytes = sum(row.nbytes for row in _rows(prefix))
         if nbytes > self._max_bytes:
             logger.warning("The KV cache of %d tokens is larger than --kv_buffer_gb, so it is dropped", prefix.tokens)
             self._ended.labels("evicted").inc()
@@ -162,20 +172,25 @@ class PrefillSide:
         with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
             async with asyncio.timeout(_SILENT_PEER_S):
                 claim = Claim.model_validate_json(await reader.readline())
-            key = claim.request_id, claim.prompt
+                key = claim.request_id, claim.prompt
+                if key in self._exporting:
+                    await asyncio.shield(self._exporting[key])
             if key in self._offers and self._offers[key].cache == claim.cache:
                 await self._send(self._remove(key, "claimed"), reader, writer)
             else:
                 Grant().send(writer)
 
     async def _send(self, offer: _Offer, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        pages = offer.prefix.pages
-        blocks = offer.prefix.window_blocks
+        keys = {pool: list(getattr(offer.prefix, pool)) for pool in ROW_WORDS}
         with contextlib.ExitStack() as stack:
             self._sending[writer] = offer.nbytes
             stack.callback(self._sending.pop, writer)
-            ticket = await asyncio.to_thread(self._sender.offer, [*pages.values(), *blocks.values()])
+            ticket = await asyncio.to_thread(self._sender.offer, _rows(offer.prefix))
             stack.callback(self._sender.withdraw, ticket)
-            Grant(ticket=ticket, port=self._sender.port, pages=list(pages), window_blocks=list(blocks)).send(writer)
+            Grant(ticket=ticket, port=self._sender.port, tokens=offer.prefix.tokens, keys=keys).send(writer)
             async with asyncio.timeout(_SILENT_PEER_S):
                 await reader.read(1)  # returns when the decode server is done, has given up or has died
+
+
+def _rows(prefix: CachedPrefix) -> list[np.ndarray]:
+    return [row for pool in ROW_WORDS for row in getattr(prefix, pool).values()]

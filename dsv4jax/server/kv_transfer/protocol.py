@@ -15,12 +15,15 @@ import numpy as np
 import pydantic
 
 from dsv4jax.config.units import PAGE_TOKENS
+from dsv4jax.engine.contract import Pool
 from dsv4jax.engine.core import EngineCore
 from dsv4jax.server.wire.kv_transfer import KVTransferParams, Role
 from dsv4jax.server.wire.reply import PreparedRequest
 
-VERSION = 1
+VERSION = 2
 MAX_MESSAGE_BYTES = 2**22  # a grant for a million tokens takes 0.3 MB
+# Each pool of a `CachedPrefix`, and the key under which `describe_cache` gives the length of its rows.
+ROW_WORDS: dict[Pool, str] = {"pages": "page_words", "window_blocks": "window_block_words", "slots": "slot_words"}
 
 # Gives a request's sequences to the engine, each with these further arguments of `EngineCore.submit`.
 type Submit = Callable[[Sequence[Mapping[str, Any]]], Awaitable[None]]
@@ -76,12 +79,12 @@ class Claim(Message):
 
 
 class Grant(Message):
-    """Says where the rows are, and gives the prefix cache's key for each. Without a ticket, the offer is gone."""
+    """Says where the rows are, and gives the engine's key for each. Without a ticket, the offer is gone."""
 
     ticket: int | None = None
     port: int = 0
-    pages: list[bytes] = pydantic.Field(default_factory=list)
-    window_blocks: list[bytes] = pydantic.Field(default_factory=list)
+    tokens: pydantic.NonNegativeInt = 0
+    keys: dict[Pool, list[bytes]] = pydantic.Field(default_factory=dict)  # the rows follow `ROW_WORDS`, then these
 
 
 def adapter_of(request: PreparedRequest) -> str | None:
@@ -99,7 +102,7 @@ def name_prompts(request: PreparedRequest) -> list[str | None]:
     """Returns a digest of each sequence's prompt, salt and adapter, or None where a transfer cannot help."""
     names: dict[int, str] = {}
     for prompt, params in request.sequences:
-        # Only whole pages move, the last token is always computed, and prompt logprobs need every token computed.
+        # A prompt of one page is computed about as soon as it is moved, and prompt logprobs need every token computed.
         if id(prompt) not in names and len(prompt) > PAGE_TOKENS and params.prompt_logprobs is None:
             salt = json.dumps([params.cache_salt, params.adapter]).encode()
             names[id(prompt)] = hashlib.sha256(salt + array("i", prompt).tobytes()).hexdigest()
