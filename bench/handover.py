@@ -32,7 +32,8 @@ from dsv4jax.config.units import PAGE_TOKENS
 from dsv4jax.engine.runner.executor import Executor
 from dsv4jax.engine.runner.sizing import plan_limits
 
-CHUNKS = {"prefill": 4096, "decode": 16}  # the tokens in each server's one step
+_SLOTS = 16
+CHUNKS = {"prefill": 4096, "decode": _SLOTS}  # the tokens in each server's one step
 _MEMORY_SHARE = 0.48
 _FREE_BYTES = 10**10  # about what that leaves beside the weights; the limits do not depend on it
 _UNTIMED = 1
@@ -50,7 +51,7 @@ COMPILE_ONLY = flags.DEFINE_enum(
 def sizes(role: str) -> dict[str, Any]:
     """Returns the arguments of a server's engine, which are also its flags."""
     context = TOKENS.value + PAGE_TOKENS
-    return {"max_batch_size": 1, "max_context": context, "chunk_size": CHUNKS[role], "cache_tokens": 2 * context}
+    return {"max_batch_size": _SLOTS, "max_context": context, "chunk_size": CHUNKS[role], "cache_tokens": 2 * context}
 
 
 def compile_ahead(role: str) -> None:

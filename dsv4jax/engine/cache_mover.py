@@ -67,11 +67,13 @@ class CacheMover:
         self._unfetched: collections.deque[Future[None]] = collections.deque()  # one for each launch of a read
         self._queued: collections.deque[_Write] = collections.deque()
         self._staged: collections.deque[tuple[_Write, Future[Any]]] = collections.deque()
+        # What the latest restores were written from. Freeing it takes milliseconds, so the next step goes first.
+        self._spent: list[object] = []
 
     @property
     def busy(self) -> bool:
         """Whether `advance` has more to do."""
-        return bool(self._staged or self._queued) or any(self._backlog.values())
+        return bool(self._staged or self._queued or self._spent) or any(self._backlog.values())
 
     def read(self, moves: Sequence[Move]) -> None:
         """Copies these blocks to the host, as they are now. Every later step must first be shown to `clear_way`."""
@@ -107,6 +109,7 @@ class CacheMover:
 
     def advance(self) -> list[RequestState]:
         """Launches the writes whose data has reached the devices, and returns the requests that now have it all."""
+        self._spent.clear()
         restored = []
         while self._staged and self._staged[0][1].done():
             write, staged = self._staged.popleft()
@@ -114,6 +117,7 @@ class CacheMover:
                 self._io.write(write.pool, staged.result())
                 if write.is_last:
                     restored.append(write.request)
+                    self._spent += [write.restore, write.request.prefix]
         self._read_more()
         return restored
 

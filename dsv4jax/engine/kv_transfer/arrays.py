@@ -15,7 +15,7 @@ from jaxtyping import UInt32
 
 type Row = UInt32[np.ndarray, "words"]
 
-_STREAMS = 4  # TCP connections to each peer, each with a thread at both ends
+_STREAMS = 8  # TCP connections to each peer, each with a thread at both ends
 # A server sets aside three times the product of these two, for staging.
 _CHUNK_BYTES = 2**20
 _CHUNKS_IN_FLIGHT = 16
