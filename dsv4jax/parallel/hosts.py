@@ -124,6 +124,9 @@ def connect(coordinator: str, count: int, index: int, timeout_s: float) -> None:
     if not 0 <= index < count:
         raise ValueError(f"the host's index must be from 0 to {count - 1}, not {index}")
     jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM
+    # From JAX 0.12, collectives between CPU hosts hang unless the programs have the same text, with its source
+    # locations. Host 0 and its followers trace from different callers.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     jax.distributed.initialize(
         coordinator,
         num_processes=count,
