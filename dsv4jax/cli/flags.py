@@ -204,7 +204,7 @@ def _configure_jax(local_devices: int) -> None:
     if COMPILATION_CACHE_DIR.value and HOSTS.value == 1 and not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
         jax.config.update("jax_compilation_cache_dir", str(Path(COMPILATION_CACHE_DIR.value) / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    # The KV cache takes what JAX's allocator has left, which by default is three quarters of the GPU.
+    # The KV cache takes what JAX's allocator has left of its share of the GPU.
     # JAX has two names for that share, and refuses to start if both are set.
     if GPU_MEMORY_UTILIZATION.value is not None:
         os.environ.pop("XLA_CLIENT_MEM_FRACTION", None)

@@ -175,6 +175,17 @@ def test_the_cache_takes_the_memory_that_is_left():
     assert limits.max_context == 2**20
 
 
+def test_an_allocator_that_may_grow_over_the_whole_gpu_leaves_room(monkeypatch):
+    gpus = [mock.Mock(platform="gpu", memory_stats={"bytes_limit": 1000, "bytes_in_use": 200}.copy)]
+    mesh = mock.Mock(devices=mock.Mock(flat=gpus), local_devices=gpus, is_multi_process=False)
+    monkeypatch.setattr(jax, "__version_info__", (0, 12, 1))
+    for name in ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"):
+        monkeypatch.delenv(name, raising=False)
+    assert sizing._free_gpu_bytes(mesh) == 720
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")
+    assert sizing._free_gpu_bytes(mesh) == 800
+
+
 def test_a_small_gpu_gets_a_shorter_context_or_a_reason():
     assert 0 < (limits := limits_on_a_gpu(9)[1]).max_context == limits.pages * 256 < 2**20
     with pytest.raises(ValueError, match=r"max_context 1048576 exceeds the \d+ tokens"):

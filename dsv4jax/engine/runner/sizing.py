@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Sequence
 
 import jax
@@ -250,5 +251,8 @@ def _free_gpu_bytes(mesh: Mesh) -> int | None:
     if mesh.devices.flat[0].platform != "gpu":
         return None
     memory = [device.memory_stats() for device in mesh.local_devices]
-    free = min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in memory)
+    # From JAX 0.12, an allocator that was given no share may grow over the whole GPU. NCCL and CUDA graphs need room.
+    has_share = any(map(os.environ.get, ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")))
+    share = 1 if has_share or jax.__version_info__ < (0, 12) else MEMORY_SHARE
+    free = min(int(share * stats["bytes_limit"]) - stats["bytes_in_use"] for stats in memory)
     return min(map(int, hosts.gather(str(free)))) if mesh.is_multi_process else free
