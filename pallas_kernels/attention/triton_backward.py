@@ -111,10 +111,11 @@ def attention_input_gradients(
 
 # The fastest of those tried on an H100. With more channels for each warp, the second launch is four times slower.
 _LOGITS_TILING = Tiling(keys=128, channels=128, warps=8)
+_LOGITS_TILING_BYTES = 200 * 1024  # of shared memory, at most
 _INPUTS_TILING = Tiling(keys=64, channels=64, stages=2)  # its keys must divide the first launch's
 
 
-@functools.partial(jax.jit, static_argnames=("gpu", "tilings"))
+@functools.partial(jax.jit, static_argnames="gpu")
 def gradients(
     q: BFloat16[Array, "tokens heads width"],
     d_out: BFloat16[Array, "tokens heads width"],
@@ -125,14 +126,14 @@ def gradients(
     indices: Int32[Array, "tokens keys"],
     counts: Int32[Array, "tokens"],
     gpu: Gpu,
-    tilings: tuple[Tiling, Tiling] = (_LOGITS_TILING, _INPUTS_TILING),
 ) -> tuple[BFloat16[Array, "tokens heads width"], Float32[Array, "rows width"], Float32[Array, "heads"]]:
     """Returns the gradients of the queries, of the table of keys and of the sinks, for attention with no rotation.
 
     `deltas` holds the dot product of each head's output with its gradient. `indices` and `counts` are as in `Keys`.
     """
     tokens, heads, width = q.shape
-    first, second = tilings
+    first = _LOGITS_TILING if gpu.shared_memory >= _LOGITS_TILING_BYTES else _LOGITS_TILING._replace(channels=64)
+    second = _INPUTS_TILING
     indices = jnp.pad(indices, ((0, 0), (0, -indices.shape[1] % first.keys)), constant_values=-1)
     head_block = min(max(triton.next_power_of_2(heads), 16), 64)
     head_blocks = triton.cdiv(heads, head_block)

@@ -10,11 +10,23 @@ import pytest
 
 from pallas_kernels import gemm
 from pallas_kernels.attention import sparse_attention
+from pallas_kernels.backend import RTX_PRO_6000, Backend
 from pallas_kernels.derivatives import differentiable, floats, vjp, vjp_of
 from pallas_kernels.experts import LowRank, routed_experts
 from pallas_kernels.mhc import Residual, hyper_connect
+from pallas_kernels.router import route
 from tests.pallas_kernels.attention_inputs import make_problem
-from tests.pallas_kernels.gemm_support import FORMATS, ON_GPU, PALLAS, error, kernels, normal, random_weight
+from tests.pallas_kernels.gemm_support import (
+    BF16,
+    FORMATS,
+    ON_GPU,
+    PALLAS,
+    abstract_weight,
+    error,
+    kernels,
+    normal,
+    random_weight,
+)
 
 BACKENDS = ("triton", PALLAS)
 TOLERANCE = 8e-3  # of two results that are each rounded to bf16 a few times
@@ -108,9 +120,20 @@ def test_routed_experts_in_several_passes(kind, backend, monkeypatch):
     assert_same_gradients(op, operands, normal(4, 20, 128), backend, tolerance=2 * TOLERANCE)
 
 
+def test_router():
+    """A model that replays its experts does not use this rule."""
+
+    def op(logits, backend):
+        tables = {"table": jnp.zeros((0, 8, 2), np.int32), "bias": jnp.linspace(0, 1, 16)[None]}
+        return route(logits, np.arange(-1, 7), **tables, layer=0, scale=1.5, backend=backend)[1]
+
+    logits, cotangent = (normal(0, 8, n, dtype=np.float32) for n in (16, 2))
+    assert_same_gradients(op, (logits,), cotangent, "triton", tolerance=1e-5)
+
+
 @pytest.mark.parametrize("kind", sometimes(["v4", "v41", "head"], default=["v41"]))
 def test_hyper_connection(kind):
-    tokens, hidden = 35, 128
+    tokens, hidden = 35, 320 if ON_GPU else 128
     outputs, parts = (4, 1) if kind == "head" else (24, 3)
     floats32 = functools.partial(normal, dtype=np.float32)
     read = floats32(3, tokens, 4) if kind == "v41" else None
@@ -129,6 +152,23 @@ def test_hyper_connection(kind):
     )
     cotangent = jax.tree.map(lambda x, like: x.astype(like.dtype), cotangent, shapes)
     assert_same_gradients(op, operands, cotangent, "triton", tolerance=2 * TOLERANCE)
+
+
+def test_the_largest_tiles_fit_in_the_least_shared_memory():
+    from tests.support.triton_cpu import compile_launches
+
+    backend = Backend("triton", RTX_PRO_6000)
+    problem, _ = make_problem([128] * 4, [192] * 4, keys=192, heads=64, width=512)
+
+    def passes(q, x, w):
+        def attend(q):
+            return sparse_attention(q, problem["window"], problem["compressed"], problem["sinks"], backend=backend)
+
+        return vjp(attend, (q,), q), vjp(functools.partial(gemm.matmul, layer=0, backend=backend), (x, w), x)
+
+    names = ["attention_logit_gradients", "attention_input_gradients", "gemm_input_gradient"]
+    operands = (problem["q"], jax.ShapeDtypeStruct((4096, 1024), BF16), abstract_weight("fp8", 1, 1024, 1024))
+    assert [kernel.name for kernel in compile_launches(passes, *operands, only=names)] == names
 
 
 def test_a_rule_does_not_read_an_empty_operand():
