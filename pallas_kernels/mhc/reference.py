@@ -58,35 +58,22 @@ def hyper_connect(
     streams = write_back(streams, branch, mixing)
     projected = jnp.dot(rms(streams.reshape(len(streams), -1), norm_eps), fn[layer].T, precision="highest")
     iterate = functools.partial(sinkhorn, steps=sinkhorn_steps, eps=eps)
-    return streams, *read_and_mix(
-        streams, projected, mixing, read, base, scale, gain, layer, sinkhorn=iterate, eps=eps, norm_eps=norm_eps
-    )
+    read_weights, mixing = weigh(projected, mixing, base[layer], scale[layer], sinkhorn=iterate, eps=eps)
+    x = norm(read_streams(streams, read_weights if read is None else read), gain[layer], norm_eps)
+    return streams, x, mixing, None if read is None else read_weights
 
 
-def read_and_mix(
-    streams: Array,
-    projected: Array,
-    mixing: Array,
-    read: Array | None,
-    base: Array,
-    scale: Array,
-    gain: Array,
-    layer: Layer,
-    *,
-    sinkhorn: Callable[[Array], Array],
-    eps: float,
-    norm_eps: float,
-) -> tuple[Array, Array, Array | None]:
-    """Returns all of a new `Residual` but its streams, given those and their projection by `fn`."""
-    tokens, n, _ = streams.shape
+def weigh(
+    projected: Array, mixing: Array, base: Array, scale: Array, *, sinkhorn: Callable[[Array], Array], eps: float
+) -> tuple[Array, Array]:
+    """Returns the read weights and the next `mixing`, given the streams' projection by `fn` and one layer's weights."""
+    tokens, _, n = mixing.shape
     # Row 0 of the logits gives the read weights, row 1 the write weights, and the others the mixing matrix.
     projected = projected.reshape(tokens, -1, n)
     logit_rows = projected.shape[1]
-    scales = scale[layer][jnp.minimum(jnp.arange(logit_rows), 2)]
-    logits = projected * scales[:, None] + base[layer].reshape(-1, n)
-    read_weights = jax.nn.sigmoid(logits[:, 0]) + eps
-    x = norm(read_streams(streams, read_weights if read is None else read), gain[layer], norm_eps)
+    scales = scale[jnp.minimum(jnp.arange(logit_rows), 2)]
+    logits = projected * scales[:, None] + base.reshape(-1, n)
     if logit_rows > 1:
         write_weights = 2 * jax.nn.sigmoid(logits[:, 1:2])
         mixing = jnp.concatenate([write_weights, sinkhorn(logits[:, 2:])], 1)
-    return x, mixing, None if read is None else read_weights
+    return jax.nn.sigmoid(logits[:, 0]) + eps, mixing
