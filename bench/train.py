@@ -21,6 +21,7 @@ import numpy as np
 from absl import app, flags
 from flax import nnx
 
+from bench.gradient_options import GRADIENT_OPTIONS
 from bench.step_cases import RANKS
 from bench.timing import RESULTS, Row, write_results
 from dsv4jax.config import FLASH
@@ -42,13 +43,8 @@ TARGETS = (
     *("attn.wq_a_wkv", "attn.wq_b", "attn.wo_a", "attn.wo_b"),
     *("ffn.w13", "ffn.w2", "ffn.shared_w13", "ffn.shared_w2"),
 )
-# XLA's own GEMMs go to cuBLAS, and nothing is timed while it compiles, which would take minutes.
-_XLA_OPTIONS: dict[str, Any] = {
-    "xla_gpu_enable_triton_gemm": False,
-    "xla_gpu_autotune_level": 0,
-    "xla_gpu_experimental_enable_fusion_autotuner": False,
-}
 _RUNS = 3
+_LONG_US = 3e6  # a pass that takes longer is timed only once, and is not profiled
 _SCOPES = "mhc|qkv|compressor|indexer|attention_output|attention|router|routed_experts|shared_expert|head"
 
 
@@ -92,7 +88,7 @@ def compile_pass(model: Model, name: str, length: int) -> jax.stages.Compiled:
         lowered = jax.jit(program).lower(leaves, like((1, length), np.int32))
         lowering_seconds = time.perf_counter() - start
         with without_jax_cache():
-            compiled = lowered.compile(_XLA_OPTIONS if model.setup.on_gpu else None)
+            compiled = lowered.compile(GRADIENT_OPTIONS if model.setup.on_gpu else None)
         print(f"{name}, T={length}: lowered in {lowering_seconds:.0f} s, compiled by {time.perf_counter() - start:.0f}")
         if cache:
             cache.save(f"{name}-{length}", compiled)
@@ -106,12 +102,12 @@ def peak_gb(compiled: jax.stages.Compiled) -> float:
 
 
 def median_us(run: Callable[[], object]) -> float:
-    times = []
-    for _ in range(_RUNS):
+    times: list[float] = []
+    while len(times) < _RUNS and max(times, default=0) < _LONG_US:
         start = time.perf_counter()
         run()
-        times.append(time.perf_counter() - start)
-    return round(statistics.median(times) * 1e6, 1)
+        times.append((time.perf_counter() - start) * 1e6)
+    return round(statistics.median(times), 1)
 
 
 def profile(compiled: jax.stages.Compiled, run: Callable[[], object]) -> dict[str, list[float]]:
@@ -148,7 +144,11 @@ def measure(model: Model, length: int) -> Row:
         if not is_finite:
             raise RuntimeError(f"the {name} pass of {row['case']} has a result that is not finite")
         if name == "gradient":
-            row |= {"us": us, "peak_gb": peak_gb(compiled), "profile": profile(compiled, run)}
+            row |= {
+                "us": us,
+                "peak_gb": peak_gb(compiled),
+                "profile": profile(compiled, run) if us < _LONG_US else None,
+            }
         else:
             row |= {"peer": "forward", "peer_us": us}
     return row
