@@ -29,7 +29,8 @@ def train_step(
     adapters: nnx.State, frozen: nnx.State, opt_state: optax.OptState
 ) -> tuple[nnx.State, optax.OptState, jax.Array]:
     def loss(adapters: nnx.State) -> jax.Array:
-        logits = nnx.merge(graph, adapters, frozen)([prompt + answer[:-1]]).logits[0, len(prompt) - 1 :]
+        tuned = nnx.merge(graph, adapters, frozen)
+        logits = tuned([prompt + answer[:-1]], kernel_gradients=True).logits[0, len(prompt) - 1 :]
         return optax.softmax_cross_entropy_with_integer_labels(logits, jnp.array(answer)).mean()
 
     value, grads = jax.value_and_grad(loss)(adapters)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Int32, Int64, UInt32
+from jaxtyping import Array, Float32, Int32, Int64, UInt32
 from tokenizers import Tokenizer
 
 from dsv4jax.config import Config
@@ -80,8 +80,12 @@ class Engram(nnx.Module):
         queries = rms(streams, config.rms_norm_eps) * self.q_weight[index]
         keys = rms(projected[:, :n], config.rms_norm_eps) * self.k_weight[index]
         match = (queries * keys).sum(-1, keepdims=True) / math.sqrt(hidden)
-        gate = jax.nn.sigmoid(jnp.copysign(jnp.sqrt(jnp.maximum(jnp.abs(match), _MIN_MATCH)), match))
-        return settled((streams + gate * projected[:, n:]).astype(streams.dtype), residual.read)
+        return settled((streams + gate(match) * projected[:, n:]).astype(streams.dtype), residual.read)
+
+
+def gate(match: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
+    """Returns the sigmoid of the signed square root. Near 0 its slope is steep, and depends on the last bits."""
+    return jax.nn.sigmoid(jnp.copysign(jnp.sqrt(jnp.maximum(jnp.abs(match), _MIN_MATCH)), match))
 
 
 def hash_products(

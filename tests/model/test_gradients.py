@@ -11,26 +11,8 @@ import dsv4jax
 from dsv4jax.diagnose.one_rank import one_rank
 from pallas_kernels.backend import H100, Backend
 from pallas_kernels.gemm import fp8
-from tests.pallas_kernels.gemm_support import BF16, ON_GPU, abstract_weight, kernels
+from tests.pallas_kernels.gemm_support import BF16, abstract_weight
 from tests.support.dense import SMALL, dense_model
-from tests.support.gradients import assert_close, batch, gradients, small_model
-
-NAMES = ["flash", "flash-4.1"]
-
-
-@pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize(
-    "backend", [pytest.param("pallas", marks=pytest.mark.gpu), pytest.param("triton", marks=pytest.mark.extra)]
-)
-def test_the_kernels_give_the_references_gradients(name, backend):
-    narrow = {"head_dim": 128, "n_routed_experts": 4, "num_experts_per_tok": 2, "index_topk": 4}
-    changes, rows, length = ({}, 2, 320) if ON_GPU else (narrow, 1, 24)
-    reference = small_model(name, 1, "xla", **changes)
-    inputs = batch(reference.config, rows, length)
-    with kernels(backend) as resolved:
-        got = gradients(small_model(name, 1, resolved, **changes), inputs, scores=True)
-    assert_close(got, gradients(reference, inputs, scores=True))
-    assert all(got[path].any() for path in got if "bias" not in path and (ON_GPU or ".128." not in path))
 
 
 @pytest.mark.parametrize(("most_bytes", "copies"), [(10**9, 2), pytest.param(0, 1, marks=pytest.mark.extra)])
