@@ -27,8 +27,9 @@ if not shutil.which("nvidia-smi"):
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command that a test starts would compile JAX's source again
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# Compilers allocate many small objects. This reaches the workers and the commands that tests start.
-os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.tcache_count=4000:glibc.malloc.mxfast=0")
+# Compilers allocate many small objects, and each step maps its temporaries afresh, which huge pages make cheaper.
+# This reaches the workers and the commands that tests start.
+os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.tcache_count=4000:glibc.malloc.mxfast=0:glibc.malloc.hugetlb=1")
 gc.set_threshold(50_000)  # so does tracing, and by default Python looks for cycles after every 700
 
 

@@ -31,6 +31,7 @@ TINY = {
     "vocab_size": 1024,
 }
 PATTERN = "[ -~]{24}"
+FIRST_PROGRAMS = 4  # set_tables, step, commit and draft
 MOVED = [[[3, 0, 2], [1, 0, -1]]]
 
 
@@ -55,13 +56,12 @@ def lead(engine, model, blank):
             engine.update_weights(update)
         return str(caught.value)
 
-    # Host 1 holds back its first compilation until it hears that this host is waiting for it.
+    # Host 1 holds back each compilation until it hears that this host is waiting for it.
     waits, receive = [], hosts.receive
 
     def watched_receive(name):
         waits.append(engine._runner.compiling)
-        if len(waits) == 1:
-            hosts.send("go-on", b"now")
+        hosts.send(f"go-on-{len(waits)}", b"now")
         return receive(name)
 
     with mock.patch.object(hosts, "receive", watched_receive):
@@ -99,8 +99,8 @@ def follow(engine, model, blank):
     lower, held = compiler.lower, []
 
     def late_lower(key):
-        if not held:
-            held.append(hosts.receive("go-on"))
+        if len(held) < FIRST_PROGRAMS:  # It then finds the program in JAX's cache.
+            held.append(hosts.receive(f"go-on-{len(held) + 1}"))
         return lower(key)
 
     compiler.lower = late_lower
@@ -190,7 +190,7 @@ def assert_same_rollout(got, expected):
 
 
 def test_waiting_for_another_host_to_compile_counts_as_compiling(seen):
-    assert seen["compiling_in_each_wait"] == [True] * 4  # for set_tables, step, commit and draft
+    assert seen["compiling_in_each_wait"] == [True] * FIRST_PROGRAMS
     assert not seen["compiling_after"]
     assert [len(experts) for experts in seen["first"]["experts"]] == [3 + 5, 2 + 5]
 

@@ -122,6 +122,14 @@ def compare(runner, prompts, wrong, pages=None, **options):
     return results, stats
 
 
+def call_model(runner, sequences):
+    """Calls the model on the sequences, packed into one row. The row is padded, so that the calls share a program."""
+    tokens, lengths = np.concatenate(sequences), [len(sequence) for sequence in sequences]
+    row = np.pad(tokens, (0, 384 - len(tokens)))
+    out = runner.executor.model([row], [lengths + [0] * (48 - len(lengths))], return_drafts=True, return_experts=True)
+    return jax.tree.map(lambda x: np.asarray(x)[0, : len(tokens)], out)
+
+
 def prompts_of(*lengths):
     return [np.random.default_rng(length).integers(256, size=length).tolist() for length in lengths]
 
@@ -191,9 +199,9 @@ def test_the_engines_draft_tokens_are_the_drafters_and_its_experts_the_models(ru
     runner, prompt = runners(name), prompts_of(123)[0]
     (plain,), _ = run(runner, [prompt], False, max_tokens=24, temperature=0)
     run(runner, [prompt], True, [[*prompt, *plain.token_ids, *[0] * 8]], (127, 133), max_tokens=24, temperature=0)
-    out = runner.executor.model([prompt + plain.token_ids], return_drafts=True, return_experts=True)
-    np.testing.assert_array_equal(plain.experts, np.asarray(out.experts)[0, :-1])
-    expected = np.asarray(out.draft_logits)[0].argmax(-1)
+    out = call_model(runner, [prompt + plain.token_ids])
+    np.testing.assert_array_equal(plain.experts, out.experts[:-1])
+    expected = out.draft_logits.argmax(-1)
     checked = [token == expected[index] for index, token in runner.drafted.items() if index[1] < expected.shape[1]]
     assert len(checked) >= 5 and all(checked)
 
@@ -213,7 +221,7 @@ def test_sampling_keeps_the_distribution(runners):
     results, stats = run(runner, [[7]] * 48, True, [[1] * 20] * 48, max_tokens=8, temperature=4.0, logit_bias=bias)
     assert 20 < stats.accepted_tokens_total < stats.draft_tokens_total / 2
     sequences = np.array([[7, *result.token_ids] for result in results])
-    chances = np.asarray(jax.nn.softmax(runner.executor.model(sequences[:, :-1]).logits[..., :4] / 4.0)).reshape(-1, 4)
+    chances = np.asarray(jax.nn.softmax(call_model(runner, sequences[:, :-1]).logits[:, :4] / 4.0))
     counts = np.bincount(sequences[:, 1:].ravel(), minlength=4)
     assert (np.abs(counts - chances.sum(0)) < 3.5 * np.sqrt((chances * (1 - chances)).sum(0))).all()
 

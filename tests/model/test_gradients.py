@@ -84,8 +84,10 @@ def test_by_default_every_derivative_of_the_kernels_is_the_references(inner, cap
         def loss(scale):
             return model([[1, 2, 3, 4]], inputs_embeds=embeddings + scale, return_logprobs=True).logprobs.sum()
 
-        return float(jax.jit(jax.jacfwd(inner(loss)))(0.5))
+        return jax.jacfwd(inner(loss))
 
-    on_kernels = derivative(Backend("triton", H100))
+    # In one program, the two share the code of their fusions.
+    both = [derivative(Backend("triton", H100)), derivative("xla")]
+    on_kernels, reference = map(float, jax.jit(lambda scale: [each(scale) for each in both])(0.5))
     assert "kernel_gradients=True" in caplog.text
-    assert on_kernels == pytest.approx(derivative("xla")) and on_kernels != 0
+    assert on_kernels == pytest.approx(reference) and on_kernels != 0
