@@ -15,6 +15,7 @@ _START = re.compile(r" (all-to-all|all-gather|reduce-scatter|all-reduce)-start\(
 _END = re.compile(r" (all-to-all|all-gather|reduce-scatter|all-reduce)-done\(")
 # Where XLA makes an asynchronous collective synchronous again, it leaves the former body behind, with no caller.
 _ASYNC_BODY = re.compile(r"^%async_computation\b.*?^}", re.MULTILINE | re.DOTALL)
+_SHARED_GEMM = re.compile(r' custom-call\(.*/shared_expert/[^"]*gemm')  # FP8 activations add a kernel that rounds
 _COPY = re.compile(r"= \w+\[\d+,[\d,]+\]\S* copy\(")  # of an array of two or more dimensions
 
 
@@ -64,7 +65,7 @@ def _count_shared_gemms(lines: list[str]) -> tuple[int, int]:
             in_flight += 1
         elif _END.search(line):
             in_flight -= 1
-        elif "/shared_expert/" in line and " custom-call(" in line:
+        elif _SHARED_GEMM.search(line):
             total += 1
             overlapped += in_flight > 0
     return total, overlapped
