@@ -31,6 +31,14 @@ def check_scratch(compiled: jax.stages.Compiled, setup: ModelContext, limits: Li
     return scratch
 
 
+def check_fusions_wait(text: str) -> None:
+    """Raises if a fusion in this program could load an operand before the kernel that writes it has ended."""
+    entries = (part for part in text.split("\n\n") if not part.lstrip().startswith("%fused_"))
+    for line in (line for entry in entries for line in entry.splitlines()):
+        if " fusion(%" in line and "xla.no_invariant_operands" not in line:
+            raise RuntimeError(f"a fusion takes its operands for constants: {line.strip()[:200]}")
+
+
 def check(compiled: jax.stages.Compiled, setup: ModelContext, limits: Limits) -> str:
     """Returns a summary of the program. Raises if it has a stray collective or copy, or outgrows the reservation."""
     scratch = check_scratch(compiled, setup, limits)

@@ -22,6 +22,7 @@ from dsv4jax.cost import CostModel
 from dsv4jax.diagnose import trace
 from dsv4jax.diagnose.one_rank import one_rank
 from dsv4jax.diagnose.workload import Workload, fill_cache
+from dsv4jax.engine.runner.programs import ProgramKey
 from dsv4jax.engine.runner.runner import DeviceRunner
 from dsv4jax.engine.runner.sizing import plan_limits
 
@@ -58,7 +59,7 @@ def measure(case: str, runner: DeviceRunner, plain_seconds: float) -> Row:
     """Times one round, prints it, and returns its row of the results."""
     _, draft_tokens, requests = parse(case)
     workload = Workload(runner, requests, CONTEXT, drafts=draft_tokens)
-    workload.run(1)  # compiles the drafter, which the workload's first step does not run
+    workload.run(runner.warm_up_runs)
     seconds = workload.seconds()
     touched = workload.experts_touched()
     kernels = trace.trace(lambda: workload.run(step.TRACED_STEPS))
@@ -77,9 +78,24 @@ def measure(case: str, runner: DeviceRunner, plain_seconds: float) -> Row:
     }
 
 
+def programs(runner: DeviceRunner, shape: Round) -> Iterator[ProgramKey]:
+    """Yields the programs that a round's workload launches. Its first step has no draft tokens."""
+    yield "set_tables"
+    first = runner.bucket(shape.requests)
+    if runner.proposer is None:
+        yield ("step", first)
+        return
+    verifying = runner.bucket(shape.requests * (1 + shape.draft_tokens))
+    yield from itertools.product(("step", "commit"), (first, verifying))
+    if shape.draft_tokens:
+        bucket = min(size for size in runner.proposer.buckets if size >= shape.requests)
+        is_full = shape.draft_tokens == runner.limits.draft_tokens
+        yield ("draft", bucket, runner.proposer.full_passes if is_full else 1)
+
+
 def run(drafter: str, cases: list[str]) -> Iterator[Row]:
     """Yields the row of each case, all of which use this drafter."""
-    model = one_rank(CONFIGS[drafter], RANKS, step.BACKEND.value)
+    model = one_rank(CONFIGS[drafter], RANKS, step.BACKEND.value, abstract=step.COMPILE_ONLY.value)
     limits = plan_limits(
         model.setup,
         max_batch_size=step.SLOTS,
@@ -89,8 +105,13 @@ def run(drafter: str, cases: list[str]) -> Iterator[Row]:
         draft_tokens=max(1, *(parse(case).draft_tokens for case in cases)),
     )
     plain = DeviceRunner(model, dataclasses.replace(limits, draft_tokens=0))
-    fill_cache(plain)
     drafting = DeviceRunner(model, limits)
+    for runner in (plain, drafting):
+        keys = {key for case in cases for key in programs(runner, parse(case))}
+        runner.executor.compile_all(keys, progress=True, cache_dir=step.cache_dir())
+    if step.COMPILE_ONLY.value:
+        return
+    fill_cache(plain)
     fill_cache(drafting)
     for case in cases:
         plain_seconds = Workload(plain, parse(case).requests, CONTEXT).seconds()

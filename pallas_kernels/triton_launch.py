@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +13,11 @@ from jax.experimental import pallas as pl
 from jax.interpreters import partial_eval
 from jax_triton.triton_lib import triton_kernel_call_p
 
+from pallas_kernels import overlap
 from pallas_kernels.backend import Gpu
 from pallas_kernels.toolchain import triton_options
+
+_MAX_EARLY_BLOCKS = 2048  # a larger kernel runs for too long to gain from an early start
 
 
 def _keep_call(*args: Any) -> tuple[list[bool], Any]:
@@ -69,6 +73,10 @@ def _call(
         **options,
         **constants,
     )
+    if overlap.is_enabled() and math.prod(options["grid"]) <= _MAX_EARLY_BLOCKS:
+        from pallas_kernels import triton_early
+
+        call = functools.partial(triton_early.call, kernel, out_type=out, gpu=gpu, options=options, constants=constants)
     written = {i: arg.array for i, arg in enumerate(args) if isinstance(arg, InPlace)}
     if not written:
         return tuple(call(*args))

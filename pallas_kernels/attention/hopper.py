@@ -27,6 +27,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16, Float32
 
+from pallas_kernels import overlap
 from pallas_kernels.attention import hopper_warpgroups as warpgroups
 from pallas_kernels.attention.hopper_ptx import Ref
 from pallas_kernels.attention.hopper_refs import ALLOCATION_ORDER, HEADS, TILE, WIDTH, Inputs, KeyRefs, Outputs, Shared
@@ -90,6 +91,9 @@ def attend(
         outputs = Outputs(*refs[len(operands) : first_scratch])
         shared = Shared(**dict(zip(ALLOCATION_ORDER, refs[first_scratch:], strict=True)))
         role = lax.axis_index("role")
+        if overlap.is_enabled():
+            plgpu.griddepcontrol_wait()
+            plgpu.griddepcontrol_launch_dependents()
 
         def load_share() -> Share:
             return Share.load(

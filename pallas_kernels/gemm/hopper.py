@@ -24,12 +24,16 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels import overlap
 from pallas_kernels.backend import Gpu
+from pallas_kernels.gemm import planner
 from pallas_kernels.gemm.hopper_kernel import GemmKernel, Refs
 from pallas_kernels.gemm.problem import Config, Problem
 from pallas_kernels.gemm.ptx import SWIZZLED, Ref
 from pallas_kernels.gemm.tiles import TILE
 from pallas_kernels.gemm.weights import Weight
+
+_LARGE_BYTES = 12 * 10**6  # of weights, from which a GEMM wants an SM for each of its blocks
 
 
 def _scratch_types(problem: Problem, config: Config, gpu: Gpu) -> dict[str, Any]:
@@ -52,6 +56,11 @@ def _scratch_types(problem: Problem, config: Config, gpu: Gpu) -> dict[str, Any]
         scratch["slices_smem"] = plgpu.SMEM((buffers, config.slices - 1, *partial_sum), jnp.float32)
     if config.splits > 1:
         scratch["splits_smem"] = plgpu.SMEM((buffers, *partial_sum), jnp.float32)
+    # A kernel that starts early finds some SMs taken, and would get two blocks on others, which then finish last.
+    missing = gpu.shared_memory // 2 + 4096 - planner.hopper_shared_memory(problem, config, gpu)
+    is_large = problem.groups * problem.n * problem.k // TILE**2 * problem.tile_bytes >= _LARGE_BYTES
+    if overlap.is_enabled() and is_large and config.blocks_per_sm == 1 and missing > 0:
+        scratch["padding_smem"] = plgpu.SMEM((missing,), jnp.uint8)
     return scratch
 
 

@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import overlap
 from pallas_kernels.gemm import fragments, ptx
 from pallas_kernels.gemm.problem import Config, Problem
 from pallas_kernels.gemm.ptx import Ref, Scalar
@@ -42,6 +43,7 @@ class Refs(NamedTuple):
     sizes_gmem: Ref = None  # of a grouped GEMM
     slices_smem: Ref = None  # partial sums from the block's other warpgroups
     splits_smem: Ref = None  # partial sums from the cluster's blocks
+    padding_smem: Ref = None  # keeps a second block off the SM
 
 
 class GemmKernel:
@@ -62,17 +64,21 @@ class GemmKernel:
         # A consumer's position in the block: its slice of K, and which warpgroup it is along N.
         self.k_slice, self.n_index = ptx.divide(self.warpgroup, config.warpgroups)
         self.split = lax.axis_index("split") if config.splits > 1 else jnp.int32(0)
-        # These loads are in flight while the barriers are set up.
+        # The barriers are set up during the wait for the kernels before, or else while the first loads are in flight.
+        if overlap.is_enabled():
+            self.init_barriers()
+            plgpu.griddepcontrol_wait()
         self.first_matrix = refs.layer_gmem[0] * problem.groups
         self.scheduler = (
             GroupedScheduler(problem, config, sizes_gmem=refs.sizes_gmem, lane=self.thread & 31)
             if problem.ragged
             else BatchedScheduler(problem, config)
         )
+        if not overlap.is_enabled():
+            self.init_barriers()
 
     def run(self) -> None:
-        """Traces the whole kernel. The last warpgroup is the producer, and only its first warp has anything to do."""
-        self.init_barriers()
+        """Traces the roles. The last warpgroup is the producer, and only its first warp has anything to do."""
         # Wide accumulators need more than an even share of the registers.
         reallocate_registers = self.consumers == 2 and self.config.tiles * self.config.block_rows > 128
 
@@ -80,7 +86,12 @@ class GemmKernel:
         def _() -> None:
             if reallocate_registers:
                 plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
-            pl.when(self.thread < 32)(lambda: self.for_each_work_tile(self.load))
+
+            @pl.when(self.thread < 32)
+            def _() -> None:
+                self.for_each_work_tile(self.load)
+                if overlap.is_enabled():  # any sooner, the next kernel would only hold SMs that another branch needs
+                    plgpu.griddepcontrol_launch_dependents()
 
         @pl.when(self.warpgroup < self.consumers)
         def _() -> None:
@@ -161,6 +172,7 @@ class GemmKernel:
                         box=(4, 8, 2, self.depth, TILE),
                         order=(3, 0, 2, 1, 4),
                         barrier=full,
+                        read_once=weights_are_read_once,
                     )
                 else:
                     ptx.copy_bytes(

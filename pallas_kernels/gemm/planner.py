@@ -65,7 +65,7 @@ def unsupported_reason(kernel: Implementation, problem: Problem, config: Config,
             return "splits must be 1, 2, 4 or 8, and stages at most 32"
         if config.tiles * config.block_rows > _MAX_ACCUMULATOR_COLUMNS.get(config.warpgroups * config.slices, 0):
             return "the accumulators must fit in registers"
-        needed = _hopper_shared_memory(problem, config, gpu)
+        needed = hopper_shared_memory(problem, config, gpu)
         if needed > gpu.shared_memory:
             return f"it needs {needed} bytes of shared memory, and there are {gpu.shared_memory}"
     else:
@@ -107,7 +107,8 @@ def _expected_load(problem: Problem, block_rows: int) -> _ExpectedLoad:
     return _ExpectedLoad(problem.groups * chance_of_rows, problem.groups * (chance_of_rows + further_blocks))
 
 
-def _hopper_shared_memory(problem: Problem, config: Config, gpu: Gpu) -> int:
+def hopper_shared_memory(problem: Problem, config: Config, gpu: Gpu) -> int:
+    """Returns the bytes of shared memory that a block of the Hopper kernel needs, at most 2 KB too many."""
     partial_sum_bytes = 4 * TILE * config.block_rows * config.tiles * config.warpgroups
     partial_sums = problem.sum_buffers(config, gpu) * (config.slices - 1 + (config.splits > 1))
     barriers_and_alignment = 2048
@@ -155,7 +156,7 @@ def _with_pipeline(problem: Problem, config: Config, gpu: Gpu) -> Config | None:
         return None
 
     grid = problem.grid(config, gpu)
-    spare_bytes = gpu.shared_memory - _hopper_shared_memory(problem, config, gpu)
+    spare_bytes = gpu.shared_memory - hopper_shared_memory(problem, config, gpu)
     stages_that_fit = config.stages + spare_bytes // problem.stage_bytes(config)
     stages_wanted = _MAX_STAGES
     if is_memory_bound:

@@ -18,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, gpu, llvm
 
-from pallas_kernels.mosaic_types import READ_ONLY, SWIZZLED
+from pallas_kernels.mosaic_types import READ_ONLY, SWIZZLED, operand
 
 # Mosaic starts ptxas to ask its version at every branch that it lowers: 200 processes for each size of step.
 _compiler: Any = getattr(getattr(mgpu.fragmented_array, "mgpu_lib", None), "_mosaic_gpu_ext", None)
@@ -34,14 +34,6 @@ SCALAR = plgpu.Layout.WG_SPLAT(())
 def int32() -> ir.Type:
     """Returns MLIR's 32-bit integer type, which exists only while a kernel is lowered."""
     return ir.IntegerType.get_signless(32)
-
-
-def operand(value: Any) -> ir.Value:
-    """Returns a scalar's register, or the address of a ref's first element."""
-    if isinstance(value, mgpu.FragmentedArray):
-        return value.registers.item()
-    width = 32 if mgpu.utils.is_smem_ref(value) else 64
-    return llvm.ptrtoint(ir.IntegerType.get_signless(width), mgpu.utils.memref_ptr(value))
 
 
 def _run(text: str, *args: Ref | Scalar, returns: bool = False) -> Any:
@@ -138,9 +130,15 @@ def wait(barrier: Ref, parity: Scalar, scope: str = "cta") -> None:
 
 def copy_bytes(src_gmem: Ref, dst_smem: Ref, *, n_bytes: int, barrier: Ref, read_once: bool) -> None:
     """Starts a contiguous TMA copy. Data that is `read_once` is the first to leave the L2 cache."""
-    policy = f"createpolicy.fractional.L2::{'evict_first' if read_once else 'evict_normal'}.b64 policy, 1.0;"
     copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-    _run(f"{{ .reg .b64 policy; {policy} {copy} [$1], [$0], {n_bytes}, [$2], policy; }}", src_gmem, dst_smem, barrier)
+    policy = _policy(read_once=read_once)
+    _run(f"{{ {policy} {copy} [$1], [$0], {n_bytes}, [$2], policy; }}", src_gmem, dst_smem, barrier)
+
+
+def _policy(*, read_once: bool) -> str:
+    """Returns PTX that sets `policy`. Data that is `read_once` is the first to leave the L2 cache."""
+    priority = "evict_first" if read_once else "evict_normal"
+    return f".reg .b64 policy; createpolicy.fractional.L2::{priority}.b64 policy, 1.0;"
 
 
 def copy_box(
@@ -151,6 +149,7 @@ def copy_box(
     box: tuple[int, ...],
     order: tuple[int, ...],
     barrier: Ref,
+    read_once: bool = False,
 ) -> None:
     """Starts a TMA copy of a box of bf16 rows, 64 wide, into wgmma's swizzled layout.
 
@@ -167,6 +166,17 @@ def copy_box(
 
     @plgpu.inline_mgpu(arg_types=(READ_ONLY, (SCALAR,) * len(starts), plgpu.RefType(SWIZZLED), plgpu.RefType()))
     def run(ctx: mgpu.LaunchContext, src: ir.Value, starts: Any, dst: ir.Value, barrier: ir.Value) -> None:
+        if read_once:  # `async_copy` takes no cache policy
+            shape = tuple(box[axis] for axis in order)
+            descriptor = ctx._get_tma_desc(src, (mgpu.TransposeTransform(order),), None, shape, 128, None)
+            corner = ", ".join(f"${3 + axis}" if axis < len(starts) else "0" for axis in order[::-1])
+            copy = (
+                f"cp.async.bulk.tensor.{len(box)}d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+            )
+            text = f"{{ {_policy(read_once=True)} {copy} [$0], [$1, {{{corner}}}], [$2], policy; }}"
+            address = llvm.ptrtoint(ir.IntegerType.get_signless(64), descriptor)
+            mgpu.utils.inline_ptx(text, operand(dst), address, operand(barrier), *map(operand, starts))
+            return
         zero = mgpu.c(0, int32())
         indices = (arith.index_cast(ir.IndexType.get(), operand(start)) for start in starts)
         ctx.async_copy(

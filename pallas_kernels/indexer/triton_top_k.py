@@ -1,8 +1,7 @@
-"""The indexer's exact top-k in Triton, by bisection: it sorts nothing.
+"""The indexer's exact top-k in Triton, by radix select: it sorts nothing.
 
-Scores arrive as int32 that compare as the floats did. A program takes one token. It finds the k-th largest score by
-counting the scores that reach a trial threshold, and then compacts the survivors with a prefix sum. Halving the range
-of the floats takes about 13 trials. Past 16 it halves that of the integers, which ends within 32 more for any scores.
+Scores arrive as int32 that compare as the floats did. A program takes one token. It finds the k-th largest score one
+bit at a time, by counting the scores that reach a trial threshold, and then compacts the survivors with a prefix sum.
 
 A long row takes two levels, so that one program never reads all of it. The score kernel also writes the maximum of each
 group of neighbouring scores. The k best entries must lie in the k groups with the best maxima, so the program selects
@@ -14,7 +13,6 @@ import triton.language as tl
 
 GROUP = tl.constexpr(16)  # neighbouring scores that one maximum stands for
 LOWEST = tl.constexpr(-(2**31))  # below every score
-_PASSES_BY_VALUE = tl.constexpr(16)
 
 
 @triton.jit
@@ -25,85 +23,35 @@ def to_ordered(score: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def to_float(ordered: tl.tensor) -> tl.tensor:
-    """Undoes `to_ordered`."""
-    return tl.where(ordered < 0, -ordered | LOWEST, ordered).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def count_at_least(held: tl.tuple, scores: tl.tensor, count: tl.tensor, threshold: tl.tensor) -> tl.tensor:
-    """Counts the scores that reach `threshold`. The caller holds their first tiles in registers between calls."""
-    SIZE: tl.constexpr = held[0].shape[0]
-    hits = (held[0] >= threshold).to(tl.int32)
-    for tile in tl.static_range(1, len(held)):
-        hits += held[tile] >= threshold
-    for start in range(len(held) * SIZE, count, SIZE):
-        i = start + tl.arange(0, SIZE)
+def count_at_least(first_tile: tl.tensor, scores: tl.tensor, count: tl.tensor, threshold: tl.tensor) -> tl.tensor:
+    """Counts the scores that reach `threshold`. The caller keeps their first tile in registers between calls."""
+    hits = (first_tile >= threshold).to(tl.int32)
+    for start in range(first_tile.shape[0], count, first_tile.shape[0]):
+        i = start + tl.arange(0, first_tile.shape[0])
         hits += tl.load(scores + i, i < count, LOWEST) >= threshold
     return tl.sum(hits, 0)
 
 
 @triton.jit
-def score_range(held: tl.tuple, scores: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Returns the least and the largest score. LOWEST marks no score."""
-    SIZE: tl.constexpr = held[0].shape[0]
-    least = tl.where(held[0] == LOWEST, 2**31 - 1, held[0])
-    largest = held[0]
-    for tile in tl.static_range(1, len(held)):
-        least = tl.where(held[tile] == LOWEST, least, tl.minimum(least, held[tile]))
-        largest = tl.maximum(largest, held[tile])
-    for start in range(len(held) * SIZE, count, SIZE):
-        i = start + tl.arange(0, SIZE)
-        score = tl.load(scores + i, i < count, LOWEST)
-        least = tl.where(score == LOWEST, least, tl.minimum(least, score))
-        largest = tl.maximum(largest, score)
-    return tl.min(least, 0), tl.max(largest, 0)
-
-
-@triton.jit
-def find_threshold(
-    scores: tl.tensor, count: tl.tensor, K: tl.constexpr, SIZE: tl.constexpr, HELD: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Returns the K-th largest score, or a threshold as good, and how many scores that equal it are among the K.
-
-    The first HELD tiles of SIZE scores stay in registers.
-    """
-    held = ()
-    for tile in tl.static_range(HELD):
-        i = tile * SIZE + tl.arange(0, SIZE)
-        held += (tl.load(scores + i, i < count, LOWEST),)  # type: ignore
-
-    # The K-th largest score lies from `threshold` to `ceiling`. The search stops once a threshold keeps exactly K.
-    threshold, ceiling = score_range(held, scores, count)
-    kept = count
-    passes = 0
-    while (threshold < ceiling) & (kept != K):
-        by_value = to_ordered(0.5 * to_float(threshold) + 0.5 * to_float(ceiling))
-        trial = tl.where(passes < _PASSES_BY_VALUE, by_value, (threshold >> 1) + (ceiling >> 1) + 1)
-        trial = tl.minimum(tl.maximum(trial, threshold + 1), ceiling)
-        reached = count_at_least(held, scores, count, trial)
-        threshold = tl.where(reached >= K, trial, threshold)
-        ceiling = tl.where(reached >= K, ceiling, trial - 1)
-        kept = tl.where(reached >= K, reached, kept)
-        passes += 1
-    max_ties = tl.full((), K, tl.int32)
-    if kept != K:
-        max_ties -= tl.where(threshold == 2**31 - 1, 0, count_at_least(held, scores, count, threshold + 1))
-    return threshold, max_ties
-
-
-@triton.jit
-def select_best(scores: tl.tensor, count: tl.tensor, out: tl.tensor, K: tl.constexpr, TILE: tl.constexpr) -> None:
-    """Writes the indices of the K largest of `count` scores to `out`, in rising order. At least K are above LOWEST."""
-    # A trial takes as long as the registers that it goes through, whether or not they hold scores.
-    if count <= 3 * (TILE // 4):
-        threshold, max_ties = find_threshold(scores, count, K, TILE // 4, 3)
-    elif count <= 5 * (TILE // 4):
-        threshold, max_ties = find_threshold(scores, count, K, TILE // 4, 5)
-    else:
-        threshold, max_ties = find_threshold(scores, count, K, TILE // 2, 5)
-
+def radix_select(scores: tl.tensor, count: tl.tensor, out: tl.tensor, K: tl.constexpr, TILE: tl.constexpr) -> None:
+    """Writes the indices of the K largest of `count` scores to `out`, in rising order. `count` is at least K."""
     i = tl.arange(0, TILE)
+    first_tile = tl.load(scores + i, i < count, LOWEST)
+
+    # The search stops as soon as a threshold keeps exactly K.
+    threshold = tl.full((), LOWEST, tl.int32)
+    kept = count
+    bit = tl.full((), 31, tl.int32)
+    while (bit >= 0) & (kept != K):
+        trial = threshold ^ (1 << bit)
+        reached = count_at_least(first_tile, scores, count, trial)
+        threshold = tl.where(reached >= K, trial, threshold)
+        kept = tl.where(reached >= K, reached, kept)
+        bit -= 1
+    max_ties = tl.full((), K, tl.int32)  # how many scores that equal the threshold may stay
+    if kept != K:
+        max_ties -= tl.where(threshold == 2**31 - 1, 0, count_at_least(first_tile, scores, count, threshold + 1))
+
     above_before = 0
     ties_before = 0
     for start in range(0, count, TILE):
@@ -149,17 +97,17 @@ def indexer_top_k(
     if CAPACITY > ONE_LEVEL_MAX and count > ONE_LEVEL_MAX:
         groups = scratch + token * (TOP_K * (GROUP + 1))
         shortlist = groups + TOP_K
-        select_best(maxima + token * (CAPACITY // GROUP), tl.cdiv(count, GROUP), groups, K=TOP_K, TILE=TILE)
+        radix_select(maxima + token * (CAPACITY // GROUP), tl.cdiv(count, GROUP), groups, K=TOP_K, TILE=TILE)
         for start in range(0, TOP_K * GROUP, TILE):
             i = start + tl.arange(0, TILE)
             mask = i < TOP_K * GROUP
             tl.store(shortlist + i, tl.load(scores + tl.load(groups + i // GROUP, mask, 0) * GROUP + i % GROUP), mask)
         tl.debug_barrier()
-        select_best(shortlist, tl.full((), TOP_K * GROUP, tl.int32), out, K=TOP_K, TILE=TILE)
+        radix_select(shortlist, tl.full((), TOP_K * GROUP, tl.int32), out, K=TOP_K, TILE=TILE)
         in_shortlist = tl.load(out + k, k < TOP_K, 0)
         entry = tl.load(groups + in_shortlist // GROUP) * GROUP + in_shortlist % GROUP
     elif count > TOP_K:
-        select_best(scores, count, out, K=TOP_K, TILE=TILE)
+        radix_select(scores, count, out, K=TOP_K, TILE=TILE)
         entry = tl.load(out + k, k < TOP_K, 0)
     found = k < tl.minimum(count, TOP_K)
     row = tl.load(pages + owner * PAGES + entry // PAGE_ROWS, found, 0) * PAGE_ROWS + entry % PAGE_ROWS
@@ -200,4 +148,4 @@ def indexer_top_blocks(
                 members = tl.load(scores + token * CAPACITY + block[:, None] * BLOCK + member, is_entry, LOWEST)
                 tl.store(maxima + block, tl.max(members, 1), block < older)
             tl.debug_barrier()
-            select_best(maxima, older, out, K=TOP_BLOCKS - 1, TILE=TILE)
+            radix_select(maxima, older, out, K=TOP_BLOCKS - 1, TILE=TILE)

@@ -215,8 +215,8 @@ def test_indexer_keeps_the_best(counts, heads, top_k, distinct):
             assert picked.sum() == kept and scores[t, picked].min() > scores[t, ~picked].max() - 1e-3
 
 
-def test_top_k_of_scores_that_are_hard_to_bisect():
-    """Halving their range by value would take hundreds of trials, or never end. Most lie past the held tiles."""
+def test_top_k_of_extreme_and_equal_scores():
+    """Most of them lie past the tile that stays in registers."""
     from pallas_kernels.indexer.triton_top_k import indexer_top_k
     from pallas_kernels.triton_launch import launch
 

@@ -1,7 +1,9 @@
 """Turns a rank's program into one over the whole mesh. It needs only shapes, so it allocates nothing."""
 
+import contextlib
 import functools
 import itertools
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,8 +25,15 @@ from dsv4jax.engine.runner.programs import (
     step_key,
     step_programs,
 )
+from dsv4jax.model.context import ModelContext
 from dsv4jax.model.model import Model
 from dsv4jax.parallel.mesh import BY_REQUEST, EXPERT, partition_specs
+from pallas_kernels import overlap
+
+logger = logging.getLogger(__name__)
+
+# Dependent launch shortens a step of 1 token by 6% and one of 16 by 3%, but lengthens one of 128 by 3%.
+MAX_DEPENDENT_LAUNCH_TOKENS = 32
 
 
 def lower_step(model: Model, limits: Limits, tokens: int, *, context_parallel: bool = False) -> jax.stages.Lowered:
@@ -51,6 +60,7 @@ class ProgramTracer:
 
     def __init__(self, model: Model, limits: Limits):
         self.mesh = model.setup.mesh
+        self._has_dependent_launch = _has_dependent_launch(model.setup)
         leaves, self._structure = jax.tree.flatten(model)
         self._weight_specs = jax.tree.leaves(partition_specs(model))
         self.weights = list(map(self._abstract_weight, leaves, self._weight_specs))
@@ -63,12 +73,14 @@ class ProgramTracer:
     def trace(self, key: ProgramKey, program: Program) -> jax.stages.Traced:
         """Traces `program` over the mesh."""
         several_hosts = self.mesh.is_multi_process
+        starts_early = self._has_dependent_launch and 0 < program.tokens <= MAX_DEPENDENT_LAUNCH_TOKENS
 
         def run(weights: list[jax.Array], state: State, _spent: Any, reads: list[jax.Array], packed: Any) -> Any:
             keywords = {buffer.name: array for buffer, array in zip(program.reads, reads, strict=True)}
             if program.needs_model:
                 keywords["model"] = jax.tree.unflatten(self._structure, weights)
-            outputs = program.function(state, *_unpack_input(program, packed), **keywords)
+            with overlap.dependent_launch() if starts_early else contextlib.nullcontext():
+                outputs = program.function(state, *_unpack_input(program, packed), **keywords)
             chex.assert_trees_all_equal_shapes_and_dtypes(outputs.state, state)  # or its donation would be lost
             for_host = _gather_from_ranks(outputs.for_host) if several_hosts else outputs.for_host
             return outputs.state, for_host, [getattr(outputs.intermediates, buffer.name) for buffer in program.writes]
@@ -106,6 +118,14 @@ class ProgramTracer:
         if isinstance(leaf, jax.Array) and leaf.committed:
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding)
         return self._abstract(leaf, spec)
+
+
+def _has_dependent_launch(setup: ModelContext) -> bool:
+    """Returns whether the model's kernels can start before those that they follow have ended."""
+    is_hopper = setup.on_gpu and setup.backend.name == "pallas"
+    if is_hopper and not overlap.SUPPORTED:
+        logger.warning("Decoding is slower on JAX %s, which has no dependent launch: install 0.12", jax.__version__)
+    return is_hopper and overlap.SUPPORTED
 
 
 def input_spec(program: Program) -> PartitionSpec:

@@ -53,6 +53,7 @@ class Program:
         replicated: Whether every rank gets the whole input instead.
         optional_input: Whether a launch may leave out the input. A copy of `padding` then stays on the devices.
         needs_model: Whether the weights are arguments. Each argument costs the host about a microsecond a launch.
+        tokens: How many tokens each rank runs through the model's layers, if any.
         reads: The intermediates that an earlier program of the step has written.
         writes: The intermediates that this program returns.
     """
@@ -63,6 +64,7 @@ class Program:
     replicated: bool = False
     optional_input: bool = False
     needs_model: bool = False
+    tokens: int = 0
     reads: tuple[Buffer, ...] = ()
     writes: tuple[Buffer, ...] = ()
 
@@ -190,6 +192,7 @@ def step_programs(
         padding=layout.padding(ranks),
         layout=layout,
         needs_model=True,
+        tokens=tokens,
         writes=(logits, sample_rows, *for_commit),
     )
     if limits.upper_reach and tokens == limits.chunk_size:  # A prompt that is long enough to skip fills its steps.
@@ -243,6 +246,7 @@ def move_programs(setup: ModelContext, limits: Limits) -> dict[ProgramKey, Progr
 
 
 def _draft_programs(model: Model, limits: Limits) -> dict[ProgramKey, Program]:
+    assert model.drafter is not None
     programs: dict[ProgramKey, Program] = {}
     for rows in draft_buckets(limits, model.setup.on_gpu):
         # A launch costs the host about as long as a pass takes, so a draft of full length gets a program of its own.
@@ -252,6 +256,7 @@ def _draft_programs(model: Model, limits: Limits) -> dict[ProgramKey, Program]:
                 padding=inputs.DRAFT_INPUTS.padding(limits.dp_size, rows),
                 layout=inputs.DRAFT_INPUTS,
                 needs_model=True,
+                tokens=rows * model.drafter.tokens_per_pass,
             )
     programs["read_drafts"] = Program(speculation.read_drafts)
     return programs
