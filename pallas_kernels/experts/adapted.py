@@ -1,8 +1,8 @@
 """The routed experts with LoRA adapters, and the backward pass of the routed experts with or without them.
 
-Both have elementwise work between their GEMMs, which XLA does on every row of a buffer, used or not. A buffer with room
-for every choice would be mostly empty, since a device has only its share of the experts. So the buffers here hold a
-little more than that share, and a loop makes as many passes as the routing needs: usually one.
+Both keep wide results between their GEMMs, and XLA works on every row of a buffer, used or not. A buffer with room for
+every choice would be mostly empty, since a device has only its share of the experts. So the buffers here hold a little
+more than that share, and a loop makes as many passes as the routing needs: usually one.
 """
 
 import dataclasses
@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Float32, Int, Shaped
 
 from pallas_kernels import gemm
@@ -72,8 +71,9 @@ class Experts:
 
         def run_pass(choices: Array, earlier: Array | None) -> Array:
             rows, row_of_choice, sizes = self._dispatch(x, choices, weights)
+            gains = jnp.ones((len(rows), 1))
             outputs = self._apply(
-                rows, 1.0, weights, layer=layer, layout=(row_of_choice, sizes), fill=self._fill(choices)
+                rows, gains, weights, layer=layer, layout=(row_of_choice, sizes), fill=self._fill(choices)
             )
             return self._combine(outputs, row_of_choice, choices, earlier)
 
@@ -105,7 +105,7 @@ class Experts:
     def _apply(
         self,
         rows: Array,
-        gains: Array | float,
+        gains: Float32[Array, "R 1"],
         weights: Weights,
         *,
         layer: Array,
@@ -116,20 +116,33 @@ class Experts:
         row_of_choice, sizes = layout
         matmul = functools.partial(gemm.grouped_matmul, group_sizes=sizes, fill=fill, backend=self.backend)
 
-        def project(x: Array, w: gemm.Weight, lora: LowRank | None, dtype: DTypeLike) -> Float[Array, "R N"]:
-            y = matmul(x, w, layer, out_dtype=dtype)
+        def factors(x: Array, lora: LowRank | None) -> tuple[Float[Array, "R rank"], gemm.Weight] | None:
+            """Returns what an adapter adds to the product of `x`, as the operands of one more GEMM."""
             if lora is None:
-                return y
+                return None
             a, b = (gemm.pack("dense", factor[None].astype(x.dtype)) for factor in (lora.a, lora.b))
             low = matmul(x, a, 0)
             if lora.active is not None:
                 tokens = jnp.indices(row_of_choice.shape)[0]
                 low = jnp.where(lora.active[_by_row(tokens, row_of_choice, len(x))], low, 0)
-            return y + matmul(low, b, 0)
+            return low, b
 
-        gate, up = jnp.split(project(rows, weights.w13, weights.lora13, jnp.float32), 2, axis=-1)
-        hidden = (swiglu(gate, up, self.swiglu_limit) * gains).astype(rows.dtype)
-        return project(hidden, weights.w2, weights.lora2, rows.dtype)
+        y = matmul(rows, weights.w13, layer, out_dtype=jnp.float32)
+        update = factors(rows, weights.lora13)
+        if self.backend.name == "xla":
+            gate, up = jnp.split(y if update is None else y + matmul(*update, 0), 2, axis=-1)
+            hidden = (swiglu(gate, up, self.swiglu_limit) * gains).astype(rows.dtype)
+            y = matmul(hidden, weights.w2, layer)
+            update = factors(hidden, weights.lora2)
+            return y if update is None else y + matmul(*update, 0)
+
+        from pallas_kernels.experts.triton_adapted import finish
+
+        options: dict[str, Any] = {"dtype": rows.dtype, "backend": self.backend}
+        hidden = finish(y, update, gains, sizes, swiglu_limit=self.swiglu_limit, **options)
+        y = matmul(hidden, weights.w2, layer)
+        update = factors(hidden, weights.lora2)
+        return y if update is None else finish(y, update, gains, sizes, swiglu_limit=None, **options)
 
     def _in_passes[Result](self, run_pass: Callable[[Array, Any], Result], choices: Array, zeros: Result) -> Result:
         """Calls `run_pass` with the choices of each pass and the result so far. A lone pass gets None for that."""

@@ -13,6 +13,7 @@ from pallas_kernels.attention import sparse_attention
 from pallas_kernels.backend import RTX_PRO_6000, Backend
 from pallas_kernels.derivatives import differentiable, floats, vjp, vjp_of
 from pallas_kernels.experts import LowRank, routed_experts
+from pallas_kernels.gemm.reference import swiglu
 from pallas_kernels.mhc import Residual, hyper_connect
 from pallas_kernels.router import route
 from tests.pallas_kernels.attention_inputs import make_problem
@@ -26,6 +27,7 @@ from tests.pallas_kernels.gemm_support import (
     kernels,
     normal,
     random_weight,
+    run,
 )
 
 BACKENDS = ("triton", PALLAS)
@@ -118,6 +120,24 @@ def test_routed_experts_in_several_passes(kind, backend, monkeypatch):
     operands = ((normal(3, 20, 192) / 4).astype(jnp.bfloat16), choices, *loras)
     assert (experts >= 0).sum() > 16
     assert_same_gradients(op, operands, normal(4, 20, 128), backend, tolerance=2 * TOLERANCE)
+
+
+@pytest.mark.parametrize("limit", sometimes([1.0, None], default=[1.0]))
+def test_the_experts_epilogue_with_a_clamp_and_ragged_blocks(limit):
+    finish = pytest.importorskip("pallas_kernels.experts.triton_adapted").finish
+    sizes = np.array([45, 0, 25])
+    update = (normal(1, 70, 20), gemm.Weight(normal(2, 1, 3, 320, 20) / 8, None, "dense"))
+    operands = (normal(0, 70, 320, dtype=np.float32), update, normal(3, 70, 1, dtype=np.float32))
+
+    def op(y, update, gains, backend):
+        if backend.name != "xla":
+            return finish(y, update, gains, sizes, swiglu_limit=limit, dtype=BF16, backend=backend)
+        y += gemm.grouped_matmul(*update, 0, sizes, out_dtype=np.float32, backend=backend)
+        return (y if limit is None else swiglu(*jnp.split(y, 2, axis=1), limit) * gains).astype(BF16)
+
+    assert error(run(op, *operands, backend="triton"), run(op, *operands, backend="xla")) < 1e-3
+    cotangent = normal(4, 70, 320 if limit is None else 160)
+    assert_same_gradients(op, operands, cotangent, "triton", keep=lambda grads: grads if limit else grads[:2])
 
 
 def test_router():
