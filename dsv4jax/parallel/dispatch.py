@@ -240,6 +240,7 @@ def _refuse(_primals: object, _tangents: object) -> NoReturn:
     raise ValueError("the pulled exchange has no gradient: load the model with exchange='all_gather' to train it")
 
 
+@jax.custom_jvp
 def _sum_visited(
     outputs: Float[Array, "ranks tokens hidden"], visited: Bool[Array, "ranks tokens"]
 ) -> Float32[Array, "tokens hidden"]:
@@ -247,6 +248,10 @@ def _sum_visited(
     rows = outputs.reshape(visited.size, -1)
     indices = jnp.where(visited, jnp.arange(visited.size).reshape(visited.shape), 0)
     return jnp.where(visited[..., None], rows.at[indices].get(mode="promise_in_bounds"), 0).sum(0, dtype=jnp.float32)
+
+
+# The gather's own transpose would add atomically, and every masked row to the same one.
+_sum_visited.defjvps(lambda d, _, __, visited: jnp.where(visited[..., None], d, 0).sum(0, dtype=jnp.float32), None)
 
 
 def _pack(x: Float[Array, "tokens hidden"], values: Float32[Array, "tokens count"]) -> Float[Array, "tokens width"]:

@@ -44,6 +44,9 @@ def test_no_routing_drops_a_token(monkeypatch, exchange, shape, long_step):
     for slots in (spread_out, all_on_one_device):
         expected = x * ((slots + 1) * weights).sum(1, keepdims=True)
         np.testing.assert_allclose(scale_by_slot_number(x, slots, weights), expected, rtol=1e-5)
+    if long_step and exchange == "all_gather":  # its sum has a derivative rule of its own
+        (d_x,) = jax.vjp(lambda x: scale_by_slot_number(x, spread_out, weights), x)[1](x)
+        np.testing.assert_allclose(d_x, x * ((spread_out + 1) * weights).sum(1, keepdims=True), rtol=1e-5)
 
 
 def test_choices_travel_inside_bfloat16_rows_without_loss():
