@@ -2,7 +2,8 @@
 
 The inputs' gradient is `dy @ w`. It reads the same packed tiles as the forward pass, and dequantises a block at a time,
 so no weight is expanded in global memory. The sum runs over the weights' rows, which is not the order that the tensor
-cores want of their register operand, so each block passes through shared memory.
+cores want of their register operand, so each block passes through shared memory. Like the forward pass it swaps the
+operands, so that a block serves as many as 256 rows.
 
 The weights' gradient is `dy.T @ x`. Only a grouped GEMM needs a kernel for it.
 """
@@ -20,7 +21,7 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.backend import Gpu
 from pallas_kernels.gemm.tiles import CODE_WORDS, NVFP4_GAIN, SCALE_WORDS
-from pallas_kernels.gemm.triton import _load_weights, count_row_blocks, locate_row_block
+from pallas_kernels.gemm.triton import _load_weights, count_row_blocks, finished, locate_row_block
 from pallas_kernels.gemm.weights import Weight
 from pallas_kernels.triton_launch import launch, scalar
 
@@ -55,7 +56,7 @@ def gemm_input_gradient(
     matrix = tl.load(layer).to(tl.int64) * GROUPS + group
     w += matrix * (N // 64 * (K // 64) * WORDS if WORDS else N * K)
 
-    acc = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
+    acc = tl.zeros((BLOCK_K, BLOCK_M), tl.float32)
     for step in range((N + BLOCK_N - 1) // BLOCK_N):
         first_n = step * BLOCK_N
         n = first_n + tl.arange(0, BLOCK_N)[None, :]
@@ -70,9 +71,11 @@ def gemm_input_gradient(
             multiplier = tl.load(factor + matrix * (N // 128) + first_n // 128)
             # Only NVFP4 has a gain. The other formats' factors are powers of two, which bf16 holds.
             block *= multiplier.to(tl.bfloat16) if GAIN == 1 else multiplier * GAIN
-        acc = tl.dot(cotangents, block.to(cotangents.dtype), acc, input_precision="ieee")
+        acc = tl.dot(tl.trans(block.to(cotangents.dtype)), tl.trans(cotangents), acc, input_precision="ieee")
+        if w.dtype.element_ty != dy.dtype.element_ty:  # weights that were converted are in registers
+            acc = finished(acc)
     k = first_k + tl.arange(0, BLOCK_K)[None, :]
-    tl.store(dx + flat_rows * K + k, acc, (rows < end_row) & (k < K))
+    tl.store(dx + flat_rows * K + k, tl.trans(acc), (rows < end_row) & (k < K))
 
 
 @triton.jit
@@ -94,6 +97,12 @@ def grouped_weight_gradient(
     tl.store(dw + (group * N + n[:, None]) * K + k[None, :], acc, (n[:, None] < N) & (k[None, :] < K))
 
 
+def _default_tiling(itemsize: int, gpu: Gpu) -> Tiling:
+    if itemsize > 2:
+        return Tiling(rows=64, columns=64, step=32)
+    return Tiling(rows=256, columns=64) if gpu.compute_capability == 90 else Tiling()  # the fastest tried on an H100
+
+
 def _block(size: int, largest: int) -> int:
     """Returns the side of a block that covers `size` if it can. A dot needs at least 16."""
     return min(max(triton.next_power_of_2(size), 16), largest)
@@ -113,7 +122,7 @@ def input_gradient(
     rows = len(dy)
     groups = w.shape[1] if len(w.shape) == 4 else 1
     n, k = w.shape[-2:]
-    tiling = tiling or (Tiling() if dy.dtype.itemsize == 2 else Tiling(rows=64, columns=64, step=32))
+    tiling = tiling or _default_tiling(dy.dtype.itemsize, gpu)
     block_rows = _block(rows, tiling.rows)
     block_columns = _block(k, tiling.columns)
     row_blocks = triton.cdiv(rows, block_rows)

@@ -100,7 +100,8 @@ def kernels(backend):
             from tests.support import triton_cpu
 
             stack.enter_context(triton_cpu.interpreted())
-            stack.enter_context(mock.patch("pallas_kernels.gemm.fp8.triton.finished", lambda x: x))
+            for module in ("fp8.triton", "triton_backward"):
+                stack.enter_context(mock.patch(f"pallas_kernels.gemm.{module}.finished", lambda x: x))
             stack.enter_context(mock.patch.multiple("pallas_kernels.gemm.triton", _fma=_fma, finished=lambda x: x))
             backend = Backend("triton", H100)
         yield resolve(backend)
