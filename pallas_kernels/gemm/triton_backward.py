@@ -100,7 +100,7 @@ def grouped_weight_gradient(
 def _default_tiling(itemsize: int, gpu: Gpu) -> Tiling:
     if itemsize > 2:
         return Tiling(rows=64, columns=64, step=32)
-    return Tiling(rows=256, columns=64) if gpu.compute_capability == 90 else Tiling()  # the fastest tried on an H100
+    return Tiling(rows=256, columns=64) if gpu.compute_capability == 90 else Tiling()  # the fastest tried on an H200
 
 
 def _block(size: int, largest: int) -> int:
