@@ -16,7 +16,7 @@ from pallas_kernels.attention import planner, reference
 from pallas_kernels.attention.keys import Keys
 from pallas_kernels.attention.planner import AttentionConfig, Kernel, Occupancy, Shape
 from pallas_kernels.attention.schedule import Schedule, partition
-from pallas_kernels.backend import Backend, resolve
+from pallas_kernels.backend import Backend, Gpu, resolve
 from pallas_kernels.derivatives import differentiable
 from pallas_kernels.rotary import Rotation
 
@@ -101,7 +101,7 @@ def _launch(
     shape = Shape(tokens, heads, width, window=window.indices.shape[1], compressed=max_compressed)
     config = _choose_config(kernel, shape, backend, override=config)
     workers = planner.occupancy(kernel, config, shape, gpu).workers
-    if config.splits == 1:
+    if not _needs_schedule(kernel, config, shape, gpu):
         schedule = None
     elif schedule is None:
         counts = jnp.zeros(tokens, jnp.int32) if compressed is None else compressed.counts
@@ -126,12 +126,24 @@ def _launch(
             sinks = sinks[window.layer][None]  # an expanded pool has only the one layer
             window = window.expanded()
             compressed = None if compressed is None else compressed.expanded()
-        head_padding = (0, -heads % config.head_block)
+        blocks = planner.hopper_blocks(config, shape, gpu)
+        head_padding = (0, -heads % blocks.heads)
         q = jnp.pad(q, ((0, 0), head_padding, (0, 0)))
         sinks = jnp.pad(sinks, ((0, 0), head_padding))
         if schedule is None:
             workers = min(workers, tokens)
-        out, *partials = hopper.attend(q, window, compressed, sinks, rotation, schedule, workers=workers, eps=q_eps)
+        out, *partials = hopper.attend(
+            q,
+            window,
+            compressed,
+            sinks,
+            rotation,
+            schedule,
+            workers=workers,
+            eps=q_eps,
+            head_block=blocks.heads,
+            parts=blocks.parts,
+        )
     if schedule is not None:
         partial_out, partial_lse = partials
         out = merge.merge_partials(out, partial_out, partial_lse, merges=schedule.merges, gpu=gpu)
@@ -162,7 +174,7 @@ def make_schedule(
         config: The calls' config, if they override the planner.
 
     Returns:
-        The schedule, or None if the calls keep every token whole and so need none.
+        The schedule, or None if the calls need none: they keep every token whole, or give each to a cluster.
     """
     backend = resolve(backend)
     if backend.name == "xla":
@@ -170,9 +182,10 @@ def make_schedule(
     kernel = _kernel_for(backend, width, rotary)
     shape = Shape(len(counts), heads, width, window=window, compressed=compressed)
     config = _choose_config(kernel, shape, backend, override=config)
-    if config.splits == 1:
+    gpu = backend.require_gpu()
+    if not _needs_schedule(kernel, config, shape, gpu):
         return None
-    workers = planner.occupancy(kernel, config, shape, backend.require_gpu()).workers
+    workers = planner.occupancy(kernel, config, shape, gpu).workers
     return _partition(counts, shape, config, workers=workers)
 
 
@@ -198,6 +211,10 @@ def describe(shape: Shape, backend: Backend, rotary: int = 64) -> tuple[Attentio
 
 def _kernel_for(backend: Backend, width: int, rotary: int) -> Kernel:
     return "pallas" if backend.name == "pallas" and not _pallas_unsupported_reason(width, rotary) else "triton"
+
+
+def _needs_schedule(kernel: Kernel, config: AttentionConfig, shape: Shape, gpu: Gpu) -> bool:
+    return config.splits > 1 and (kernel == "triton" or planner.hopper_blocks(config, shape, gpu).parts == 1)
 
 
 def _partition(counts: Array, shape: Shape, config: AttentionConfig, *, workers: int) -> Schedule:

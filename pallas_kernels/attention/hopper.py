@@ -3,7 +3,7 @@
 The kernel is flash attention with the heads in the place of the queries. All heads of a token share their keys, so a
 block takes 64 heads of one token as the M dimension of its wgmma instructions, and runs an online softmax over tiles of
 64 keys. Blocks are persistent: each walks through its share of a stream-K `Schedule`, and its pipeline runs on from one
-token into the next.
+token into the next. A small batch has no schedule: a cluster of blocks shares each token, and merges the parts itself.
 
 It is warp-specialised. Four warpgroups pass tiles along through two stages of shared memory, so that the tensor cores
 work on one tile while another is fetched or goes through the softmax:
@@ -15,7 +15,7 @@ work on one tile while another is fetched or goes through the softmax:
 Queries arrive and results leave by TMA. Keys cannot, because Hopper's TMA has no gather.
 
 `hopper_warpgroups` has the three roles, `hopper_refs` the memory that they share, and `hopper_traversal` their walk
-through the schedule. `hopper_gather`, `hopper_gather_v41` and `hopper_ptx` hold the routines written in PTX.
+through the schedule. `hopper_gather`, `hopper_gather_v41`, `hopper_merge` and `hopper_ptx` hold the routines in PTX.
 """
 
 import functools
@@ -30,15 +30,14 @@ from jaxtyping import Array, BFloat16, Float32
 from pallas_kernels import overlap
 from pallas_kernels.attention import hopper_warpgroups as warpgroups
 from pallas_kernels.attention.hopper_ptx import Ref
-from pallas_kernels.attention.hopper_refs import ALLOCATION_ORDER, HEADS, TILE, WIDTH, Inputs, KeyRefs, Outputs, Shared
+from pallas_kernels.attention.hopper_refs import HEADS, TILE, WIDTH, Inputs, KeyRefs, Outputs, Shared
 from pallas_kernels.attention.hopper_traversal import Share
 from pallas_kernels.attention.keys import Keys
 from pallas_kernels.attention.schedule import Schedule
 from pallas_kernels.rotary import Rotation
 
-# Registers per thread. One thread of each of the four warpgroups may have 512 between them.
-_GATHER_REGISTERS = 112
-_SOFTMAX_REGISTERS = 80
+# Registers per thread. Each starts with 128, and the softmax keeps those. The gather gives the accumulators theirs.
+_GATHER_REGISTERS = 64
 _ACCUMULATE_REGISTERS = 160
 
 
@@ -47,7 +46,7 @@ def _key_operands(keys: Keys) -> KeyRefs:
     return KeyRefs(data=keys.pool.data, scales=keys.pool.scales, layer=layer, indices=keys.indices)
 
 
-@functools.partial(jax.jit, static_argnames=("workers", "eps"))
+@functools.partial(jax.jit, static_argnames=("workers", "eps", "head_block", "parts"))
 def attend(
     q: BFloat16[Array, "tokens heads 512"],
     window: Keys,
@@ -58,9 +57,12 @@ def attend(
     *,
     workers: int,
     eps: float | None,
+    head_block: int = HEADS,
+    parts: int = 1,
 ) -> tuple[Array, ...]:
-    """Launches the kernel on `workers` blocks for every 64 heads. The heads must be a multiple of 64.
+    """Launches the kernel on `workers` blocks for every `head_block` heads, which is a multiple of 8 up to 64.
 
+    With several `parts`, each worker is a cluster of so many blocks that takes one token, and there is no schedule.
     An `eps` of None leaves out the queries' norm.
 
     Returns:
@@ -89,7 +91,7 @@ def attend(
     def sparse_attention(*refs: Ref) -> None:  # traces show the kernel under this function's name
         inputs = jax.tree.unflatten(structure, refs[: len(operands)])
         outputs = Outputs(*refs[len(operands) : first_scratch])
-        shared = Shared(**dict(zip(ALLOCATION_ORDER, refs[first_scratch:], strict=True)))
+        shared = Shared(*refs[first_scratch:])
         role = lax.axis_index("role")
         if overlap.is_enabled():
             plgpu.griddepcontrol_wait()
@@ -104,6 +106,7 @@ def attend(
                 key_block=TILE,
                 workers=workers,
                 whole=0 if schedule is None else schedule.whole,
+                parts=parts,
             )
 
         @pl.when(role == 0)
@@ -113,21 +116,21 @@ def attend(
 
         @pl.when(role == 1)
         def _() -> None:
-            plgpu.set_max_registers(_SOFTMAX_REGISTERS, action="decrease")
-            warpgroups.softmax(inputs, shared, load_share(), outputs=outputs, eps=eps)
+            warpgroups.softmax(inputs, shared, load_share(), outputs=outputs, heads=head_block, eps=eps)
 
         @pl.when(role >= 2)
         def _() -> None:
             plgpu.set_max_registers(_ACCUMULATE_REGISTERS, action="increase")
-            warpgroups.accumulate(inputs, shared, load_share(), outputs=outputs, half=role - 2)
+            warpgroups.accumulate(inputs, shared, load_share(), outputs=outputs, heads=head_block, half=role - 2)
 
-    scratch = Shared.scratch_types()
     return plgpu.kernel(
         sparse_attention,
         out_type=tuple(out_types),
-        scratch_types=[getattr(scratch, name) for name in ALLOCATION_ORDER],
-        grid=(workers, heads // HEADS),
+        scratch_types=list(Shared.scratch_types()),
+        grid=(workers, heads // head_block),
         grid_names=("worker", "head_block"),
+        cluster=(parts,) if parts > 1 else (),
+        cluster_names=("part",) if parts > 1 else (),
         num_threads=4,
         thread_name="role",
         compiler_params=plgpu.CompilerParams(

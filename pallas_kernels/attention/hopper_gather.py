@@ -6,15 +6,15 @@ of every 64. Thread t works on row t / 4, in the tile's low half, and on row t /
 
 The halves take different routes, so that one can be in flight while the other is converted:
 
-    low half          `load_low`, plain loads to registers                               then `expand`
-    high half         `stage_high`, cp.async to a staging buffer; then `take_high`       then `expand`
+    low half          `load_low`, plain loads to registers, and then `expand_low`
+    high half         `stage_high`, cp.async to a staging buffer, and then `take_high` and `expand_high`
     rotary channels   `copy_rotary`, cp.async straight into the tile
 
 They cannot both use plain loads, because a warp can only wait for all of those at once. They cannot both be staged,
 because shared memory has room for only half a packed tile.
 
-`hopper_gather_v41` has the five routines of that table for V4.1's rows, with the same arguments. That is why two of
-them take an argument that they do not need here.
+`hopper_gather_v41` has these routines for V4.1's rows. All but `expand_high` have the same arguments there, which is
+why `expand_low` takes two that it does not need here.
 """
 
 from collections.abc import Sequence
@@ -24,12 +24,12 @@ import jax
 
 from pallas_kernels.attention.hopper_ptx import PANEL, Ref, per_thread, registers, run
 
+RUNS = 7  # of 64 codes in a row
 ROW_WORDS = 30  # the 32-bit words that a thread holds of a row: 28 of codes and 2 of scales
 _ROW_BYTES = 576
 _SCALE_BYTES = 8
-# Points `codes` and `scale` at the thread's own part of the staging buffer.
-POINT_AT_STAGING = ".reg .b32 codes, scale; mad.lo.u32 codes, t, 16, $staging; mad.lo.u32 scale, t, 8, $staging;"
-_PREFETCH_ROTARY = "mad.wide.u32 at, q, 16, at; prefetch.global.L2 [at+448];"
+# Points `codes` and `staged` at the thread's own part of the staging buffer: its codes, and its scales.
+POINT_AT_STAGING = ".reg .b32 codes, staged; mad.lo.u32 codes, t, 16, $staging; mad.lo.u32 staged, t, 8, $staging;"
 COMMIT_AND_STORE_ROWS = """cp.async.commit_group; and.b32 r, t, 124; add.u32 r, r, $tile_rows;
     st.shared.b32 [r], $rows.0; st.shared.b32 [r+128], $rows.1;"""
 
@@ -94,44 +94,30 @@ def point_at_tile(*, stride: int, second: int) -> str:
 
 
 # Points `to0` and `to1` at the thread's 16 channels, and sets `shift` to 2^120 in both halves.
-START_EXPANDING = point_at_tile(stride=2, second=1) + "\n.reg .b32 o<8>, x, scale, shift; mov.b32 shift, 0x7b807b80;"
+START_EXPANDING = point_at_tile(stride=2, second=1) + "\n.reg .b32 o<4>, x, scale, shift; mov.b32 shift, 0x7b807b80;"
 
 
 def load_low(pools: Sequence[Ref], source: Source) -> jax.Array:
-    """Starts loading the low half's codes and scales into registers, and prefetches its rotary channels into L2."""
+    """Starts loading the low half's codes and scales into registers."""
     code = [
         _point_at_row(0),
         f"mov.b32 $out.28, 0; mov.b32 $out.29, 0; @p ld.global.v2.b32 {registers('$out.', 28, 2)}, [scales_at];",
-        *(f"ld.global.v4.b32 {registers('$out.', 4 * c)}, [at+{64 * c}];" for c in range(7)),
-        _PREFETCH_ROTARY,
+        *(f"ld.global.v4.b32 {registers('$out.', 4 * c)}, [at+{64 * c}];" for c in range(RUNS)),
         "bar.warp.sync -1;",  # or the assembler puts the loads off until they are needed
     ]
     return run_on_pool(code, pools, source, out=per_thread(ROW_WORDS))
 
 
 def stage_high(pools: Sequence[Ref], source: Source, staging: Ref) -> None:
-    """Starts copying the high half's codes and scales into `staging`, and prefetches its rotary channels into L2."""
+    """Starts copying the high half's codes and scales into `staging`."""
     code = [
         POINT_AT_STAGING,
         _point_at_row(1),
-        f".reg .b32 size; selp.b32 size, 8, 0, p; cp.async.ca.shared.global [scale+{2048 * 7}], [scales_at], 8, size;",
-        *(f"cp.async.cg.shared.global [codes+{2048 * c}], [at+{64 * c}], 16;" for c in range(7)),
-        _PREFETCH_ROTARY,
+        f".reg .b32 size; selp.b32 size, 8, 0, p; cp.async.ca.shared.global [staged+{2048 * 7}], [scales_at], 8, size;",
+        *(f"cp.async.cg.shared.global [codes+{2048 * c}], [at+{64 * c}], 16;" for c in range(RUNS)),
         "cp.async.commit_group;",
     ]
     run_on_pool(code, pools, source, staging=staging)
-
-
-def take_high(staging: Ref, tile: Ref) -> jax.Array:
-    """Waits for `stage_high`, and returns its words in the order of `load_low`.
-
-    It waits for all but the latest group of copies, so exactly one `copy_rotary` must come between the two.
-    """
-    del tile
-    code = [POINT_AT_STAGING, "cp.async.wait_group 1;"]
-    code += [f"ld.shared.v4.b32 {registers('$out.', 4 * c)}, [codes+{2048 * c}];" for c in range(7)]
-    code.append(f"ld.shared.v2.b32 {registers('$out.', 28, 2)}, [scale+{2048 * 7}];")
-    return run(code, per_thread(ROW_WORDS), staging=staging)
 
 
 def copy_rotary(pools: Sequence[Ref], source: Source, *, tile: Ref, tile_rows: Ref) -> None:
@@ -167,30 +153,72 @@ def wait_for_copies() -> None:
     run(["cp.async.wait_group 0;"])
 
 
-def expand(tile: Ref, codes: jax.Array, source: Source, *, half: int) -> None:
-    """Converts one half's E4M3 codes to bf16, multiplies them by their scales, and stores them in `tile`."""
-    del source
-    run([START_EXPANDING, *expand_fp8(runs=7, half=half)], tile=[tile], codes=codes)
+def expand_low(pools: Sequence[Ref], source: Source, codes: jax.Array, *, tile: Ref) -> None:
+    """Converts the low half's E4M3 codes to bf16, multiplies them by their scales, and stores them in `tile`."""
+    del pools, source
+    run([START_EXPANDING, *expand_fp8("$codes.", range(RUNS), scales=4 * RUNS, half=0)], tile=[tile], codes=codes)
 
 
-def expand_fp8(*, runs: int, half: int) -> list[str]:
-    """Returns the PTX of `expand`, for `$codes` that has four words for each run of 64 channels and then the scales."""
-    code = []
-    for c in range(runs):
-        code.append(f"prmt.b32 scale, $codes.{4 * runs + c // 4}, 0, 0x4{c % 4}4{c % 4};")
-        code.append("shl.b32 scale, scale, 7;")
-        for k in range(8):
-            # Two codes, sign-extended and moved into bf16's fields, read as their values over 2^120. Undoing that
-            # apart from the scale keeps every scale in range.
-            code.append(
-                f"prmt.b32 x, $codes.{4 * c + k // 2}, 0, {'0xb3a2' if k % 2 else '0x9180'};"
-                f" shl.b32 x, x, 4; and.b32 x, x, 0x87f087f0;"
-                f" mul.rn.bf16x2 x, x, shift; mul.rn.bf16x2 o{k}, x, scale;"
-            )
-        code += store_run(half, c)
+def take_high(staging: Ref) -> jax.Array:
+    """Waits for `stage_high`, and loads the high half's codes and scales into registers.
+
+    It waits for all but the latest group of copies, so exactly one `copy_rotary` must come between the two.
+    """
+    code = [
+        POINT_AT_STAGING,
+        "cp.async.wait_group 1;",
+        f"ld.shared.v2.b32 {registers('$out.', 28, 2)}, [staged+{2048 * RUNS}];",
+        *(load_staged("$out.", c) for c in range(RUNS)),
+    ]
+    return run(code, per_thread(ROW_WORDS), staging=staging)
+
+
+def expand_high(codes: jax.Array, runs: range, *, tile: Ref) -> None:
+    """Does what `expand_low` does for some `runs` of the high half."""
+    run([START_EXPANDING, *expand_fp8("$codes.", runs, scales=4 * RUNS, half=1)], tile=[tile], codes=codes)
+
+
+def load_staged(words: str, block: int) -> str:
+    """Returns PTX that loads the thread's codes of one run from the staging buffer, to their four of `words`."""
+    return f"ld.shared.v4.b32 {registers(words, 4 * block)}, [codes+{2048 * block}];"
+
+
+def expand_fp8(words: str, runs: range, *, scales: int, half: int, loads: Sequence[str] = ()) -> list[str]:
+    """Returns PTX that expands `runs` of 64 channels. Each has four registers of `words`, and two from `scales` follow.
+
+    Two codes, sign-extended and moved into bf16's fields, read as their values over 2^120. A scale below 2^8 can take
+    that factor in. A warp with a larger one takes a second path, which multiplies twice.
+
+    `loads` fill each run's words. They are issued one run ahead, since there are too few registers for all at once.
+    """
+
+    def convert(*, folded: bool) -> list[str]:
+        code: list[str] = []
+        for c in runs:
+            code += loads[c + 1 : c + 2]
+            code.append(f"prmt.b32 scale, {words}{scales + c // 4}, 0, 0x4{c % 4}4{c % 4}; shl.b32 scale, scale, 7;")
+            if folded:
+                code.append("mul.rn.bf16x2 scale, scale, shift;")
+            for k in range(8):
+                code.append(f"prmt.b32 x, {words}{4 * c + k // 2}, 0, {'0xb3a2' if k % 2 else '0x9180'};")
+                code.append("shl.b32 x, x, 4; and.b32 x, x, 0x87f087f0;")
+                if not folded:
+                    code.append("mul.rn.bf16x2 x, x, shift;")
+                code += scale_and_store(half, c, k)
+        return code
+
+    code = [*loads[:1], ".reg .pred small;"]
+    for i in range(2):  # the top bit of a byte stays set if the byte is at least 127 + 8
+        word = f"{words}{scales + i}"
+        code.append(f"and.b32 o{i}, {word}, 0x7f7f7f7f; add.u32 o{i}, o{i}, 0x79797979; and.b32 o{i}, o{i}, {word};")
+    code.append("or.b32 x, o0, o1; and.b32 x, x, 0x80808080; setp.eq.b32 small, x, 0;")
+    code.append("vote.sync.all.pred small, small, -1; @!small bra.uni twice;")
+    return [*code, *convert(folded=True), "bra.uni expanded;", "twice:", *convert(folded=False), "expanded:"]
+
+
+def scale_and_store(half: int, block: int, k: int) -> list[str]:
+    """Returns PTX that scales `x`, which is pair `k` of the thread's eight in a run, and stores every four pairs."""
+    code = [f"mul.rn.bf16x2 o{k % 4}, x, scale;"]
+    if k % 4 == 3:
+        code.append(f"st.shared.v4.b32 [to{k // 4}+{tile_offset(half, block)}], {registers('o', 0)};")
     return code
-
-
-def store_run(half: int, block: int) -> list[str]:
-    """Returns PTX that stores `o0` to `o7` as the thread's 16 channels of a run."""
-    return [f"st.shared.v4.b32 [to{v}+{tile_offset(half, block)}], {registers('o', 4 * v)};" for v in range(2)]

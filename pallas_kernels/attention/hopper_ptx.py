@@ -11,7 +11,7 @@ row i // 2 % 2 of those. Four neighbouring threads share each row.
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -29,7 +29,10 @@ type Ref = Any
 BY_HEAD = plgpu.Layout.WGMMA.reduce(1)  # the layout of one value for each row of the logits
 BY_KEY = plgpu.Layout.WGMMA.reduce(0)  # and for each column
 PANEL = 128  # a tile's 512 channels are stored as panels of this many
+HELD = 256  # the first channels of a query, which stay in registers
 _HEADROOM = 8.0  # probabilities may reach 2 to this power before the running maximum is raised
+_WGMMA = "wgmma.mma_async.sync.aligned.m64n{}k16.f32.bf16.bf16"
+_COMMIT = "wgmma.commit_group.sync.aligned;"
 _PER_HEAD = plgpu.ShapeDtypeStruct((64,), jnp.dtype("float32"), layout=BY_HEAD)
 _SCALAR = plgpu.ShapeDtypeStruct((), jnp.dtype("int32"), layout=plgpu.Layout.WG_SPLAT(()))
 
@@ -126,6 +129,11 @@ def fence() -> None:
     run(["fence.proxy.async.shared::cta;"])
 
 
+def sync_warpgroup() -> None:
+    """Waits for the warpgroup's other warps, as `plgpu.commit_smem` does after its fence."""
+    run(["mov.u32 t, %tid.x; shr.u32 t, t, 7; add.u32 t, t, 1; bar.sync t, 128;"])
+
+
 def prefetch(block: Ref) -> None:
     """Prefetches a contiguous block into L2."""
     size = math.prod(block.shape) * block.dtype.itemsize
@@ -146,6 +154,24 @@ def finish_load(word: jax.Array) -> jax.Array:
     return run(["shfl.sync.idx.b32 $out.0, $word, 0, 31, -1;"], _SCALAR, word=word)
 
 
+# Sets `head0` and `head1` to the thread's two rows of an accumulator.
+_FIND_HEADS = """.reg .b32 head<2>; .reg .b64 at; .reg .pred p; shr.u32 head1, t, 5; bfe.u32 head0, t, 2, 3;
+    mad.lo.u32 head0, head1, 16, head0; add.u32 head1, head0, 8;"""
+
+
+def load_by_head(values: Ref) -> jax.Array:
+    """Loads a float for each of a block's heads from global memory. The rows past the last head get 0."""
+    line = """mov.b32 $out.{0}, 0; setp.lt.u32 p, head{0}, {1}; mad.wide.u32 at, head{0}, 4, $values;
+        @p ld.global.b32 $out.{0}, [at];"""
+    return run([_FIND_HEADS, *(line.format(h, values.shape[0]) for h in range(2))], _PER_HEAD, values=values)
+
+
+def store_by_head(values: Ref, x: jax.Array) -> None:
+    """Stores a float for each of a block's heads in global memory."""
+    line = "setp.lt.u32 p, head{0}, {1}; mad.wide.u32 at, head{0}, 4, $values; @p st.global.b32 [at], $x.{0};"
+    run([_FIND_HEADS, *(line.format(h, values.shape[0]) for h in range(2))], values=values, x=x)
+
+
 def load_angles(rotation: Ref) -> jax.Array:
     """Loads one token's cosines and sines, as `rotate` takes them."""
     code = [".reg .b64 at; and.b32 t, t, 7; mad.wide.u32 at, t, 16, $rotation;"]
@@ -153,7 +179,7 @@ def load_angles(rotation: Ref) -> jax.Array:
     return run(code, per_thread(8), rotation=rotation)
 
 
-def rotate(matrix: Ref, angles: jax.Array, *, inverse: bool) -> None:
+def rotate(matrix: Ref, angles: jax.Array) -> None:
     """Applies RoPE to the last 64 channels of `matrix` in place. A warp takes its own 16 rows of an accumulator."""
     group_bytes = 16 * matrix.shape[1]
     code = [
@@ -169,63 +195,120 @@ def rotate(matrix: Ref, angles: jax.Array, *, inverse: bool) -> None:
             cos, sin = f"$angles.{k}", f"$angles.{4 + k}"
             code += [
                 f"shl.b32 a, x{k}, 16; and.b32 b, x{k}, 0xffff0000; mul.f32 u, b, {sin}; mul.f32 v, a, {sin};",
-                "neg.f32 v, v;" if inverse else "neg.f32 u, u;",
-                f"fma.rn.f32 u, a, {cos}, u; fma.rn.f32 v, b, {cos}, v; cvt.rn.bf16x2.f32 x{k}, v, u;",
+                f"neg.f32 u, u; fma.rn.f32 u, a, {cos}, u; fma.rn.f32 v, b, {cos}, v; cvt.rn.bf16x2.f32 x{k}, v, u;",
             ]
         code.append(f"st.shared.v4.b32 {address}, {registers('x', 0)};")
     run([*code, "bar.warp.sync -1;"], matrix=[matrix], angles=angles)
 
 
-def sum_of_squares(q: Ref) -> jax.Array:
-    """Returns the sum of squares of each row of the [64, 512] `q`.
+def rotate_back(acc: jax.Array, rotation: Ref, *, where: jax.Array) -> jax.Array:
+    """Undoes RoPE on the last 64 columns of an accumulator, unless `where` is 0. A thread holds both of each pair."""
+    size = acc.size // 128
+    code = [f"mov.b32 $out.{i}, $acc.{i};" for i in range(size)]
+    code.append(""".reg .f32 cosine<8>, sine<8>, u, v; .reg .b64 at; .reg .pred p;
+        setp.eq.b32 p, $where, 0; @p bra.uni done; and.b32 t, t, 3; mad.wide.u32 at, t, 4, $rotation;""")
+    code += [f"ld.global.b32 cosine{j}, [at+{16 * j}]; ld.global.b32 sine{j}, [at+{128 + 16 * j}];" for j in range(8)]
+    for i in range(0, 32, 2):
+        a, b, j = f"$out.{size - 32 + i}", f"$out.{size - 31 + i}", i // 4
+        code.append(f"mul.f32 u, {b}, sine{j}; mul.f32 v, {a}, sine{j}; neg.f32 v, v;")
+        code.append(f"fma.rn.f32 {a}, {a}, cosine{j}, u; fma.rn.f32 {b}, {b}, cosine{j}, v;")
+    return run([*code, "done:"], _accumulator(acc.shape[1]), acc=acc, rotation=rotation, where=where)
 
-    The tensor cores compute it as the diagonal of q q^T, in a tenth of the instructions of a plain sum.
-    """
-    code = [
-        ".reg .b32 r, c, base, at, a<4>, d<8>, lane; .reg .pred odd;",
-        "shr.u32 base, t, 5; bfe.u32 r, t, 3, 1; mad.lo.u32 base, base, 2, r; mad.lo.u32 base, base, 8192, $q;",
-        "and.b32 r, t, 7; mad.lo.u32 base, r, 128, base; bfe.u32 c, t, 4, 1; xor.b32 c, c, r;",
-        *(f"mov.b32 d{i}, 0;" for i in range(8)),
-    ]
-    for k in range(4):
-        code.append(f"xor.b32 at, c, {2 * k}; mad.lo.u32 at, at, 16, base;")
-        for block in range(8):
-            code.append(f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {registers('a', 0)}, [at+{1024 * block}];")
-            for h in range(2):
-                d = registers("d", 4 * h)
-                code.append(
-                    "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
-                    f" {d}, {registers('a', 0)}, {{a{h}, a{h + 2}}}, {d};"
-                )
-    # Row g of eight has its diagonal entry in lane 4 g + g / 2, as the first of two for an even g.
-    code.append("bfe.u32 r, t, 2, 3; shr.u32 lane, r, 1; mad.lo.u32 lane, r, 4, lane;")
-    code.append("and.b32 r, r, 1; setp.ne.b32 odd, r, 0;")
+
+def _offset(matrix: Ref, channel: int) -> int:
+    """Returns the bytes to `channel` of row 0, before the swizzle, in a matrix of 64 rows that may be in panels."""
+    panel, column = divmod(channel, matrix.shape[-1])
+    return 128 * matrix.shape[-1] * panel + 1024 * (column // 64) + 2 * (column % 64)
+
+
+def _load_fragments(q: Ref, name: str) -> Iterator[str]:
+    """Yields PTX that loads the next 16 channels of `$q` as wgmma's left operand, to four registers of `name`."""
+    start = f""".reg .b32 r, c, base, at; shr.u32 base, t, 5; bfe.u32 r, t, 3, 1; mad.lo.u32 base, base, 2, r;
+        mad.lo.u32 base, base, {16 * q.shape[-1]}, $q; and.b32 r, t, 7; mad.lo.u32 base, r, 128, base;
+        bfe.u32 c, t, 4, 1; xor.b32 c, c, r;"""
+    for channel in range(0, math.prod(q.shape) // 64, 16):
+        address = f"[at+{_offset(q, channel - channel % 64)}]"
+        yield f"""{"" if channel else start} xor.b32 at, c, {channel % 64 // 8}; mad.lo.u32 at, at, 16, base;
+            ldmatrix.sync.aligned.m8n8.x4.shared.b16 {registers(name, channel // 4)}, {address};"""
+
+
+def hold_query(q: Ref) -> jax.Array:
+    """Loads the `HELD` channels of a query into registers."""
+    return run(list(_load_fragments(q, "$out.")), per_thread(HELD // 4), q=[q])
+
+
+def sum_of_squares(held: jax.Array, rest: Ref) -> jax.Array:
+    """Returns the sum of squares of each head of a query, from its held channels and the rest."""
+
+    def add(word: str, i: int) -> str:
+        return f"""shl.b32 x, {word}, 16; fma.rn.f32 sum{i % 2}, x, x, sum{i % 2};
+            and.b32 x, {word}, 0xffff0000; fma.rn.f32 sum{2 + i % 2}, x, x, sum{2 + i % 2};"""
+
+    code = [f".reg .b32 x, sum<4>, rest<{rest.shape[1] // 4}>;", *(f"mov.b32 sum{i}, 0;" for i in range(4))]
+    for step, load in enumerate(_load_fragments(rest, "rest")):
+        words = range(4 * step, 4 * step + 4)
+        code += [load, *(add(f"$held.{i}", i) for i in words), *(add(f"rest{i}", i) for i in words)]
     for h in range(2):
-        code.append(f"selp.b32 c, d{6 * h + 1}, d{6 * h}, odd; shfl.sync.idx.b32 $out.{h}, c, lane, 31, -1;")
-    return run(code, _PER_HEAD, q=[q])
+        code.append(f"add.f32 $out.{h}, sum{h}, sum{2 + h};")
+        code += [f"shfl.sync.bfly.b32 x, $out.{h}, {n}, 31, -1; add.f32 $out.{h}, $out.{h}, x;" for n in (1, 2)]
+    return run(code, _PER_HEAD, held=held, q=[rest])
 
 
-def logits(q: Ref, tile: Ref) -> jax.Array:
-    """Returns `q @ tile.T`, by wgmma.
+def _start_descriptors(*names: str) -> list[str]:
+    """Returns the PTX that `_descriptor` needs. The shuffle proves to the assembler that an address is uniform."""
+    line = """.reg .b32 {0}_base; .reg .b64 {0}_descriptor; bfe.u32 low, ${0}, 4, 14;
+        shfl.sync.idx.b32 {0}_base, low, 0, 31, -1;"""
+    return [".reg .b32 low; .reg .pred add;", *map(line.format, names), "wgmma.fence.sync.aligned;"]
 
-    With `plgpu.wgmma`, the compiler would hoist the 32 descriptors of q out of the loop over tiles, and spill them.
+
+def _descriptor(name: str, matrix: Ref, offset: int) -> str:
+    """Returns PTX that points `name`'s wgmma descriptor at `offset` bytes into `matrix`.
+
+    In units of 16 bytes, the low word has the address and the distance between runs of 64 channels. The high word has
+    the distance between groups of 8 rows, and the 128-byte swizzle.
     """
-    code = [".reg .b32 base<2>, low; .reg .b64 matrix<2>; .reg .pred add;"]
-    for i, address in enumerate(("$q", "$tile")):  # the shuffle proves to the assembler that the address is uniform
-        code.append(f"bfe.u32 low, {address}, 4, 14; shfl.sync.idx.b32 base{i}, low, 0, 31, -1;")
-    code.append("wgmma.fence.sync.aligned;")
+    high = 0x40000000 + matrix.shape[-1]
+    return f"add.u32 low, {name}_base, {offset // 16 + (64 << 16)}; mov.b64 {name}_descriptor, {{low, {high}}};"
+
+
+def start_logits(held: jax.Array, rest: Ref, tile: Ref) -> jax.Array:
+    """Starts `q @ tile.T`, which `finish_product` returns. The query is in `held` and `rest`.
+
+    With both operands in shared memory, a product this narrow takes all of that memory's bandwidth, and the gather
+    stalls. The held channels save a quarter of it.
+    """
+    code = _start_descriptors("rest", "tile")
     for channel in range(0, 512, 16):
-        for i, columns in enumerate((512, PANEL)):
-            panel, column = divmod(channel, columns)
-            offset = 128 * columns * panel + 1024 * (column // 64) + 2 * (column % 64)
-            # The high word holds the 128-byte swizzle and the distance between groups of 8 rows, in 16 bytes.
-            code.append(f"add.u32 low, base{i}, {offset // 16}; mov.b64 matrix{i}, {{low, {0x40000000 + columns}}};")
-        code.append(
-            f"setp.ne.b32 add, {channel}, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16"
-            f" {registers('$out.', 0, 32)}, matrix0, matrix1, add, 1, 1, 0, 0;"
-        )
-    code.append("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;")
-    return run(code, _accumulator(64), q=[q], tile=[tile])
+        code.append(_descriptor("tile", tile, _offset(tile, channel)))
+        if channel < HELD:
+            operands = f"{registers('$held.', channel // 4)}, tile_descriptor, add, 1, 1, 0"
+        else:
+            code.append(_descriptor("rest", rest, _offset(rest, channel - HELD)))
+            operands = "rest_descriptor, tile_descriptor, add, 1, 1, 0, 0"
+        code.append(f"setp.ne.b32 add, {channel}, 0; {_WGMMA.format(64)} {registers('$out.', 0, 32)}, {operands};")
+    return run([*code, _COMMIT], _accumulator(64), held=held, rest=[rest], tile=[tile])
+
+
+def start_values(acc: jax.Array, probs: Ref, panels: Ref) -> jax.Array:
+    """Starts `acc + probs @ panels` for two panels, and waits until the first 32 keys are no longer read."""
+    code = [f"mov.b32 $out.{i}, $acc.{i};" for i in range(128)]
+    code += [*_start_descriptors("probs", "panels"), "setp.eq.b32 add, 0, 0;"]
+    for key in range(0, 64, 16):
+        code.append(_descriptor("probs", probs, 2 * key))
+        for i in range(2):
+            code.append(_descriptor("panels", panels, _offset(panels, i * PANEL) + 2 * PANEL * key))
+            operands = "probs_descriptor, panels_descriptor, add, 1, 1, 0, 1"
+            code.append(f"{_WGMMA.format(PANEL)} {registers('$out.', 64 * i, 64)}, {operands};")
+        if key % 32:
+            code.append(_COMMIT)
+    code.append("wgmma.wait_group.sync.aligned 1;")
+    return run(code, _accumulator(2 * PANEL), acc=acc, probs=[probs], panels=[panels])
+
+
+def finish_product(acc: jax.Array) -> jax.Array:
+    """Waits for the warpgroup's wgmmas, and returns their accumulator."""
+    code = ["wgmma.wait_group.sync.aligned 0;", *(f"mov.b32 $out.{i}, $acc.{i};" for i in range(acc.size // 128))]
+    return run(code, _accumulator(acc.shape[1]), acc=acc)
 
 
 def any_missing(rows: Ref) -> jax.Array:

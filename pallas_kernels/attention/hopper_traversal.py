@@ -1,7 +1,7 @@
 """How a block of the Hopper kernel walks through its share of a `Schedule`.
 
 The kernel's warpgroups each walk the share on their own, and must agree on it: the gather goes tile by tile, and the
-others go token by token. This is scalar JAX code with nothing of Mosaic in it, so it also runs on a CPU.
+others go token by token. This is scalar JAX code, so with plain loads in the place of its two it also runs on a CPU.
 """
 
 import dataclasses
@@ -10,7 +10,9 @@ from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
 
+from pallas_kernels.attention import hopper_ptx as ptx
 from pallas_kernels.attention.schedule import count_tiles
 
 
@@ -19,8 +21,13 @@ def worker_index() -> Array:
     return lax.axis_index("worker")
 
 
+def part_index() -> Array:
+    """Returns this block's place in its cluster."""
+    return lax.axis_index("part")
+
+
 class Segment(NamedTuple):
-    """The consecutive tiles of one token that fall to this block."""
+    """The tiles of one token that fall to this block."""
 
     token: Array
     first_step: Array  # how many tiles the block has been through before these
@@ -34,7 +41,8 @@ class Segment(NamedTuple):
 class Share:
     """This block's work: every `workers`-th token below `whole`, and then its span of `Schedule.shares`.
 
-    Without a schedule, it is every `workers`-th token of the call.
+    Without a schedule, it is every `workers`-th token of the call. In a cluster, it is every `parts`-th tile of one
+    token, and at least one: a tile past the token's last has no keys.
     """
 
     counts: Any  # a ref to each token's compressed keys, or None
@@ -43,6 +51,7 @@ class Share:
     key_block: int
     workers: int
     whole: int
+    parts: int  # the blocks of a cluster
     is_scheduled: bool
     # The columns of `Schedule.shares`.
     first_token: Array
@@ -53,11 +62,22 @@ class Share:
 
     @classmethod
     def load(
-        cls, shares: Any, counts: Any, *, tokens: int, window: int, key_block: int, workers: int, whole: int
+        cls,
+        shares: Any,
+        counts: Any,
+        *,
+        tokens: int,
+        window: int,
+        key_block: int,
+        workers: int,
+        whole: int,
+        parts: int = 1,
     ) -> Self:
         """Reads this block's row of `shares`, which is a ref to `Schedule.shares` or None."""
         worker = worker_index()
-        if shares is None:
+        if parts > 1:
+            row = [worker, part_index(), worker, jnp.int32(2**30), worker]
+        elif shares is None:
             row = [worker, jnp.int32(0), jnp.int32(tokens - 1), jnp.int32(2**30), worker]
         else:
             row = [shares[worker, column] for column in range(5)]
@@ -69,6 +89,7 @@ class Share:
             key_block=key_block,
             workers=workers,
             whole=whole,
+            parts=parts,
             is_scheduled=shares is not None,
             first_token=first_token,
             first_tile=first_tile,
@@ -98,26 +119,39 @@ class Share:
 
     def next_tile(self, token: Array, tile: Array, count: Array) -> tuple[Array, Array]:
         """Returns the token and tile that follow this tile of `token`, which has `count` compressed keys."""
-        is_last = tile + 1 >= count_tiles(count, self.window, self.key_block)
+        is_last = tile + self.parts >= count_tiles(count, self.window, self.key_block)
         next_token, first_tile = self.next_token(token)
-        return jnp.where(is_last, next_token, token), jnp.where(is_last, first_tile, tile + 1)
+        return jnp.where(is_last, next_token, token), jnp.where(is_last, first_tile, tile + self.parts)
 
     def holds(self, token: Array, tile: Array) -> Array:
         """Says whether a position that `start` or `next_tile` returned is still within the share."""
         return (token < self.last_token) | ((token == self.last_token) & (tile < self.stop_tile))
 
+    def start_count(self, token: Array) -> Array | None:
+        """Starts loading how many compressed keys `token` has. Running ahead may pass the call's last token."""
+        if self.counts is None:
+            return None
+        return ptx.start_load(self.counts.at[pl.ds(jnp.minimum(token, self.tokens - 1), 1)])
+
+    def finish_count(self, loading: Array | None) -> Array:
+        """Waits for `start_count`."""
+        return jnp.int32(0) if loading is None else ptx.finish_load(loading)
+
     def for_each_segment(self, body: Callable[[Segment], None]) -> None:
         """Calls `body` in a loop over the block's tokens."""
         worker = worker_index()
 
-        def visit(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            token, first_tile, step = carry
-            count = jnp.int32(0) if self.counts is None else self.counts[jnp.minimum(token, self.tokens - 1)]
-            all_tiles = count_tiles(count, self.window, self.key_block)
+        def visit(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            token, first_tile, step, count = carry
+            all_tiles = count_tiles(self.finish_count(count), self.window, self.key_block)
+            following = self.next_token(token)
+            count = self.start_count(following[0])
             stop_tile = jnp.where(token == self.last_token, jnp.minimum(all_tiles, self.stop_tile), all_tiles)
-            tiles = stop_tile - first_tile
+            tiles = jnp.maximum(lax.div(stop_tile - first_tile + (self.parts - 1), self.parts), 1)
             slot = worker + jnp.where(first_tile == 0, worker, self.first_worker)
             body(Segment(token, step, tiles, has_sink=first_tile == 0, is_whole=tiles == all_tiles, slot=slot))
-            return *self.next_token(token), step + tiles
+            return *following, step + tiles, count
 
-        lax.while_loop(lambda carry: carry[0] <= self.last_token, visit, (*self.start(), jnp.int32(0)))
+        token, tile = self.start()
+        first = (token, tile, jnp.int32(0), self.start_count(token))
+        lax.while_loop(lambda carry: carry[0] <= self.last_token, visit, first)

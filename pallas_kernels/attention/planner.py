@@ -2,14 +2,15 @@
 
 Its main decision is whether to split tokens across blocks, as flash-decoding does. Splitting fills the SMs that the
 last wave of whole tokens would leave idle, but it costs a second launch to merge the partial results. The planner
-weighs the two with a cost model whose unit is the time that one block takes to attend to one key.
+weighs the two with a cost model whose unit is the time that one block takes to attend to one key. On Hopper, a small
+batch is split over clusters of blocks instead, which need no second launch.
 
 Everything here is a pure function of static values, and runs while a step is traced.
 """
 
 import dataclasses
 import math
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pallas_kernels.attention.schedule import TOKEN_COST
 from pallas_kernels.backend import Gpu
@@ -97,6 +98,32 @@ class Occupancy:
     wave_fill: float  # the share of the workers' time that is not idle
 
 
+class Blocks(NamedTuple):
+    """How the Hopper kernel divides a token among blocks."""
+
+    heads: int  # of each block
+    parts: int  # the blocks of a cluster, which share the token's keys; 1 leaves any splitting to a schedule
+
+
+def hopper_blocks(config: AttentionConfig, shape: Shape, gpu: Gpu) -> Blocks:
+    """Returns the clusters that leave a block the fewest tiles, among those that all run at once.
+
+    Distributed shared memory is slow, so spare SMs go to smaller blocks of heads, whose results are quicker to merge.
+    A cluster's size is fixed when the step is compiled, so tokens of unequal lengths are left to a schedule.
+    """
+    most_heads = min(config.head_block, 8 * math.ceil(shape.heads / 8))
+    tiles = math.ceil(shape.window / config.key_block) + math.ceil(shape.compressed / config.key_block)
+    most_parts = 1 if shape.unequal else min(config.splits, 16 if gpu.sm_count >= 128 else 8)
+    for parts in sorted({math.ceil(tiles / span) for span in range(1, tiles)}, reverse=True):
+        # A cluster lies within one GPC, and a GPC has 18 SMs less a pair or so that is disabled.
+        resident = gpu.sm_count // 2 if parts == 2 else gpu.sm_count // 18 * (16 // parts)
+        for heads in (16, 32, most_heads):
+            fits = shape.tokens * math.ceil(shape.heads / heads) <= resident
+            if fits and parts <= most_parts and most_heads % heads == 0:
+                return Blocks(heads, parts)
+    return Blocks(most_heads, parts=1)
+
+
 def shared_memory(config: AttentionConfig, width: int) -> int:
     """Returns an upper bound on the bytes of shared memory that a Triton block takes."""
     query = 2 * width * config.head_block
@@ -124,7 +151,7 @@ def rejection_reason(kernel: Kernel, config: AttentionConfig, shape: Shape, gpu:
 
 
 def occupancy(kernel: Kernel, config: AttentionConfig, shape: Shape, gpu: Gpu) -> Occupancy:
-    """Returns how `config` fills the GPU."""
+    """Returns how `config` fills the GPU. Clusters are modelled as the stream-K schedule that they replace."""
     blocks_per_sm = 1
     if kernel == "triton":
         by_registers = _REGISTERS_PER_SM // (256 * 32 * config.warps)  # a Triton thread takes up to 255 registers

@@ -47,7 +47,7 @@ def test_ragged_tokens_in_the_reference():
 
 
 @pytest.mark.parametrize("name", BACKENDS[1:])
-@pytest.mark.parametrize(("splits", "sm_count"), [(1, 2), (64, 4), (64, 12)])
+@pytest.mark.parametrize(("splits", "sm_count"), [(1, 2), (64, 4), (64, 12), pytest.param(64, 9, marks=gpu)])
 def test_ragged_tokens(name, splits, sm_count):
     arguments, expected = make_problem(**RAGGED, heads=32 if name == "triton" else 64)
     assert_close(run(name, arguments, sm_count=sm_count, config=make_config(name, splits)), expected)
@@ -81,7 +81,20 @@ def test_maximum_that_leaps_from_tile_to_tile(name):
 @pytest.mark.parametrize("name", ON_GPU)
 @pytest.mark.parametrize(
     ("tokens", "keys", "heads"),
-    [(1, 8192, 64), (10, 1024, 128), (140, 8192, 64), (300, 512, 64), (20, 512, 8), (3, 512, 32)],
+    [
+        (1, 8192, 64),
+        (10, 1024, 128),
+        (140, 8192, 64),
+        (300, 512, 64),
+        (20, 512, 8),
+        (3, 512, 32),
+        (1, 512, 64),
+        (32, 512, 64),
+        (7, 1024, 20),
+        (2, 8192, 8),
+        (400, 128, 16),
+        (3, 512, 96),
+    ],
 )
 def test_production_shapes(name, tokens, keys, heads):
     counts = np.minimum(np.resize([keys, 64, 0, 513, 1, 64, 200, 64, 64, 0, 7, 64, 64], tokens), keys)
@@ -120,9 +133,11 @@ def test_float32_is_exact(v41):
 
 
 @pytest.mark.parametrize("name", BACKENDS[1:])
-@pytest.mark.parametrize(("splits", "sm_count"), [pytest.param(1, 2, marks=extra), (64, 12)])
+@pytest.mark.parametrize(
+    ("splits", "sm_count"), [pytest.param(1, 2, marks=extra), (64, 12), pytest.param(64, 9, marks=gpu)]
+)
 def test_v41_ragged_tokens(name, splits, sm_count):
-    """With 12 SMs, spans begin and end inside both the window and the entries."""
+    """Spans begin and end inside both the window and the entries. With 12 SMs, the Pallas kernel has clusters."""
     arguments, expected = make_problem(**RAGGED, heads=32 if name == "triton" else 64, v41=True)
     got = run(name, arguments, sm_count=sm_count, config=make_config(name, splits), normalize_q=False)
     assert_close(got, expected)
@@ -198,6 +213,14 @@ def test_pallas_lowers_to_the_designed_kernel(tokens, keys, heads):
     # The logits take 512 channels, 16 at a time. A half of the output is two panels, each taking 64 keys 16 at a time.
     assert kernel.wgmmas == {64: 512 // 16, 128: 2 * 64 // 16}
     assert ("mul.rn.bf16x2" in kernel.text) == bool(keys)  # only packed rows are converted
+
+
+@pytest.mark.parametrize(("heads", "blocks"), [(8, 10), pytest.param(64, 40, marks=extra)])
+def test_one_token_takes_one_launch_of_clusters(heads, blocks):
+    call = functools.partial(attend, backend=Backend("pallas", H100))
+    (kernel,) = lower_kernels(call, *shapes(1, 512, heads))
+    assert (kernel.blocks, kernel.cluster) == (blocks, 10)
+    assert "merge_attention" not in str(jax.make_jaxpr(call)(*shapes(1, 512, heads)))
 
 
 @pytest.mark.parametrize(

@@ -21,28 +21,35 @@ DEVICES = pytest.mark.parametrize(("kernel", "gpu"), [("pallas", H100), ("triton
 MAX_TILES = 2**17
 
 
-@functools.partial(jax.jit, static_argnames=("workers", "whole"))
-def walk(counts, *, workers, whole):
-    """Runs the Hopper kernel's own traversal for each worker in turn. A `whole` of None is a call without a schedule.
+@functools.partial(jax.jit, static_argnames=("workers", "whole", "parts"))
+def walk(counts, *, workers, whole, parts=1):
+    """Runs the Hopper kernel's own traversal for each block in turn. A `whole` of None is a call without a schedule.
 
     Returns the merges; the consumers' segments; and the producer's tiles. Both logs are padded with -1.
     """
     sizes = {"window": 128, "key_block": 64, "workers": workers, "whole": whole or 0}
     schedule = None if whole is None else partition(counts, splits=MAX_SPLITS, **sizes)
-    segments, tiles = jax.new_ref(jnp.full((len(counts) + workers, 7), -1)), jax.new_ref(jnp.full((MAX_TILES, 3), -1))
+    segments, tiles = (
+        jax.new_ref(jnp.full((len(counts) + workers * parts, 7), -1)),
+        jax.new_ref(jnp.full((MAX_TILES, 3), -1)),
+    )
     lengths = jax.new_ref(jnp.zeros(2, jnp.int32))
 
     def append(log, which, *fields):
         log[lengths[which]] = jnp.stack(fields)
         lengths[which] += 1
 
-    def run_worker(worker, _):
-        with mock.patch.object(hopper_traversal, "worker_index", lambda: worker):
-            share = Share.load(schedule and schedule.shares, counts, tokens=len(counts), **sizes)
-            share.for_each_segment(lambda segment: append(segments, 0, worker, *segment))
+    def run_block(block, _):
+        worker, part = jnp.divmod(block, parts)
+        with (
+            mock.patch.multiple(hopper_traversal, worker_index=lambda: worker, part_index=lambda: part),
+            mock.patch.multiple(Share, start_count=lambda _, token: counts[token], finish_count=lambda _, count: count),
+        ):
+            share = Share.load(schedule and schedule.shares, counts, tokens=len(counts), parts=parts, **sizes)
+            share.for_each_segment(lambda segment: append(segments, 0, block, *segment))
 
             def visit(position):
-                append(tiles, 1, worker, *position)
+                append(tiles, 1, block, *position)
                 return share.next_tile(*position, counts[position[0]])
 
             def gather():
@@ -50,7 +57,7 @@ def walk(counts, *, workers, whole):
 
             jax.lax.cond(share.has_work(), gather, lambda: None)
 
-    jax.lax.fori_loop(0, workers, run_worker, None)
+    jax.lax.fori_loop(0, workers * parts, run_block, None)
     return schedule and schedule.merges, segments[...], tiles[...]
 
 
@@ -88,6 +95,34 @@ def test_the_kernel_s_walk_covers_every_tile_once_and_evenly(tokens, workers, wh
         assert len(set(used)) == len(used) and all(0 <= slot < 2 * workers for slot in used)
         even = max(np.ceil((tiles[whole:] + TOKEN_COST).sum() / workers), np.ceil(tiles[whole:].max() / MAX_SPLITS))
         assert max(load) <= even + 2
+
+
+def test_a_cluster_covers_its_token_s_tiles_and_gives_every_block_one():
+    counts, parts = np.int32([512, 0, 65, 257]), 4
+    _, segments, gathered = jax.device_get(walk(counts, workers=len(counts), whole=None, parts=parts))
+    for block in range(len(counts) * parts):
+        token, part = divmod(block, parts)
+        tiles = range(part, max(2 + -(-counts[token] // 64), parts), parts)
+        assert gathered[gathered[:, 0] == block, 1:].tolist() == [[token, tile] for tile in tiles]
+        assert segments[segments[:, 0] == block, 1:5].tolist() == [[token, 0, len(tiles), part == 0]]
+
+
+def test_small_batches_get_the_largest_clusters_that_all_run_at_once():
+    expected = {
+        Shape(1): (16, 10),
+        Shape(3): (32, 10),
+        Shape(10): (32, 5),
+        Shape(16): (64, 5),
+        Shape(32): (64, 3),  # an H100 holds fewer than 32 clusters of 4
+        Shape(66): (64, 2),
+        Shape(67): (64, 1),
+        Shape(1, compressed=8192): (64, 1),
+        Shape(1, heads=8): (8, 10),
+        Shape(1, heads=20): (24, 10),
+        Shape(1, heads=128, compressed=1024): (32, 9),
+    }
+    assert {shape: planner.hopper_blocks(AttentionConfig(MAX_SPLITS), shape, H100) for shape in expected} == expected
+    assert planner.hopper_blocks(AttentionConfig(splits=1), Shape(1), H100) == (64, 1)
 
 
 @DEVICES

@@ -64,14 +64,18 @@ def unswizzled(tile):
 
 
 @pytest.mark.parametrize("v41", [False, True], ids=["v4", "v41"])
-def test_the_producer_fills_each_stage_with_its_keys(v41, monkeypatch):
-    """It runs the kernel's own loop, over tokens that go from either pool to either, with partial tiles and gaps."""
+@pytest.mark.parametrize("exponents", [(20, 134), (20, 135), pytest.param((20, 200), marks=pytest.mark.extra)], ids=str)
+def test_the_producer_fills_each_stage_with_its_keys(v41, exponents, monkeypatch):
+    """It runs the kernel's own loop, over tokens that go from either pool to either, with partial tiles and gaps.
+
+    134 is the largest exponent of a scale that the conversion's quick path takes.
+    """
     rng, machine = np.random.default_rng(0), Machine(2**22)
     use_machine(monkeypatch, machine)
     counts = np.int32([100, 0, 3])
     key_refs, tiles = [], []
     for format, sizes in [("mxfp8", [70, 70, 1]), ("nvfp4", counts)]:
-        pool, values = v41_pool(rng, 512, (20, 200), format) if v41 else packed_pool(rng, 512, (20, 200))
+        pool, values = v41_pool(rng, 512, exponents, format) if v41 else packed_pool(rng, 512, exponents)
         indices = 2 * rng.integers(ROWS // 2, size=(3, max(sizes)), dtype=np.int32) + 1
         indices[(np.arange(max(sizes)) >= np.array(sizes)[:, None]) | (rng.random(indices.shape) < 0.1)] = -1
         key_refs.append(KeyRefs(machine.put(pool.data), machine.put(pool.scales), [1], machine.put(indices)))
@@ -84,6 +88,7 @@ def test_the_producer_fills_each_stage_with_its_keys(v41, monkeypatch):
     shared = types.SimpleNamespace(
         **{name: machine.put(np.full(buffer.shape, -1, buffer.dtype)) for name, buffer in buffers.items()},
         tile_ready=machine.put(np.arange(2)),
+        low_free=machine.put(np.arange(2)),
         stage_free=machine.put(np.arange(2)),
     )
 
@@ -98,6 +103,6 @@ def test_the_producer_fills_each_stage_with_its_keys(v41, monkeypatch):
     )
     inputs = Inputs(None, *key_refs, counts=machine.put(counts), sinks=None, rotation=None, shares=None)
     with jax.disable_jit():
-        share = hopper_traversal.Share.load(None, counts, tokens=3, window=70, key_block=64, workers=1, whole=0)
+        share = hopper_traversal.Share.load(None, inputs.counts, tokens=3, window=70, key_block=64, workers=1, whole=0)
         hopper_warpgroups.gather_tiles(inputs, shared, share, window_format="mxfp8" if v41 else "fp8_bf16")
     assert not order

@@ -79,13 +79,16 @@ OPERATIONS = {
     "mov": lambda a: a,
     "mul.lo": lambda a, b: a * b,
     "mul.rn.bf16x2": lambda *x: bf16x2(np.multiply, *x),
+    "or": lambda a, b: a | b,
     "prmt": prmt,
     "selp": lambda a, b, p: np.where(p, a, b),
+    "setp.eq": lambda a, b: a == b,
     "setp.ge.s32": lambda a, b: signed(a) >= signed(b),
     "setp.lt.s32": lambda a, b: signed(a) < signed(b),
     "setp.ne": lambda a, b: a != b,
     "shl": lambda a, b: a << b,
     "shr": lambda a, b: a >> b,
+    "vote.sync.all": lambda p, _: np.full(THREADS, p.all()),  # over all four warps, which here branch together
     "xor": lambda a, b: a ^ b,
 }
 
