@@ -172,6 +172,12 @@ def store_by_head(values: Ref, x: jax.Array) -> None:
     run([_FIND_HEADS, *(line.format(h, values.shape[0]) for h in range(2))], values=values, x=x)
 
 
+def zero_past(x: jax.Array, heads: int) -> jax.Array:
+    """Returns `x`, which has a float for each row, with 0 in the rows past the first `heads`."""
+    line = "setp.lt.u32 p, head{0}, {1}; selp.b32 $out.{0}, $x.{0}, 0, p;"
+    return run([_FIND_HEADS, *(line.format(h, heads) for h in range(2))], _PER_HEAD, x=x)
+
+
 def load_angles(rotation: Ref) -> jax.Array:
     """Loads one token's cosines and sines, as `rotate` takes them."""
     code = [".reg .b64 at; and.b32 t, t, 7; mad.wide.u32 at, t, 16, $rotation;"]

@@ -173,6 +173,8 @@ def softmax(inputs: Inputs, shared: Shared, share: Share, *, outputs: Outputs, h
                 scale = jnp.where(scale > 0, scale, 1.0)  # a padding token's query may be NaN
             ptx.rotate(shared.q, angles)  # in place
             plgpu.commit_smem()
+        if heads % 16:  # a warp's 16 rows raise their maxima together, so unused ones would sway the others' rounding
+            scale = ptx.zero_past(scale, heads)
         pl.when(has_next_token)(lambda: ptx.prefetch(inputs.q.at[next_token, _block_heads(heads)]))
 
         def add_tile(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
