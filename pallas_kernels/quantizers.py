@@ -51,7 +51,10 @@ def decode_fp8(codes: UInt8[Array, "*rows n"], exponents: UInt8[Array, "*rows bl
 
 def round_fp8(x: Float[Array, "*rows n"], block: int = MXFP8_BLOCK) -> Float[Array, "*rows n"]:
     """Returns the values that `x` has after `encode_fp8`, with the gradient of `x`."""
-    return straight_through(x, decode_fp8(*encode_fp8(lax.stop_gradient(x), block)))
+    info = jnp.finfo(x.dtype)
+    # XLA may drop the cast that made `x`, and a value near a tie would then get the other code.
+    values = lax.reduce_precision(lax.stop_gradient(x).astype(jnp.float32), info.nexp, info.nmant)
+    return straight_through(x, decode_fp8(*encode_fp8(values, block)))
 
 
 def encode_fp4(x: Float[Array, "*rows n"]) -> tuple[UInt8[Array, "*rows n"], UInt8[Array, "*rows n/32"]]:
