@@ -13,7 +13,7 @@ from pallas_kernels.backend import H100, RTX_PRO_6000, Backend, Gpu
 from pallas_kernels.experts import routed_experts
 from pallas_kernels.gemm import fp8
 from pallas_kernels.gemm.fp8 import fragments
-from pallas_kernels.gemm.fp8.layout import MXFP4_GAIN, MXFP4_SPAN, row_words
+from pallas_kernels.gemm.fp8.layout import MXFP4_GAIN, MXFP4_SPAN, Tiling, row_words
 from tests.pallas_kernels.gemm_support import (
     BACKENDS,
     BF16,
@@ -68,6 +68,19 @@ def test_matmul(backend, format, groups, out_dtype):
     got = run(fp8.matmul, x, w, 1, block=block, out_dtype=out_dtype, backend=backend)
     assert got.dtype == out_dtype
     assert worst_row(got, np.einsum("t...k,...nk->t...n", fq8(x, block), exact[1], optimize=True)) < TOLERANCE
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("format", "block_rows", "k"), [("fp8", 256, 640), ("fp8", 192, 128), ("fp8_32", 256, 256)])
+def test_a_pallas_block_stores_one_work_tile_while_it_loads_the_next(format, block_rows, k):
+    w, exact = random_weight(format, 1, 4096, k)
+    x = activations(3003, k)
+
+    def op(x, w, backend):
+        tiling = Tiling(block_rows, stages=4, cluster=2, store_rows=128)
+        return fp8.multiply(fp8.quantize(x, block=128, backend=backend), w, 0, backend=backend, tiling=tiling)
+
+    assert worst_row(run(op, x, w, backend="pallas"), fq8(x) @ exact[0].T) < TOLERANCE
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

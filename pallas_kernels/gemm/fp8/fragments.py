@@ -152,11 +152,12 @@ def wait(acc: jax.Array, *, in_flight: int) -> jax.Array:
     return run(acc)
 
 
-def rescale(acc: jax.Array, ratio: Scalar) -> jax.Array:
-    """Multiplies an accumulator by `ratio` in place. A ratio of 1 is common, and costs nothing."""
+def rescale(acc: jax.Array, ratio: Scalar, *, running: bool = False) -> jax.Array:
+    """Multiplies an accumulator by `ratio` in place, after any wgmmas that are `running`. A ratio of 1 does neither."""
+    drain = "wgmma.wait_group.sync.aligned 0;" if running else ""
     products = " ".join(f"mul.f32 ${i}, ${i}, ratio;" for i in range(acc.size // 128))
     text = f"""{{{{ .reg .pred p; .reg .f32 ratio; mov.b32 ratio, {{0}}; setp.eq.f32 p, ratio, 1.0;
-        @p bra.uni done; {products} done: }}}}"""
+        @p bra.uni done; {drain} {products} done: }}}}"""
 
     @plgpu.inline_mgpu(arg_types=(WGMMA, SCALAR), return_type=_like(acc))
     def run(_: mgpu.LaunchContext, acc: mgpu.FragmentedArray, ratio: Any) -> mgpu.FragmentedArray:

@@ -203,12 +203,13 @@ class Fp8Kernel:
         """A consumer: computes and stores its part of a work tile."""
         refs = self.refs
         tile = self.tile_index(work, self.warpgroup)
-        # These are loaded now, so that the mainloop hides their latency.
-        factor = refs.factor_gmem[self.first_matrix + work.group, tile >> 1]
+        # The scales and the factor are loaded first, so that the mainloop hides their latency.
         rows = [jnp.minimum(work.first_row + i + self.thread, self.problem.rows - 1) for i in (0, 128)]
         scales = [refs.x_gmem[row, self.first_word(work) + self.problem.k // 2] for row in rows]
 
         def compute_rows(width: int) -> None:
+            # If the widths shared this load, the compiler would wait for it before it branches.
+            factor = refs.factor_gmem[self.first_matrix + work.group, tile >> 1]
             acc, unit = self.mainloop(wave * self.steps, width)
             # The rows' scales take what is a power of two and the same in every warp, and the accumulator the rest.
             if self.problem.format == "mxfp4":
@@ -242,19 +243,21 @@ class Fp8Kernel:
                 scale = self.weight_scale(tiles[first_k // TILE], half=first_k % TILE // 32)
                 floor = jnp.maximum(floor, jnp.abs(scale) * _NEGLIGIBLE)
                 scale = jnp.where(jnp.abs(scale) < floor, floor, scale)
-                ratios[first_k] = unit / scale
+                ratios[first_k] = jnp.where((scale == unit) | (k == 0) & (first_k == 0), 1.0, unit / scale)
                 unit = scale
             for j, tile_smem in enumerate(tiles):
                 for half, weights in enumerate(fragments.unpack(format, tile_smem, self.thread)):
                     first_k = TILE * j + 32 * half
-                    if first_k in ratios:
+                    if format == "fp8_32":
                         acc = fragments.rescale(fragments.wait(acc, in_flight=0), ratios[first_k])
+                    elif first_k in ratios:
+                        acc = fragments.rescale(acc, ratios[first_k], running=True)
                     acc = fragments.multiply(acc, weights, refs.x_smem.at[stage], first_k=first_k)
-                    if first_k == 0 and format != "mxfp4":
+                    if first_k == 0 and format == "fp8_32":
                         self.release(first_step + k - 1, when=k > 0)
                 if format != "fp8_32":  # this frees the registers of the tile before, for the next one
                     acc = fragments.wait(acc, in_flight=2)
-                if j == 0 and format == "mxfp4":
+                if j == 0 and format != "fp8_32":
                     self.release(first_step + k - 1, when=k > 0)
             return acc, unit, floor
 
