@@ -26,6 +26,7 @@ from jax import Array, lax
 from pallas_kernels.backend import Gpu
 from pallas_kernels.indexer import triton_fp8
 from pallas_kernels.indexer.reference import Candidates
+from pallas_kernels.indexer.triton_tokens import load_tokens
 from pallas_kernels.indexer.triton_top_k import GROUP, LOWEST, indexer_top_blocks, indexer_top_k, to_ordered
 from pallas_kernels.ordering import after
 from pallas_kernels.pools import IndexPool, Layer
@@ -44,20 +45,28 @@ from pallas_kernels.triton_rows import (
 SCORE_BYTES = 2**29  # the most scores held at once; a long chunk at a long context goes through in parts
 KEYS = 128  # in one tile of the score kernel
 SHARE_ABOVE = 128  # a step with more tokens than this is taken for a prefill, whose tokens share their keys
+_COLUMNS = 256  # of a prefill's product: the heads of a block's tokens
 _UNROLLED_PARTS = 8  # a loop would cut the layer's CUDA graph, and leave the GPU idle between its turns
 _START_COST = 0.05  # of loading a block's queries, against scoring 8K tokens' entries
 
 
 @triton.jit
+def load_transform(signs: tl.tensor, WIDTH: tl.constexpr, HADAMARD: tl.constexpr) -> tl.tensor:
+    """Loads the Hadamard matrix. Without one, it returns a stand-in that `round_queries` does not read."""
+    transform = signs
+    if HADAMARD:
+        channel = tl.arange(0, WIDTH)
+        transform = load_resident(signs + channel[:, None] * WIDTH + channel[None, :])
+    return transform
+
+
+@triton.jit
 def round_queries(
-    x: tl.tensor, rotation: tl.tensor, signs: tl.tensor, ROTARY: tl.constexpr, HADAMARD: tl.constexpr
+    x: tl.tensor, rotation: tl.tensor, transform: tl.tensor, ROTARY: tl.constexpr, HADAMARD: tl.constexpr
 ) -> tl.tensor:
     """Rotates, transforms and rounds some heads of one token. The results are FP4 values, held in bf16."""
     HEADS: tl.constexpr = x.shape[0]
     WIDTH: tl.constexpr = x.shape[1]
-    if HADAMARD:
-        channel = tl.arange(0, WIDTH)
-        transform = load_resident(signs + channel[:, None] * WIDTH + channel[None, :])
     cos, sin = load_rotation(rotation, WIDTH, ROTARY)
     x = rotate(x.to(tl.float32), cos, sin)
     if HADAMARD:
@@ -71,6 +80,7 @@ def indexer_queries(
     q: tl.tensor,
     rotation: tl.tensor,
     signs: tl.tensor,
+    tokens: int,
     out: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
@@ -78,11 +88,13 @@ def indexer_queries(
     ROTARY: tl.constexpr,
     HADAMARD: tl.constexpr,
 ) -> None:
-    """Applies `round_queries` to HEAD_BLOCK heads of one token."""
-    token = tl.program_id(0).to(tl.int64)
-    head = token * HEADS + tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
-    offset = head * WIDTH + tl.arange(0, WIDTH)[None, :]
-    tl.store(out + offset, round_queries(tl.load(q + offset), rotation + token * ROTARY, signs, ROTARY, HADAMARD))
+    """Applies `round_queries` to HEAD_BLOCK heads of several tokens, since the matrix is larger than a token's."""
+    transform = load_transform(signs, WIDTH, HADAMARD)
+    head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
+    for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
+        offset = tl.cast(token, tl.int64) * (HEADS * WIDTH) + (head * WIDTH + tl.arange(0, WIDTH)[None, :])
+        x = round_queries(tl.load(q + offset), rotation + token * ROTARY, transform, ROTARY, HADAMARD)
+        tl.store(out + offset, x)
 
 
 @triton.jit
@@ -133,22 +145,12 @@ def indexer_scores(
     It writes the scores as int32 that compare as the floats do, and the maximum of every GROUP of them.
     Unless the queries are ROUNDED already, TOKENS is 1.
     """
-    # A prefill step begins with its decodes, which share no keys. A block that scored TOKENS of them in turn would hold
-    # up the whole launch, so the first SPREAD groups of tokens get a block for each request that they may have.
-    block = tl.program_id(0)
-    is_spread = block < SPREAD * TOKENS
-    first_token = tl.where(is_spread, block // TOKENS, block - SPREAD * (TOKENS - 1)) * TOKENS
     split = tl.program_id(1)
     first_row = tl.load(layer).to(tl.int64) * pool_rows
+    first_token, token_owners, token_counts = load_tokens(owners, counts, tokens, TOKENS, SPREAD)
     token = (first_token + tl.arange(0, TOKENS)).to(tl.int64)
-    token_counts = tl.load(counts + token, token < tokens, 0)
-    token_owners = tl.load(owners + token, token < tokens, -1)
-    if TOKENS > 1:
-        same_request = token_owners[:, None] == token_owners[None, :]
-        first_of_request = tl.min(tl.where(same_request, tl.arange(0, TOKENS)[None, :], TOKENS), 1)
-        token_counts = tl.where(is_spread & (first_of_request != block % TOKENS), 0, token_counts)
-        if tl.max(token_counts, 0) <= TOP_K:
-            return
+    if TOKENS > 1 and tl.max(token_counts, 0) <= TOP_K:
+        return
     head = first_token.to(tl.int64) * HEADS + tl.arange(0, TOKENS * HEADS)[None, :]
     byte = tl.arange(0, WIDTH // 2)
     is_head = head < tokens * HEADS
@@ -166,7 +168,7 @@ def indexer_scores(
         q_high = tl.load(q + head * WIDTH + byte[:, None] + WIDTH // 2, is_head, 0.0)
     else:
         x = tl.load(q + head.reshape(HEADS, 1) * WIDTH + tl.arange(0, WIDTH)[None, :])
-        x = round_queries(x, rotation + first_token * ROTARY, signs, ROTARY, HADAMARD)
+        x = round_queries(x, rotation + first_token * ROTARY, load_transform(signs, WIDTH, HADAMARD), ROTARY, HADAMARD)
         q_low, q_high = tl.split(x.reshape(HEADS, 2, WIDTH // 2).permute(2, 0, 1))
     while owner >= 0:
         active = pending & (token_owners == owner)
@@ -209,8 +211,9 @@ def _prepare_queries(q: Array, rotation: Array, pool: IndexPool, gpu: Gpu) -> Ar
         q,
         rotation,
         _signs(q, pool),
+        tokens,
         out=[q],
-        grid=(tokens, heads // head_block),
+        grid=(min(tokens, 3 * gpu.sm_count) if pool.hadamard else tokens, heads // head_block),
         gpu=gpu,
         HEADS=heads,
         HEAD_BLOCK=head_block,
@@ -329,17 +332,14 @@ def _select(
             return jax.ShapeDtypeStruct((tokens, columns), jnp.int32)
 
         operands = (head_weights, pool.data, pool.scales, scalar(layer), candidates.pages, owners, counts)
+        block_tokens = max(_COLUMNS // heads, 1) if share_keys else 1
+        groups = triton.cdiv(tokens, block_tokens)
+        spread = min(triton.cdiv(SHARE_ABOVE, block_tokens), groups)
         if fp8 and share_keys and width == triton_fp8.WIDTH:
-            block_tokens = max(triton_fp8.COLUMNS // heads, 1)
-            blocks = triton.cdiv(tokens, block_tokens)
-            splits = max(min(2 * gpu.sm_count // blocks, capacity // KEYS), 1)
+            splits = max(min(2 * gpu.sm_count // groups, capacity // KEYS), 1)
             score = functools.partial(launch, triton_fp8.indexer_scores_fp8, q, num_stages=1)
         else:
-            block_tokens = max(256 // heads, 1) if share_keys else 1
-            groups = triton.cdiv(tokens, block_tokens)
             splits = _choose_splits(groups, block_tokens, tiles=capacity // KEYS, gpu=gpu)
-            spread = min(triton.cdiv(SHARE_ABOVE, block_tokens), groups)
-            blocks = groups + spread * (block_tokens - 1)
             score = functools.partial(
                 launch,
                 indexer_scores,
@@ -351,7 +351,6 @@ def _select(
                 max_registers=None if is_rounded else 128,  # so that rounding the queries leaves two blocks to an SM
                 WIDTH=width,
                 KEYS=KEYS,
-                SPREAD=spread,
                 ROUNDED=is_rounded,
                 ROTARY=2 * rotation.shape[2],
                 HADAMARD=pool.hadamard,
@@ -361,10 +360,11 @@ def _select(
             pool.data.shape[1],
             tokens,
             out=[int32_rows(capacity), int32_rows(capacity // GROUP.value)],
-            grid=(blocks, splits),
+            grid=(groups + spread * (block_tokens - 1), splits),
             gpu=gpu,
             HEADS=heads,
             TOKENS=block_tokens,
+            SPREAD=spread,
             SPLITS=splits,
             COLUMNS=head_weights.shape[1],
             FIRST_COLUMN=first_column,

@@ -12,11 +12,11 @@ another order, and the queries take the same.
 import triton
 import triton.language as tl
 
+from pallas_kernels.indexer.triton_tokens import load_tokens
 from pallas_kernels.indexer.triton_top_k import GROUP, LOWEST
 from pallas_kernels.triton_rows import power_of_two, split_scale
 
 WIDTH = 128  # of a key
-COLUMNS = 256  # of the product: the heads of a program's tokens
 
 
 @triton.jit
@@ -71,16 +71,14 @@ def indexer_scores_fp8(
     owners: tl.tensor, counts: tl.tensor, pool_rows: int, tokens: int, scores: tl.tensor, maxima: tl.tensor,
     HEADS: tl.constexpr, PAGES: tl.constexpr, PAGE_ROWS: tl.constexpr, CAPACITY: tl.constexpr, TOKENS: tl.constexpr,
     SPLITS: tl.constexpr, TOP_K: tl.constexpr, ONE_LEVEL_MAX: tl.constexpr, COLUMNS: tl.constexpr,
-    FIRST_COLUMN: tl.constexpr,
+    FIRST_COLUMN: tl.constexpr, SPREAD: tl.constexpr,
 ) -> None:  # fmt: skip
     """Does what `indexer_scores` does, up to a constant factor."""
-    first_token = tl.program_id(0) * TOKENS
     first_entry = tl.program_id(1) * 64
     STRIDE: tl.constexpr = 64 * SPLITS
     first_row = tl.load(layer).to(tl.int64) * pool_rows
+    first_token, token_owners, token_counts = load_tokens(owners, counts, tokens, TOKENS, SPREAD)
     token = (first_token + tl.arange(0, TOKENS)).to(tl.int64)
-    token_counts = tl.load(counts + token, token < tokens, 0)
-    token_owners = tl.load(owners + token, token < tokens, -1)
     pending = token_counts > tl.maximum(TOP_K, first_entry)
     owner = tl.max(tl.where(pending, token_owners, -1), 0)
     if owner < 0:
