@@ -50,6 +50,7 @@ class Attention(nnx.Module):
         index: LayerIndex,
         selected_rows: Int32[Array, "tokens entries"] | None = None,
         shared: Selection | None = None,
+        quantized: Float[Array, "tokens words"] | None = None,
     ) -> tuple[Float[Array, "tokens hidden"], Cache, Selection | None]:
         """Writes the tokens' keys to the cache, and attends to the sliding window and any compressed entries.
 
@@ -61,6 +62,7 @@ class Attention(nnx.Module):
             index: Where its weights and caches lie in their stacks.
             selected_rows: The rows of the compressed pool to read, in place of the indexer's choice.
             shared: The latest selection, in a model whose layers share it.
+            quantized: As in `Linear`.
 
         Returns:
             The output, the new cache, and the entries that were read if they are a selection.
@@ -72,7 +74,7 @@ class Attention(nnx.Module):
 
         with jax.named_scope("qkv"):
             query_latent, window = self.write_keys(
-                x, cache.window, rotation=rotation, layer=index.layer, rows=meta.window_writes
+                x, cache.window, rotation=rotation, layer=index.layer, rows=meta.window_writes, quantized=quantized
             )
             queries = self.wq_b(query_latent, index.layer).reshape(tokens, -1, config.head_dim)
         chex.assert_axis_dimension(queries, 1, config.num_attention_heads // self.setup.topology.tp_size)
@@ -139,11 +141,12 @@ class Attention(nnx.Module):
         rotation: Rotation,
         layer: Layer,
         rows: Int32[Array, "tokens"],
+        quantized: Float[Array, "tokens words"] | None = None,
     ) -> tuple[Float[Array, "tokens rank"], LatentPool]:
         """Writes each token's key to its row of the window pool. Returns the query latents, and the new pool."""
         chex.assert_shape(rows, (len(x),))
         return store_latents(
-            self.wq_a_wkv(x, layer),
+            self.wq_a_wkv(x, layer, quantized=quantized),
             query_gain=self.q_norm[...],
             key_gain=self.kv_norm[...],
             rotation=rotation,

@@ -109,10 +109,17 @@ def block[Cache](
     chex.assert_shape(meta.token_ids, (tokens,))
 
     with jax.named_scope("mhc"):
-        residual = sublayers.hc_attn(residual, index.layer)
+        residual = sublayers.hc_attn(residual, index.layer, quantize=True)
     tapped = hooks.tap(residual.streams) if hooks.tap else None
     attention_output, cache, selection = sublayers.attn(
-        residual.branch, cache, meta=meta, spec=spec, index=index, selected_rows=hooks.selected_rows, shared=shared
+        residual.branch,
+        cache,
+        meta=meta,
+        spec=spec,
+        index=index,
+        selected_rows=hooks.selected_rows,
+        shared=shared,
+        quantized=residual.quantized,
     )
     if hooks.edit:
         attention_output = hooks.edit(attention_output, "attn", index.layer)
@@ -121,12 +128,14 @@ def block[Cache](
         selection = selection._replace(rows=with_width(selection.rows, shared.rows.shape[1]))
 
     with jax.named_scope("mhc"):
-        residual = sublayers.hc_ffn(residual._replace(branch=attention_output), index.layer)
-    moe_output, experts = sublayers.ffn(residual.branch, meta.token_ids, index.layer, given=hooks.experts)
+        residual = sublayers.hc_ffn(residual._replace(branch=attention_output), index.layer, quantize=True)
+    moe_output, experts = sublayers.ffn(
+        residual.branch, meta.token_ids, index.layer, given=hooks.experts, quantized=residual.quantized
+    )
     if hooks.edit:
         moe_output = hooks.edit(moe_output, "ffn", index.layer)
     return BlockOutput(
-        residual=residual._replace(branch=moe_output),
+        residual=residual._replace(branch=moe_output, quantized=None),
         cache=cache,
         tapped=tapped,
         selection=selection,

@@ -13,6 +13,7 @@ from dsv4jax.parallel import DEFAULT_EXCHANGE
 from dsv4jax.parallel.dispatch import DISPATCHERS, Dispatcher
 from dsv4jax.parallel.topology import Topology
 from pallas_kernels.backend import Backend
+from pallas_kernels.gemm import fp8
 
 type Weights = Mapping[str, Any]  # Arrays and `gemm.Weight`s, by their path in the model.
 
@@ -47,6 +48,10 @@ class ModelContext:
     def on_gpu(self) -> bool:
         """Whether the mesh's devices are GPUs."""
         return self.mesh.devices.flat[0].platform == "gpu"
+
+    def is_fp8_step(self, tokens: int) -> bool:
+        """Returns whether the kernels use the FP8 tensor cores in a step of this many tokens."""
+        return self.activations == "fp8" and tokens >= fp8.MIN_TOKENS
 
     @property
     def swiglu_limit(self) -> float:

@@ -16,7 +16,6 @@ from dsv4jax.model.metadata import AttentionMetadata, CompressedMetadata
 from dsv4jax.model.scores import CHUNK_TOKENS
 from dsv4jax.model.stack import LayerIndex
 from dsv4jax.parallel.topology import SHARED_INDEXER_TOKENS
-from pallas_kernels.gemm import fp8
 from pallas_kernels.indexer import reference, select_entries, select_entries_and_blocks
 from pallas_kernels.pools import IndexPool
 from pallas_kernels.rotary import Rotation
@@ -130,7 +129,7 @@ class Indexer(NamedTuple):
             options: dict[str, Any] = {
                 "top_k": meta.max_entries,
                 "first_column": self.first_column,
-                "fp8": self.setup.activations == "fp8" and tokens >= fp8.MIN_TOKENS,
+                "fp8": self.setup.is_fp8_step(tokens),
                 "backend": self.setup.backend,
             }
             if blocks is None or spec.candidate_source is None:

@@ -64,6 +64,7 @@ class Linear(Matrices):
         *,
         swiglu_limit: float | None = None,
         dtype: DTypeLike | None = None,
+        quantized: Float[Array, "tokens words"] | None = None,
     ) -> Float[Array, "tokens *groups outputs"]:
         """Multiplies `x` by one layer's matrix, or each group of `x` by that group's.
 
@@ -72,7 +73,8 @@ class Linear(Matrices):
             layer: The index into the stack.
             swiglu_limit: If given, the two halves of the result pass through SwiGLU with this clamp.
             dtype: The type of the result. By default it is that of `x`.
+            quantized: What `fp8.quantize` would make of `x`, if the kernel that made `x` has done that too.
         """
         block = self.fp8_block(len(x))
-        matmul = gemm.matmul if block is None else functools.partial(fp8.matmul, block=block)
+        matmul = gemm.matmul if block is None else functools.partial(fp8.matmul, block=block, quantized=quantized)
         return matmul(x, self.stack, layer, swiglu_limit=swiglu_limit, out_dtype=dtype, backend=self.setup.backend)

@@ -78,8 +78,9 @@ class Adapted(AdaptedMatrices, Linear):
         *,
         swiglu_limit: float | None = None,
         dtype: DTypeLike | None = None,
+        quantized: Float[Array, "tokens words"] | None = None,
     ) -> Float[Array, "tokens *groups outputs"]:
-        y = super().__call__(x, layer, dtype=dtype if swiglu_limit is None else jnp.float32)
+        y = super().__call__(x, layer, dtype=dtype if swiglu_limit is None else jnp.float32, quantized=quantized)
         y += self.update(x, layer, y.dtype)
         if swiglu_limit is not None:
             gate, up = jnp.split(y, 2, axis=-1)

@@ -35,10 +35,11 @@ class HyperConnection(nnx.Module):
         self.scale = nnx.Param(weights[f"{path}.scale"])
         self.norm = nnx.Param(weights[f"{path}.norm"])
 
-    def __call__(self, residual: Residual, layer: Layer) -> Residual:
+    def __call__(self, residual: Residual, layer: Layer, *, quantize: bool = False) -> Residual:
         """Writes the last sub-layer's output back to the streams, and reads the next one's input from them.
 
-        That input is the result's `branch`. The caller replaces it with the sub-layer's output.
+        That input is the result's `branch`. The caller replaces it with the sub-layer's output. With `quantize`,
+        a step whose GEMMs take FP8 also gets that input as `quantized`.
         """
         config = self.setup.config
         return hyper_connect(
@@ -51,6 +52,7 @@ class HyperConnection(nnx.Module):
             sinkhorn_steps=config.hc_sinkhorn_iters,
             eps=config.hc_eps,
             norm_eps=config.rms_norm_eps,
+            quantize=quantize and self.setup.is_fp8_step(len(residual.streams)),
             backend=self.setup.backend,
         )
 

@@ -46,6 +46,7 @@ class MoE(nnx.Module):
         layer: Layer,
         *,
         given: Int32[Array, "tokens k"] | None = None,
+        quantized: Float[Array, "tokens words"] | None = None,
     ) -> tuple[Float[Array, "tokens hidden"], Int32[Array, "tokens k"]]:
         """Returns the output, and the experts that each token chose.
 
@@ -54,23 +55,28 @@ class MoE(nnx.Module):
             token_ids: The ids that hash layers route by. -1 marks padding, which chooses no expert.
             layer: The index into the stacked weights.
             given: Replaces the router's choices, for each token that has no -1 among them.
+            quantized: As in `Linear`.
         """
         chex.assert_shape(x, (len(token_ids), self.setup.config.hidden_size))
         with jax.named_scope("router"):
             experts, weights = self._route(x, token_ids, layer=layer, given=given)
         with jax.named_scope("routed_experts"):
-            routed = self._routed_experts(x, layer, experts=experts, weights=weights)
+            routed = self._routed_experts(x, layer, experts=experts, weights=weights, quantized=quantized)
         with jax.named_scope("shared_expert"):
-            shared = self.shared_expert(x, layer)
+            shared = self.shared_expert(x, layer, quantized)
         return (routed + shared).astype(x.dtype), experts
 
-    def shared_expert(self, x: Float[Array, "tokens hidden"], layer: Layer) -> Float[Array, "tokens hidden"]:
+    def shared_expert(
+        self, x: Float[Array, "tokens hidden"], layer: Layer, quantized: Float[Array, "tokens words"] | None = None
+    ) -> Float[Array, "tokens hidden"]:
         """Applies the expert that every token visits."""
         setup = self.setup
         block = self.shared_w2.fp8_block(len(x))
         if not block or type(self.shared_w2) is not Linear:  # an adapter needs the unrounded input too
-            return self.shared_w2(self.shared_w13(x, layer, swiglu_limit=setup.swiglu_limit), layer)
-        gate_and_up = self.shared_w13(x, layer)
+            return self.shared_w2(
+                self.shared_w13(x, layer, swiglu_limit=setup.swiglu_limit, quantized=quantized), layer
+            )
+        gate_and_up = self.shared_w13(x, layer, quantized=quantized)
         hidden = fp8.quantize(gate_and_up, block=block, swiglu_limit=setup.swiglu_limit, backend=setup.backend)
         return fp8.multiply(hidden, self.shared_w2.stack, layer, backend=setup.backend)
 
@@ -138,14 +144,14 @@ class MoE(nnx.Module):
         return experts, weigh(logits, experts, scale, eps=eps)
 
     def _routed_experts(
-        self, x: Array, layer: Layer, *, experts: Array, weights: Array
+        self, x: Array, layer: Layer, *, experts: Array, weights: Array, quantized: Array | None
     ) -> Float32[Array, "tokens hidden"]:
         """Dispatches the tokens, runs this device's experts on the rows that arrive, and combines the outputs."""
         setup = self.setup
         slots = self.to_physical(experts, layer)
         block = self.w13.fp8_block(len(x)) and self.w2.fp8_block(len(x))
         if block:  # before the exchange, which then carries half the bytes
-            x = fp8.quantize(x, block=block, backend=setup.backend)
+            x = fp8.quantize(x, block=block, backend=setup.backend) if quantized is None else quantized
         dispatched = setup.dispatcher.dispatch(setup.topology, x, slots=slots, weights=weights)
         outputs = routed_experts(
             dispatched.x,

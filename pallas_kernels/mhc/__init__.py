@@ -16,7 +16,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.backend import Backend, resolve
-from pallas_kernels.derivatives import differentiable
+from pallas_kernels.derivatives import Backward, differentiable
+from pallas_kernels.gemm.fp8 import refuse_gradient
 from pallas_kernels.mhc import reference
 from pallas_kernels.mhc.reference import read_streams
 from pallas_kernels.pools import Layer
@@ -32,12 +33,14 @@ class Residual(NamedTuple):
         branch: The sub-layer's output. In the result of `hyper_connect`, it is the next sub-layer's input.
         mixing: `mixing[:, 0, j]` weighs the branch into stream j, and `mixing[:, 1 + i, j]` weighs stream i into it.
         read: The weights with which the next sub-layer reads the streams, or None if it computes its own, as in V4.
+        quantized: The next sub-layer's input as `gemm.fp8.quantize` makes it, if `hyper_connect` has done that too.
     """
 
     streams: Float[Array, "tokens n hidden"]
     branch: Float[Array, "tokens hidden"]
     mixing: Float32[Array, "tokens n+1 n"]
     read: Float32[Array, "tokens n"] | None = None
+    quantized: Float[Array, "tokens words"] | None = None
 
 
 def write_back(residual: Residual) -> Float[Array, "tokens n hidden"]:
@@ -63,6 +66,7 @@ def hyper_connect(
     sinkhorn_steps: int = 20,
     eps: float = 1e-6,
     norm_eps: float = 1e-6,
+    quantize: bool = False,
     backend: str | Backend = "auto",
 ) -> Residual:
     """Writes the branch back to the streams, and reads the next sub-layer's normalised input from them.
@@ -78,6 +82,7 @@ def hyper_connect(
         sinkhorn_steps: The iterations that normalise the mixing matrix.
         eps: Added to the read weights and to Sinkhorn's divisors.
         norm_eps: The epsilon of both RMS norms.
+        quantize: Whether the kernels also fill `quantized`, and then have no gradient. The reference never does.
         backend: The kernels to use.
 
     Returns:
@@ -93,12 +98,13 @@ def hyper_connect(
     reason = None
     if dtype != jnp.bfloat16 or n != 4 or hidden % 64:
         reason = f"it needs 4 bfloat16 streams whose width is a multiple of 64, not {n} of {hidden} in {dtype}"
-    operands = (*residual, fn, base, scale, gain, layer)
+    operands = (residual.streams, residual.branch, residual.mixing, residual.read, fn, base, scale, gain, layer)
     options: dict[str, Any] = {"sinkhorn_steps": sinkhorn_steps, "eps": eps, "norm_eps": norm_eps}
     if backend.pick("mHC", triton=reason) == "xla":
         return Residual(*reference.hyper_connect(*operands, **options))
     from pallas_kernels.mhc import backward, triton
 
     options["gpu"] = backend.require_gpu()
-    kernel = functools.partial(triton.hyper_connect, **options)
-    return Residual(*differentiable(kernel, functools.partial(backward.backward, **options))(*operands))
+    kernel = functools.partial(triton.hyper_connect, quantize=quantize, **options)
+    rule: Backward = refuse_gradient if quantize else functools.partial(backward.backward, **options)
+    return Residual(*differentiable(kernel, rule)(*operands))

@@ -23,6 +23,8 @@ import triton.language as tl
 from jax import Array
 
 from pallas_kernels.backend import Gpu
+from pallas_kernels.gemm.fp8.layout import row_words
+from pallas_kernels.gemm.fp8.quantize_triton import store_row
 from pallas_kernels.pools import Layer
 from pallas_kernels.triton_launch import launch, scalar
 from pallas_kernels.triton_rows import load_resident, norm, to_bf16
@@ -61,12 +63,12 @@ def mhc_write(
         mix = tl.load(mixing + token[:, None] * 20 + i % 5 * 4 + split % STREAM_BLOCKS + i // 5, is_token, 0.0)
         mixes += (mix,)  # type: ignore
     # The GEMM runs on the bf16 tensor cores. The streams are exact in bf16, and each float32 weight is split into a
-    # high and a low bf16 term, in neighbouring columns, which together hold 16 of its bits.
-    term = tl.arange(0, 64)[None, :]
+    # high and a low bf16 term, which together hold 16 of its bits.
+    column = tl.arange(0, 32)[None, :]
     channel = tl.arange(0, CHANNELS)
-    fn += (tl.load(layer) * OUTPUTS + term // 2) * (4 * D) + channel[:, None]
-    acc = tl.zeros((TOKENS, 64), tl.float32)
-    squares = tl.zeros((TOKENS, CHANNELS), tl.float32)
+    fn += (tl.load(layer) * OUTPUTS + column) * (4 * D) + channel[:, None]
+    acc = tl.zeros((TOKENS, 32), tl.float32)
+    squares = tl.zeros((TOKENS, CHANNELS // 8), tl.float32)  # a thread holds 8 channels, and one sum for them
     for tile in range(STREAM_BLOCKS * D // CHANNELS // SPLITS):
         first_channel = (tile * (SPLITS // STREAM_BLOCKS) + split // STREAM_BLOCKS) * CHANNELS
         offset = token[:, None] * (4 * D) + first_channel + channel[None, :]
@@ -77,17 +79,17 @@ def mhc_write(
         x3 = tl.load(streams + offset + 3 * D, is_token, 0.0)
         for s in tl.static_range(STREAMS):
             stream_offset = (split % STREAM_BLOCKS + s) * D
-            w = tl.load(fn + stream_offset + first_channel, term < 2 * OUTPUTS, 0.0)
+            w = tl.load(fn + stream_offset + first_channel, column < OUTPUTS, 0.0)
             x = mixes[5 * s] * y + mixes[5 * s + 1] * x0 + mixes[5 * s + 2] * x1
             x = x + mixes[5 * s + 3] * x2 + mixes[5 * s + 4] * x3
             # The select keeps Triton from mixing in the dot's layout, which sends each input through shared memory.
             x = tl.where(is_token, x, 0.0).to(tl.bfloat16)
             tl.store(new_streams + offset + stream_offset, x, is_token)
-            squares += x.to(tl.float32) * x.to(tl.float32)
-            acc = tl.dot(x, tl.where(term % 2 == 0, w, w - to_bf16(w)).to(tl.bfloat16), acc)
+            squares += tl.sum((x.to(tl.float32) * x.to(tl.float32)).reshape(TOKENS, CHANNELS // 8, 8), 2)
+            high = (w.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)  # cheaper than rounding
+            acc = tl.dot(x, high.to(tl.bfloat16), tl.dot(x, (w - high).to(tl.bfloat16), acc))
     partials += (token * SPLITS + split) * 32
-    column = tl.arange(0, 32)[None, :]
-    tl.store(partials[:, None] + column, tl.sum(acc.reshape(TOKENS, 32, 2), 2), is_token & (column < 31))
+    tl.store(partials[:, None] + column, acc, is_token & (column < 31))
     tl.store(partials + 31, tl.sum(squares, 1), token < tokens)
 
 
@@ -155,6 +157,7 @@ def store_sinkhorn(out: tl.tensor, logits: tl.tensor, STEPS: tl.constexpr, EPS: 
 
 @triton.jit
 def load_logits(
+    token: tl.tensor,
     partials: tl.tensor,
     base: tl.tensor,
     scale: tl.tensor,
@@ -165,8 +168,7 @@ def load_logits(
     SPLITS: tl.constexpr,
     NORM_EPS: tl.constexpr,
 ) -> tl.tensor:
-    """Returns the logits of the program's token, in the first OUTPUTS of 32 columns."""
-    token = tl.program_id(0).to(tl.int64)
+    """Returns the logits of a token, in the first OUTPUTS of 32 columns."""
     column = tl.arange(0, 32)
     split = tl.arange(0, triton.next_power_of_2(SPLITS))[:, None]
     partial_sums = tl.load(partials + (token * SPLITS + split) * 32 + column[None, :], split < SPLITS, 0.0)
@@ -187,16 +189,18 @@ def mhc_read(
     layer: tl.tensor,
     read: tl.tensor,
     out: tl.tensor,
+    quantized: tl.tensor,
     D: tl.constexpr,
     OUTPUTS: tl.constexpr,
     PARTS: tl.constexpr,
     SPLITS: tl.constexpr,
     DELAYED: tl.constexpr,
+    QUANTIZE: tl.constexpr,
     EPS: tl.constexpr,
     NORM_EPS: tl.constexpr,
 ) -> None:
     """Makes one token's input for the next sub-layer. If DELAYED, it weighs the streams by `read`."""
-    token = tl.program_id(0).to(tl.int64)
+    token = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)  # the last streams written are still in L2
     layer_index = tl.load(layer)
     channel = tl.arange(0, triton.next_power_of_2(D))[None, :]
     source = streams + token * (4 * D) + channel
@@ -208,9 +212,14 @@ def mhc_read(
     if DELAYED:
         weights = tl.load(read + token * 4 + tl.arange(0, 4))
     else:
-        weights = tl.sigmoid(load_logits(partials, base, scale, layer_index, D, OUTPUTS, PARTS, SPLITS, NORM_EPS)) + EPS
+        logits = load_logits(token, partials, base, scale, layer_index, D, OUTPUTS, PARTS, SPLITS, NORM_EPS)
+        weights = tl.sigmoid(logits) + EPS
     x = element(weights, 0) * x0 + element(weights, 1) * x1 + element(weights, 2) * x2 + element(weights, 3) * x3
-    tl.store(out + token * D + channel, norm(to_bf16(x), gains, D, NORM_EPS), channel < D)
+    x = norm(to_bf16(x), gains, D, NORM_EPS).to(tl.bfloat16)
+    tl.store(out + token * D + channel, x, channel < D)
+    if QUANTIZE:
+        low, high = tl.split(x.reshape(x.shape[1] // 16, 2, 8).permute(0, 2, 1))
+        store_row(quantized, token, low.to(tl.float32), high.to(tl.float32), D)
 
 
 @triton.jit
@@ -281,7 +290,7 @@ def mhc_mix(
     """Makes one token's mixing weights, and the read weights that V4.1's next hyper-connection uses."""
     token = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, 32)
-    logits = load_logits(partials, base, scale, tl.load(layer), D, OUTPUTS, PARTS, SPLITS, NORM_EPS)
+    logits = load_logits(token, partials, base, scale, tl.load(layer), D, OUTPUTS, PARTS, SPLITS, NORM_EPS)
     tl.store(read + token * 4 + column, tl.sigmoid(logits) + EPS, column < 4)
     if OUTPUTS > 4:
         store_sinkhorn(mixing + token * 20 + 4, logits, STEPS, EPS)
@@ -328,9 +337,10 @@ def hyper_connect(
     sinkhorn_steps: int,
     eps: float,
     norm_eps: float,
+    quantize: bool,
     gpu: Gpu,
-) -> tuple[Array, Array, Array, Array | None]:
-    """Computes `mhc.hyper_connect`."""
+) -> tuple[Any, ...]:
+    """Computes `mhc.hyper_connect`. The quantised rows come last, if it makes any."""
     tokens, _, hidden = streams.shape
     tiling = _write_tiling(tokens, hidden, gpu)
     old = (streams, branch, mixing)
@@ -361,7 +371,7 @@ def hyper_connect(
         "EPS": eps,
         "NORM_EPS": norm_eps,
     }
-    if read is not None and tokens <= READ_AHEAD_UP_TO:
+    if read is not None and tokens <= READ_AHEAD_UP_TO and not quantize:
         (branch,) = launch(
             mhc_read_ahead,
             *old,
@@ -377,7 +387,7 @@ def hyper_connect(
             NORM_EPS=norm_eps,
         )
     else:
-        (branch,) = launch(
+        branch, quantized = launch(
             mhc_read,
             streams,
             partials,
@@ -386,11 +396,12 @@ def hyper_connect(
             gain,
             scalar(layer),
             partials if read is None else read,  # a stand-in, which the kernel does not read
-            out=[branch],
+            out=[branch, jax.ShapeDtypeStruct((tokens, row_words(hidden) if quantize else 1), branch.dtype)],
             grid=(tokens,),
             gpu=gpu,
             num_warps=8 if tokens <= 256 else 4,
             DELAYED=read is not None,
+            QUANTIZE=quantize,
             **constants,
         )
     mixing, next_read = launch(
@@ -406,4 +417,5 @@ def hyper_connect(
         STEPS=sinkhorn_steps,
         **constants,
     )
-    return streams, branch, mixing, None if read is None else next_read
+    results = (streams, branch, mixing, None if read is None else next_read)
+    return (*results, quantized) if quantize else results

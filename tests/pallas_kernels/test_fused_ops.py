@@ -10,6 +10,7 @@ import pytest
 
 from pallas_kernels.backend import H100, RTX_PRO_6000, Backend, Gpu, resolve
 from pallas_kernels.compressor import Groups, compress
+from pallas_kernels.gemm import fp8
 from pallas_kernels.indexer import Candidates, reference, select_entries
 from pallas_kernels.latent import store_latents
 from pallas_kernels.mhc import Residual, hyper_connect
@@ -100,6 +101,15 @@ def test_mhc(tokens, hidden, outputs):
 def test_mhc_with_four_streams_to_a_block(monkeypatch):
     monkeypatch.setattr("pallas_kernels.mhc.triton.TOGETHER_ABOVE", 1)
     test_mhc(3, 64, 24)
+
+
+@pytest.mark.parametrize(("tokens", "hidden"), [(3, 192), gpu(1100, 4096), gpu(600, 5120)])
+def test_mhc_quantises_what_it_reads(tokens, hidden):
+    op, args = mhc_case(tokens, hidden, 24)
+    got = run(functools.partial(op, quantize=True), args, KERNELS)
+    expected = run(functools.partial(fp8.quantize, block=128), (got.branch,), KERNELS)
+    np.testing.assert_array_equal(got.quantized.view(np.uint16), expected.view(np.uint16))
+    assert error(got.branch, run(op, args, Backend()).branch) < 1e-3
 
 
 def latent_case(tokens, rank, width, **options):

@@ -143,13 +143,14 @@ def matmul(
     layer: int | Int[Array, ""],
     *,
     block: int,
+    quantized: Float[Array, "T *G width"] | None = None,
     swiglu_limit: float | None = None,
     out_dtype: DTypeLike | None = None,
     backend: Backend,
 ) -> Float[Array, "T *G N"]:
-    """Does what `gemm.matmul` does, with `x` rounded to FP8 in blocks of `block`."""
-    y = multiply(quantize(x, block=block, backend=backend), w, layer, out_dtype=out_dtype, backend=backend)
-    return _activate(y, swiglu_limit)
+    """Does what `gemm.matmul` does, with `x` rounded to FP8 in blocks of `block`, or `quantized` already."""
+    rows = quantize(x, block=block, backend=backend) if quantized is None else quantized
+    return _activate(multiply(rows, w, layer, out_dtype=out_dtype, backend=backend), swiglu_limit)
 
 
 def _activate(y: Array, swiglu_limit: float | None) -> Array:

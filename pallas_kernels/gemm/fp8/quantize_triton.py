@@ -33,6 +33,19 @@ def _codes(scaled: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def store_row(out: tl.tensor, row: tl.tensor, low: tl.tensor, high: tl.tensor, K: tl.constexpr) -> None:
+    """Quantises and stores a row, given as the first and last 8 of each 16 values. Values past K must be zeros."""
+    run = tl.arange(0, low.shape[0])[:, None]
+    ratio = tl.maximum(tl.max(tl.maximum(tl.abs(low), tl.abs(high))), 1e-4) * (1.0 / 448)
+    exponent = (ratio.to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23
+    inverse = power_of_two(254 - exponent)
+    words = _codes(low * inverse) | _codes(high * inverse) << 8
+    out += row * (K // 2 + _SCALE_WORDS)
+    tl.store(out + (8 * run + tl.arange(0, 8)[None, :]), words.to(tl.bfloat16, bitcast=True), run < K // 16)
+    tl.store(out + K // 2 + tl.arange(0, _SCALE_WORDS), power_of_two(exponent).to(tl.bfloat16))
+
+
+@triton.jit
 def quantize_rows(
     x: tl.tensor, sizes: tl.tensor, out: tl.tensor,
     ROWS: tl.constexpr, K: tl.constexpr, GROUPS: tl.constexpr, LIMIT: tl.constexpr,
@@ -44,17 +57,12 @@ def quantize_rows(
         rows = tl.sum(tl.load(sizes + group, group < GROUPS, 0), 0)
     run = tl.arange(0, triton.next_power_of_2(K // 16))[:, None]
     i = tl.arange(0, 8)[None, :]
-    for row in range(tl.program_id(0), rows, tl.num_programs(0)):
-        first = x + tl.cast(row, tl.int64) * (K if LIMIT is None else 2 * K)
+    for turn in range(tl.program_id(0), rows, tl.num_programs(0)):
+        row = tl.cast(rows - 1 - turn, tl.int64)  # the last rows written are still in L2
+        first = x + row * (K if LIMIT is None else 2 * K)
         low = _load(first + (16 * run + i), run < K // 16, K, LIMIT)
         high = _load(first + (16 * run + 8 + i), run < K // 16, K, LIMIT)
-        ratio = tl.maximum(tl.max(tl.maximum(tl.abs(low), tl.abs(high))), 1e-4) * (1.0 / 448)
-        exponent = (ratio.to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23
-        inverse = power_of_two(254 - exponent)
-        words = _codes(low * inverse) | _codes(high * inverse) << 8
-        first_word = out + tl.cast(row, tl.int64) * (K // 2 + _SCALE_WORDS)
-        tl.store(first_word + (8 * run + i), words.to(tl.bfloat16, bitcast=True), run < K // 16)
-        tl.store(first_word + K // 2 + tl.arange(0, _SCALE_WORDS), power_of_two(exponent).to(tl.bfloat16))
+        store_row(out, row, low, high, K)
 
 
 @functools.partial(jax.jit, static_argnames=("swiglu_limit", "gpu"))
