@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import importlib.util
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -36,6 +36,8 @@ INNER = 2048
 LIMIT = 10.0
 _V41_EXPERTS = (48, 5120, 2304)  # V4.1's local experts, hidden size and inner size
 
+type Prepared = tuple[float, timing.Timer]  # a kernel's error, and its timer
+
 
 @dataclasses.dataclass(frozen=True)
 class Case:
@@ -55,6 +57,13 @@ class Case:
             experts = routing(self.requests, first.groups)
             return np.bincount(experts[experts >= 0], minlength=first.groups).astype(np.int32)
         return np.full(first.groups, first.rows_per_group, np.int32)
+
+    @property
+    def peer(self) -> str | None:
+        """The library that is timed beside our kernels, if it is installed."""
+        if self.name.startswith("mxfp4/"):
+            return "Humming"
+        return "DeepGEMM" if self.fp8 and self.problems[0].format == "fp8" else None
 
     def floor_us(self) -> float:
         """Returns the roofline bound: the time to read the weights that have rows, or to multiply if that is longer."""
@@ -236,7 +245,7 @@ def _operands(case: Case) -> tuple[tuple[Any, ...], jax.Array]:
     return (x, ws, routes), exact(x, ws, routes, 1)
 
 
-def prepare(case: Case, backend: Backend, config: gemm.Config | None = None) -> tuple[float, timing.Timer]:
+def prepare(case: Case, backend: Backend, config: gemm.Config | None = None) -> Prepared:
     """Returns the kernels' error against the float32 reference, and a timer."""
     (x, ws, routes), exact = _operands(case)
     if case.fp8:
@@ -247,13 +256,10 @@ def prepare(case: Case, backend: Backend, config: gemm.Config | None = None) -> 
     return error, timing.prepare(kernels, [(x, ws, routes, layer) for layer in range(calls)])
 
 
-def _prepare_humming(cases: Sequence[Case]) -> dict[Case, list[tuple[float, timing.Timer]]]:
-    """Returns Humming's errors and timers for those of `cases` that it can run, or nothing if it is not installed."""
+def _prepare_humming(cases: Sequence[Case]) -> dict[Case, list[Prepared]]:
+    """Returns Humming's errors and timers for the cases, or nothing if it is not installed."""
     if importlib.util.find_spec("humming") is None:
-        logging.warning("Humming is not installed, so the GEMMs have no peer")
-        return {}
-    cases = [case for case in cases if case.name.startswith("mxfp4/")]
-    if not cases:
+        logging.warning("Humming is not installed, so the experts' GEMMs have no peer")
         return {}
     from bench.humming_peer import Humming
 
@@ -269,8 +275,23 @@ def _prepare_humming(cases: Sequence[Case]) -> dict[Case, list[tuple[float, timi
     return prepared
 
 
+def _prepare_deep_gemm(cases: Sequence[Case], timers: Mapping[Case, timing.Timer]) -> dict[Case, list[Prepared]]:
+    """Does for DeepGEMM what `_prepare_humming` does. It makes as many calls as our `timers`."""
+    if importlib.util.find_spec("deep_gemm") is None:
+        logging.warning("DeepGEMM is not installed, so the FP8 GEMMs have no peer")
+        return {}
+    from bench import deep_gemm_peer
+
+    prepared = {}
+    for case in cases:
+        (x, (w,), _), exact = _operands(case)
+        error_of = functools.partial(timing.relative_error, expected=exact)
+        prepared[case] = [deep_gemm_peer.prepare(x, w, calls=timers[case].calls, error_of=error_of)]
+    return prepared
+
+
 def rows(selected: Callable[[str], Any] = bool) -> list[timing.Row]:
-    """Measures the cases whose names are `selected`, beside Humming if it is installed."""
+    """Measures the cases whose names are `selected`, beside the peers that are installed."""
     cases = [case for case in CASES if selected(case.name)]
     backend = resolve()
     triton = resolve("triton")
@@ -278,7 +299,11 @@ def rows(selected: Callable[[str], Any] = bool) -> list[timing.Row]:
         # The weights come first, so that two cases never make the same stack at once.
         list(pool.map(lambda key: weight(*key), {(p.format, p.groups, p.n, p.k) for c in cases for p in c.problems}))
         prepared = list(pool.map(lambda case: prepare(case, triton if case.triton else backend), cases))
-    peers = _prepare_humming(cases)
+    peers: dict[Case, list[Prepared]] = {}
+    if beside := [case for case in cases if case.peer == "Humming"]:
+        peers |= _prepare_humming(beside)
+    if beside := [case for case in cases if case.peer == "DeepGEMM"]:
+        peers |= _prepare_deep_gemm(beside, {case: timer for case, (_, timer) in zip(cases, prepared, strict=True)})
 
     # Each variant's error and timer, by its case and number. Ours is 0, and the peer's follow.
     variants = {
@@ -288,7 +313,7 @@ def rows(selected: Callable[[str], Any] = bool) -> list[timing.Row]:
     }
     for (case, number), (error, _) in variants.items():
         if not error <= MAX_RELATIVE_ERROR:
-            subject = f"{case.name} in Humming" if number else case.name
+            subject = f"{case.name} in {case.peer}" if number else case.name
             raise ArithmeticError(f"{subject} is wrong: its error is {error:.2e}")
 
     # The host would bound the wall time of the shortest calls. The others run for long enough to meet the power limit.
@@ -306,7 +331,7 @@ def rows(selected: Callable[[str], Any] = bool) -> list[timing.Row]:
         if case.requests:
             row["experts_touched"] = int(np.count_nonzero(case.sizes()))
         if case in peers:
-            row["peer"] = "Humming"
+            row["peer"] = case.peer
             row["peer_us"] = min(us[case, 1 + layout] for layout in range(len(peers[case])))
         results.append(row)
     return results

@@ -272,6 +272,19 @@ def projections() -> str:
     return table(header, (cells(name, *shape) for name, shape in PROJECTIONS.items()))
 
 
+def fp8_gemms() -> str:
+    rows = read("kernels")
+
+    def cells(case: str) -> list[str]:
+        row = rows[f"a8/{case}"]
+        peer_us = row.get("peer_us")
+        times = (row["floor_us"], rows.get(case, {}).get("us"), row["us"], peer_us)
+        return [f"`{case}`", *map(_optional_us, times), f"{peer_us / row['us']:.2f}x" if peer_us else ""]
+
+    header = ["Case", "Roofline, us", "bf16, us", "FP8, us", "DeepGEMM, us", "Our speed over DeepGEMM"]
+    return table(header, (cells(case.removeprefix("a8/")) for case in rows if case.startswith("a8/")))
+
+
 def attention() -> str:
     rows = read("kernels")
 
@@ -326,6 +339,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "attention": attention,
     "experts": experts,
     "projections": projections,
+    "fp8_gemms": fp8_gemms,
     "pro": pro,
     "placement": lambda: balance("rows", "variations"),
     "admission": lambda: balance("admission"),
