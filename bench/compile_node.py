@@ -54,7 +54,7 @@ _STEPS = flags.DEFINE_list(
 _MESH = flags.DEFINE_string("mesh", "8", "Of 8 devices: 8, 2x4 and so on.")
 _EXCHANGE = flags.DEFINE_enum("exchange", DEFAULT_EXCHANGE, list(DISPATCHERS), "The form of the exchange.")
 _CONTEXT_PARALLEL = flags.DEFINE_bool("context_parallel", True, "As the server's flag. It adds the copies' programs.")
-_ACTIVATIONS = flags.DEFINE_enum("activations", "bf16", ["bf16", "fp8"], "As in `load`.")
+_ACTIVATIONS = flags.DEFINE_enum("activations", "auto", ["auto", "bf16", "fp8"], "As the server's flag.")
 _DRAFT_TOKENS = flags.DEFINE_integer("draft_tokens", 0, "Gives V4 an MTP layer, and compiles its programs too.")
 _RATIOS = flags.DEFINE_list("compress_ratios", "4,128", "V4's layers. A window-only layer has no kernel of its own.")
 
@@ -94,7 +94,8 @@ def few_layers(v41: bool) -> Config:
 def abstract_model(name: str, config: Config) -> Model:
     """Returns a model on such a node. Its weights are only shapes."""
     on_cpu = make_context(config, _MESH.value, "bfloat16", True, _BACKENDS[name], exchange=_EXCHANGE.value)
-    on_cpu = with_activations(on_cpu, _ACTIVATIONS.value)
+    default = "fp8" if on_cpu.backend.name == "pallas" else "bf16"
+    on_cpu = with_activations(on_cpu, default if _ACTIVATIONS.value == "auto" else _ACTIVATIONS.value)
     source = SeededWeights(config.n_routed_experts, on_cpu.dtype)
     weights = jax.eval_shape(lambda: assemble(weight_specs(config), source, on_cpu.mesh, on_cpu.dtype))
     model = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), Model(on_cpu, weights))

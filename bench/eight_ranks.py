@@ -68,6 +68,7 @@ def run(work: Path) -> list[Row]:
     common = [
         f"--model={checkpoint}",
         f"--backend={_BACKEND.value}",
+        "--activations=bf16",  # FP8 rounds only in large steps, which the two servers would form differently
         f"--max_context={context}",
         f"--cache_tokens={2 * context}",
         f"--chunk_size={_CHUNK_SIZE}",

@@ -52,7 +52,7 @@ _OUTPUT_TOKENS = flags.DEFINE_integer("output_tokens", 1024, "The mean; they var
 _AGENTS = flags.DEFINE_multi_integer("agents", [], "Replay this many agents instead; repeatable.", lower_bound=1)
 _HOST_CACHE_GB = flags.DEFINE_float("host_cache_gb", 1000, "The host tier of those replays.", lower_bound=1)
 _EXCHANGE = flags.DEFINE_enum("exchange", DEFAULT_EXCHANGE, list(DISPATCHERS), "As the server's flag.")
-_ACTIVATIONS = flags.DEFINE_enum("activations", "bf16", ["bf16", "fp8"], "As `load`'s argument.")
+_ACTIVATIONS = flags.DEFINE_enum("activations", "fp8", ["bf16", "fp8"], "Of the steps to measure or to model.")
 _MAX_PREFILL_DELAY_MS = flags.DEFINE_float("max_prefill_delay_ms", None, "As the server's flag.", lower_bound=0.001)
 _MAX_BATCH_SIZE = flags.DEFINE_integer("max_batch_size", None, "As the server's flag.", lower_bound=2 * RANKS)
 _CHUNK_SIZE = flags.DEFINE_integer("chunk_size", None, "As the server's flag.")
@@ -104,7 +104,7 @@ def _measure(costs: CostModel) -> None:
     rows = []
     for row in node_steps.measure(make_model(), jobs, folder=folder):
         print(f"{row['case']:56}{row['us'] / 1e3:9.2f} ms", flush=True)
-        rows.append(row | {"exchange": _EXCHANGE.value})
+        rows.append(row | {"exchange": _EXCHANGE.value, "activations": costs.activations})
         write_results("node", rows, folder=Path(_FOLDER.value))  # so that a run which is cut short loses nothing
 
 
@@ -225,8 +225,10 @@ def main(_: list[str]) -> None:
     rows = [row for row in results["rows"] if row["case"].startswith("step/")]
     if rows[0]["exchange"] != _EXCHANGE.value:
         raise app.UsageError(f"the steps in {file} were measured with --exchange {rows[0]['exchange']}")
+    costs = dataclasses.replace(costs, activations=rows[0].get("activations", "bf16"))
     steps = MeasuredSteps(rows, costs)
-    print(f"An estimate: the steps were measured on one {results['device']}, and the exchange is modelled.")
+    measured = f"measured in {costs.activations} on one {results['device']}"
+    print(f"An estimate: the steps were {measured}, and the exchange is modelled.")
     if _AGENTS.value:
         file = file.with_name("agents.json")
         results["command"] = shlex.join(["python", "-m", "bench.node", *sys.argv[1:]])

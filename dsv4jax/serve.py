@@ -128,7 +128,10 @@ def _request_log() -> request_log.RequestLog:
 @command
 def main() -> None:
     _check_flags()
-    kv_transfer.check_flags(records=_RECORD_EXPERTS.value or _RECORD_SELECTIONS.value)
+    records = _RECORD_EXPERTS.value or _RECORD_SELECTIONS.value
+    kv_transfer.check_flags(records=records)
+    if records:  # a trainer will replay the choices, and the FP8 kernels have no gradients
+        flags.FLAGS.set_default("activations", "bf16")
     adapters = _adapters()
     if _SLEEP_MODE.value:  # JAX's default allocator never returns memory to the driver
         os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "cuda_async"

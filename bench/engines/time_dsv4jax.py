@@ -110,7 +110,7 @@ def main() -> None:
     parser = workload.argument_parser(__doc__, chunk_size=4096)
     parser.add_argument("--compilation_cache_dir", help="Where compiled steps are kept.")
     parser.add_argument("--compile_only", action="store_true", help="Fills that folder, and times nothing.")
-    parser.add_argument("--activations", default="bf16", choices=["bf16", "fp8"], help="As the server's flag.")
+    parser.add_argument("--activations", default="fp8", choices=["bf16", "fp8"], help="As the server's flag.")
     args = parser.parse_args()
     overrides = {"n_routed_experts": args.experts, "num_hidden_layers": args.layers}
     model = dsv4jax.load(

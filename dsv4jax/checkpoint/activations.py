@@ -1,7 +1,9 @@
 """Settles `load`'s `activations`: what the GPU can do, and what the weights allow."""
 
+import contextlib
 import dataclasses
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -28,6 +30,17 @@ def with_activations(setup: ModelContext, activations: Any) -> ModelContext:
     if setup.backend.native_fp4 and activations != "fp8":
         raise ValueError("native_fp4 needs fp8 activations")
     return dataclasses.replace(setup, activations=activations)
+
+
+@contextlib.contextmanager
+def excused_on_failure(setup: ModelContext) -> Iterator[None]:
+    """Surrounds the reading of the weights, so that no host waits in `fit_to_weights` for one that has failed."""
+    try:
+        yield
+    except Exception:
+        if setup.activations == "fp8" and jax.process_count() > 1:
+            hosts.contribute("")
+        raise
 
 
 def fit_to_weights(setup: ModelContext, weights: Weights) -> ModelContext:

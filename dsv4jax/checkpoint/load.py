@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from tokenizers import Tokenizer
 
 from dsv4jax.checkpoint import foreign, safetensors, tables
-from dsv4jax.checkpoint.activations import fit_to_weights, with_activations
+from dsv4jax.checkpoint.activations import excused_on_failure, fit_to_weights, with_activations
 from dsv4jax.checkpoint.assemble import assemble, bytes_per_device
 from dsv4jax.checkpoint.encoder import ENCODER_FILE, bundled_encoder
 from dsv4jax.checkpoint.folder import CONFIG, MANIFEST, ORBAX_FOLDER, TOKENIZER
@@ -132,17 +132,19 @@ def load(
         other_bytes = bytes_per_device(specs, weights, mesh=setup.mesh, dtype=setup.dtype, placement=placement)
         location = tables.choose_location(engram_tables, specs, mesh=setup.mesh, other_bytes=other_bytes)
 
-    logger.info("Loading %s on %d devices, with the %s backend", source, setup.mesh.size, setup.backend.name)
+    kernels = f"the {setup.backend.name} backend and {activations} activations"
+    logger.info("Loading %s on %d devices, with %s", source, setup.mesh.size, kernels)
     start = time.perf_counter()
-    arrays = assemble(
-        specs,
-        weights,
-        mesh=setup.mesh,
-        dtype=setup.dtype,
-        progress=progress,
-        placement=placement,
-        table_location=location,
-    )
+    with excused_on_failure(setup):
+        arrays = assemble(
+            specs,
+            weights,
+            mesh=setup.mesh,
+            dtype=setup.dtype,
+            progress=progress,
+            placement=placement,
+            table_location=location,
+        )
     if isinstance(stored, FileWeights):
         gigabytes = stored.bytes_read / 1e9
         logger.info("Loaded %.3f GB of weights, at %.2f GB/s", gigabytes, gigabytes / (time.perf_counter() - start))

@@ -50,7 +50,10 @@ CONFIG_OVERRIDES = flags.DEFINE_string("config_overrides", None, "A JSON object 
 RANDOM_WEIGHTS = flags.DEFINE_bool("random_weights", False, "Read only the config, and make seeded random weights.")
 DTYPE = flags.DEFINE_enum("dtype", "bfloat16", ["bfloat16", "float32"], "The type of the activations.")
 ACTIVATIONS = flags.DEFINE_enum(
-    "activations", "bf16", ["bf16", "fp8"], "fp8 rounds the inputs of quantised matrices, for a GPU's faster prefill."
+    "activations",
+    "auto",
+    ["auto", "bf16", "fp8"],
+    "fp8 rounds the inputs of quantised matrices, for a faster prefill. auto is fp8 with the Hopper kernels.",
 )
 QUANTIZE_CACHE = flags.DEFINE_bool("quantize_cache", True, "Keep an FP8 KV cache and FP4 indexer keys, as released.")
 
@@ -252,14 +255,22 @@ def model_from_flags() -> dsv4jax.Model:
     return model if ADAPTER.value is None else dsv4jax.load_adapter(model, Path(ADAPTER.value))
 
 
+def activations_from_flags(backend: backends.Backend) -> str:
+    """Settles `--activations auto`. Only the Hopper kernels are known to be quicker in FP8."""
+    if ACTIVATIONS.value != "auto":
+        return str(ACTIVATIONS.value)
+    return "fp8" if backend.name == "pallas" and DTYPE.value == "bfloat16" else "bf16"
+
+
 def load_options_from_flags() -> dict[str, Any]:
     """Returns the arguments of `load` that also hold for the checkpoints which a server loads later."""
+    backend = start_from_flags()
     return {
         "mesh": MESH.value,
         "dtype": DTYPE.value,
-        "activations": ACTIVATIONS.value,
+        "activations": activations_from_flags(backend),
         "quantize_cache": QUANTIZE_CACHE.value,
-        "backend": start_from_flags(),
+        "backend": backend,
         "spare_experts": SPARE_EXPERTS.value,
         "exchange": EXCHANGE.value,
         "progress": True,

@@ -40,13 +40,14 @@ def _model() -> Model:
     if _ONE_RANK_OF.value is None:
         return engine_flags.model_from_flags()
     config = engine_flags.config_from_flags().override({"num_nextn_predict_layers": 0})
+    backend = engine_flags.start_from_flags()
     return one_rank(
         config,
         _ONE_RANK_OF.value,
-        engine_flags.start_from_flags(),
+        backend,
         exchange=engine_flags.EXCHANGE.value,
         engram_tables=engine_flags.ENGRAM_TABLES.value,
-        activations=engine_flags.ACTIVATIONS.value,
+        activations=engine_flags.activations_from_flags(backend),
     )
 
 

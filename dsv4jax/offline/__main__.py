@@ -56,9 +56,12 @@ def _checkpoint() -> str:
     return fingerprint.of_checkpoint(hub.fetch(source, None))
 
 
-def _run(results: ResultFile, settings: Settings) -> int:
+def _run(results: ResultFile) -> int:
     """Loads the model and runs the lines that are left. Returns how many of them failed."""
     failed = 0
+    settings = results.settings
+    flags.FLAGS.activations = settings["activations"]  # a resumed run goes on as it began, on whatever GPU
+    settings["activations"] = engine_flags.activations_from_flags(engine_flags.start_from_flags())
     with contextlib.ExitStack() as stack:
         engine = stack.enter_context(contextlib.closing(engine_flags.engine_from_flags()))
         results.start(engine.limits.max_context)
@@ -95,10 +98,9 @@ def main() -> int:
     failed = 0
     try:
         lines = read_lines(Path(_INPUT.value))
-        settings = _settings()
-        with ResultFile(Path(_OUTPUT.value), lines, settings) as results:
+        with ResultFile(Path(_OUTPUT.value), lines, _settings()) as results:
             if results.todo:
-                failed = _run(results, settings)
+                failed = _run(results)
             else:
                 results.start(max_context=None)
     except KeyboardInterrupt:

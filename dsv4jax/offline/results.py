@@ -33,10 +33,11 @@ class ResultFile:
     Args:
         path: The file, which need not exist.
         lines: The whole input.
-        settings: Those of this run.
+        settings: Those of this run. `activations` of `auto` gives way to that of any earlier result.
 
     Attributes:
         todo: The lines that have no result yet.
+        settings: What each new result will record.
 
     Raises:
         ValueError: If the file holds anything but results of these lines, made with these settings.
@@ -46,7 +47,7 @@ class ResultFile:
         if path.exists() and not path.is_file():
             raise ValueError(f"{path} is not a regular file, so a run could not resume from it")
         self._path = path.resolve()
-        self._settings = dict(settings)
+        self.settings = dict(settings)
         self._line_numbers = {line.id: line.number for line in lines}
         with contextlib.ExitStack() as files:
             self._file = files.enter_context(self._locked(self._path))
@@ -81,14 +82,14 @@ class ResultFile:
         finally:
             scratch.unlink(missing_ok=True)
         self._file = rewritten
-        self._settings["max_context"] = max_context
+        self.settings["max_context"] = max_context
 
     def append(self, record: Record) -> None:
         """Adds a record, whole or not at all."""
         with self._naming_the_file():
             size = self._file.seek(0, os.SEEK_END)
             try:
-                _write(self._file, record | {"settings": self._settings})
+                _write(self._file, record | {"settings": self.settings})
             except OSError:
                 self._file.truncate(size)
                 raise
@@ -106,9 +107,11 @@ class ResultFile:
             done.add(record["id"])
             unchecked += "settings" not in record
             earlier = {"adapter": None, "activations": "bf16", **_settings_of(record)}  # unless a result says otherwise
+            if self.settings.get("activations") == "auto":
+                self.settings["activations"] = earlier["activations"]
             differences = [
                 f"{name} was {json.dumps(earlier[name])} and is now {json.dumps(value)}"
-                for name, value in self._settings.items()
+                for name, value in self.settings.items()
                 if earlier.get(name, value) != value
             ]
             if differences:

@@ -190,10 +190,16 @@ def receive(name: str) -> bytes:
 
 def gather(text: str) -> list[str]:
     """Returns the text that each host passed, once all have called this."""
-    prefix = f"gather-{next(_gather_rounds)}"
+    prefix = contribute(text)
     own = jax.process_index()
-    send(f"{prefix}-{own}", text.encode())
     return [text if host == own else receive(f"{prefix}-{host}").decode() for host in range(jax.process_count())]
+
+
+def contribute(text: str) -> str:
+    """Takes this host's part in a `gather` without waiting for the others, and returns the name of that round."""
+    prefix = f"gather-{next(_gather_rounds)}"
+    send(f"{prefix}-{jax.process_index()}", text.encode())
+    return prefix
 
 
 def _store() -> Any:

@@ -33,7 +33,6 @@ _OUTPUT_TOKENS = flags.DEFINE_integer(
     "output_tokens", None, "The output tokens of a request. The default is an eighth of --context.", lower_bound=1
 )
 _WEIGHT_FORMAT = flags.DEFINE_enum("weight_format", "mxfp4", FORMATS, "The format of the routed experts.")
-_ACTIVATIONS = flags.DEFINE_enum("activations", "bf16", ["bf16", "fp8"], "With fp8, a prefill takes less time.")
 _BATCH = flags.DEFINE_integer(
     "batch", None, "How many requests run at once. The default is a range up to 1,024.", lower_bound=1
 )
@@ -44,6 +43,7 @@ _REQUESTS_PER_S = flags.DEFINE_float(
 
 # These are the server's flags of the same names.
 _EXCHANGE = flags.DEFINE_enum("exchange", DEFAULT_EXCHANGE, list(DISPATCHERS), "The form of the exchange.")
+_ACTIVATIONS = flags.DEFINE_enum("activations", "auto", ["auto", "bf16", "fp8"], "auto is fp8 on an H100 or an H200.")
 _CONTEXT_PARALLEL = flags.DEFINE_bool("context_parallel", None, "Split a prompt's prefill over the DP ranks.")
 _MAX_PREFILL_DELAY_MS = flags.DEFINE_float(
     "max_prefill_delay_ms", None, "How long prefill may delay a running request's next token.", lower_bound=0.001
@@ -89,6 +89,12 @@ def _config() -> Config:
     if _MODEL.value in PRESETS and _REVISION.value is None:
         return PRESETS[_MODEL.value]
     return read_config(_MODEL.value, revision=_REVISION.value)
+
+
+def _activations() -> str:
+    if _ACTIVATIONS.value != "auto":
+        return str(_ACTIVATIONS.value)
+    return "fp8" if _GPU.value in ("H100", "H200") else "bf16"
 
 
 def _hardware() -> Hardware:
@@ -190,7 +196,7 @@ def main() -> int:
         weight_format=_WEIGHT_FORMAT.value,  # type: ignore[arg-type]
         tp_size=tp_size,
         dispatcher=DISPATCHERS[_EXCHANGE.value],
-        activations=_ACTIVATIONS.value,
+        activations=_activations(),
     )
     costs = with_tables(costs, scenario.engram_tables)
     capacity = largest_batch(costs, context, context_parallel=scenario.context_parallel)

@@ -18,6 +18,7 @@ from dsv4jax import __main__ as entry
 from dsv4jax import progress
 from dsv4jax.checkpoint import encoder, hub
 from dsv4jax.cli import arguments
+from pallas_kernels.backend import H100, RTX_PRO_6000, Backend
 from tests.support import in_process
 
 ROOT = Path(__file__).parents[2]
@@ -210,3 +211,27 @@ def test_progress_is_logged_while_nothing_advances_if_there_is_no_terminal(monke
             assert any(thread.name == "dsv4jax-progress" for thread in threading.enumerate())
     assert caplog.messages[0].startswith("Compiling: 0% after")
     assert re.fullmatch(r"Compiling took [\d.]+ s", caplog.messages[-1]) and "━" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("line", "backend", "expected"),
+    [
+        ("", Backend("pallas", H100), "fp8"),
+        ("--activations=bf16", Backend("pallas", H100), "bf16"),
+        ("--dtype=float32", Backend("pallas", H100), "bf16"),
+        ("", Backend("triton", RTX_PRO_6000), "bf16"),
+        ("", Backend(), "bf16"),
+        ("--activations=fp8", Backend(), "fp8"),
+    ],
+)
+def test_activations_are_fp8_by_default_only_on_the_hopper_kernels(parse, line, backend, expected):
+    assert parse(line).activations_from_flags(backend) == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"), [("--record_experts", "bf16"), ("--record_experts --activations=fp8", "fp8")]
+)
+def test_a_server_that_records_for_a_trainer_keeps_bf16_by_default(parse, monkeypatch, line, expected):
+    monkeypatch.setattr(parse.serve, "_adapters", lambda: int("this stops the start"))
+    assert in_process.call(parse.serve, *line.split()) == 1
+    assert parse.serve.engine_flags.activations_from_flags(Backend("pallas", H100)) == expected

@@ -63,6 +63,21 @@ def test_experts_whose_scales_span_too_much_keep_bf16_and_say_so(caplog):
         served.check_fits(model)
 
 
+@pytest.mark.parametrize(("activations", "sent"), [("fp8", [b""]), ("bf16", [])])
+def test_a_host_that_cannot_read_its_weights_leaves_no_other_waiting(monkeypatch, activations, sent):
+    messages = []
+
+    def fail(*args, **options):
+        monkeypatch.setattr("jax.process_count", lambda: 2)
+        raise OSError("the disk has failed")
+
+    monkeypatch.setattr("dsv4jax.checkpoint.load.assemble", fail)
+    monkeypatch.setattr("dsv4jax.parallel.hosts.send", lambda name, message: messages.append(message))
+    with pytest.raises(OSError, match="the disk has failed"):
+        dsv4jax.load("nano", activations=activations, backend="xla")
+    assert messages == sent
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -91,4 +106,5 @@ def test_the_kernels_lose_no_more_than_the_rounding_itself(golden, name):
     for backend in ("pallas", "xla"):
         model = dsv4jax.load(case.folder, backend=backend, activations="fp8", drafter=False)
         drift[backend] = np.median(case.errors(model(case.tokens[None]).logits[0], quantized=True))
+    print(f"{name}: median relative error {drift['pallas']:.4f} on the kernels, and {drift['xla']:.4f} on XLA")
     assert drift["pallas"] <= 1.1 * drift["xla"]

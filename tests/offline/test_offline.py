@@ -255,6 +255,16 @@ def test_resuming_with_other_settings_is_refused_by_name(files, checkpoint, caps
     assert "other settings: checkpoint was" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("first", "recorded"), [("auto", "bf16"), ("fp8", "fp8")])
+def test_a_resumed_run_keeps_its_activations_by_default(files, first, recorded):
+    files.write(prompts("a"))
+    assert files.command(f"--activations={first}") == 0
+    files.write(prompts("a", "b"))
+    assert files.command() == 0
+    records = map(json.loads, files.output.read_text().splitlines())
+    assert [record["settings"]["activations"] for record in records] == [recorded, recorded]
+
+
 def test_resuming_after_the_branch_has_moved_is_refused(files, monkeypatch, capsys):
     files.write(prompts("a"))
     for commit, status in (("1111", 0), ("1111", 0), ("2222", 1)):

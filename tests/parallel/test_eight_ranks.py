@@ -13,6 +13,9 @@ from dsv4jax.config.units import PAGE_TOKENS
 
 TOP = 20
 SLICE = 256
+# From 1,024 tokens a rank the exchange leaves out zeros, and past 1,088 the experts take several passes.
+FP8_SLICE = 5 * SLICE
+FP8_DRIFT = 0.052  # of `wide` on XLA, which rounds as DeepSeek's program does
 PROBES_ON_ONE_RANK = 5  # more at once would go to idle ranks, which have no prefix to resume from
 
 
@@ -48,20 +51,23 @@ def probe(client, case, positions, at_once):
         return errors(case, dict(zip(positions, tops, strict=True)))
 
 
-def on_a_gpu(mesh, exchange):
-    return pytest.param("wide", "pallas", mesh, exchange, marks=pytest.mark.gpu, id=f"{mesh}-{exchange}")
+def on_a_gpu(mesh, exchange, fp8=False):
+    name = f"{mesh}-{'fp8' if fp8 else exchange}"
+    return pytest.param("wide", "pallas", mesh, exchange, fp8, marks=pytest.mark.gpu, id=name)
 
 
 @pytest.mark.xdist_group("eight ranks")
 @pytest.mark.parametrize(
-    ("name", "backend", "mesh", "exchange"),
+    ("name", "backend", "mesh", "exchange", "fp8"),
     [
         *(on_a_gpu(mesh, "all_gather") for mesh in ("8x1", "2x4", "1x8")),
         *(on_a_gpu(mesh, "ring") for mesh in ("8x1", "2x4")),
-        pytest.param("tiny", "xla", "2x1", "all_gather", marks=pytest.mark.extra, id="two-cpu-hosts"),
+        *(on_a_gpu(mesh, "all_gather", fp8=True) for mesh in ("8x1", "2x4")),
+        pytest.param("tiny", "xla", "2x1", "all_gather", False, marks=pytest.mark.extra, id="two-cpu-hosts"),
     ],
 )
-def test_wide(golden, name, backend, mesh, exchange, tmp_path, monkeypatch):
+def test_wide(golden, name, backend, mesh, exchange, fp8, tmp_path, monkeypatch):
+    """On the Hopper kernels the server's default is FP8, so the size of a step decides whether it rounds."""
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
     case = golden(name)
     tokens = case.tokens.tolist()
@@ -70,7 +76,7 @@ def test_wide(golden, name, backend, mesh, exchange, tmp_path, monkeypatch):
     positions = [p for p in case.stored["positions"].tolist() if p > PAGE_TOKENS and 1 < p % PAGE_TOKENS < 36]
     flags = [f"--model={case.folder}", f"--mesh={mesh}", f"--backend={backend}", f"--exchange={exchange}"]
     flags += ["--max_context=4096", "--cache_tokens=65536", f"--max_batch_size={16 * dp_size}", "--draft_tokens=0"]
-    flags += [f"--chunk_size={SLICE + 16}", "--token_buckets=16", "--compilation_cache_dir="]
+    flags += [f"--chunk_size={(FP8_SLICE if fp8 else SLICE) + 16}", "--token_buckets=16", "--compilation_cache_dir="]
     found = {}
     with ranks.serving(dp_size * tp_size, flags, tmp_path) as client:
         found["alone"] = errors(case, prefill(client, tokens))
@@ -89,7 +95,9 @@ def test_wide(golden, name, backend, mesh, exchange, tmp_path, monkeypatch):
         found["every rank"] = probe(client, case, sorted(set(positions) - set(positions[::3])), len(positions))
         steps = client.counter("dsv4jax_steps_total")
     medians = {phase: round(float(np.median(each)), 4) for phase, each in found.items()}
-    print(f"{mesh}, {exchange}: {steps} steps; medians {medians}; at most {1.5 * case.drift:.4f}")
+    limit = 1.5 * (FP8_DRIFT if fp8 else case.drift)
+    print(f"{mesh}, {exchange}: {steps} steps; medians {medians}; at most {limit:.4f}")
+    assert not fp8 or medians["alone"] > 1.5 * case.drift, "nothing was rounded"
     for phase, each in found.items():
         assert len(each) >= 12 and np.isfinite(each).all(), phase
-        assert np.median(each) <= 1.5 * case.drift, phase
+        assert np.median(each) <= limit, phase
