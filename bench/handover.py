@@ -77,7 +77,7 @@ def servers() -> Iterator[list[Client]]:
         f"--config_overrides={OVERRIDES.value}",
         f"--compilation_cache_dir={Path(CACHE_DIR.value).expanduser()}",
     ]
-    command += [f"--gpu_memory_utilization={_MEMORY_SHARE}", "--request_log=off"]
+    command += [f"--gpu_memory_utilization={_MEMORY_SHARE}", "--request_log=off", "--activations=bf16"]
     environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))

@@ -49,7 +49,6 @@ def launch(
     gpu: Gpu | None,
     num_warps: int = 4,
     num_stages: int = 3,
-    max_registers: int | None = None,
     name: Any = None,
     **constants: Any,
 ) -> tuple[jax.Array, ...]:
@@ -58,7 +57,7 @@ def launch(
         raise ValueError(f"{kernel.__name__} is a GPU kernel, and the backend names no GPU")
     options = {"grid": grid, "num_warps": num_warps, "num_stages": num_stages, "name": name or kernel.__name__}
     block_scaled = bool(constants.get("BLOCK_SCALED"))
-    options["backend_options"] = triton_options(gpu, block_scaled=block_scaled) | {"maxnreg": max_registers}
+    options["backend_options"] = triton_options(gpu, block_scaled=block_scaled)
     return _call(kernel, args, tuple(out), gpu, options, constants)
 
 

@@ -1,7 +1,7 @@
-"""The indexer in Triton, as two launches in decoding and three in prefill.
+"""The indexer in Triton, as three launches.
 
-1. `indexer_queries` rotates the queries, applies V4's Hadamard transform and rounds them to FP4's values. In decoding
-   each block of the next launch does that for itself.
+1. `indexer_queries` rotates the queries, applies V4's Hadamard transform and rounds them to FP4's values. Doing
+   that in each block of the next launch would make a decode step 2% slower.
 2. `indexer_scores` multiplies them by the paged FP4 keys on the bf16 tensor cores, and sums over the heads. In decoding
    it splits each token's entries across blocks to fill the GPU. In prefill a block takes several tokens, so that they
    share the work of expanding the keys.
@@ -110,8 +110,6 @@ def expand_keys(codes: tl.tensor, exponents: tl.tensor) -> tl.tensor:
 @triton.jit
 def indexer_scores(
     q: tl.tensor,
-    rotation: tl.tensor,
-    signs: tl.tensor,
     head_weights: tl.tensor,
     data: tl.tensor,
     scales: tl.tensor,
@@ -136,14 +134,10 @@ def indexer_scores(
     ONE_LEVEL_MAX: tl.constexpr,
     COLUMNS: tl.constexpr,
     FIRST_COLUMN: tl.constexpr,
-    ROUNDED: tl.constexpr,
-    ROTARY: tl.constexpr,
-    HADAMARD: tl.constexpr,
 ) -> None:
     """Scores every SPLITS-th tile of entries for TOKENS neighbouring tokens.
 
     It writes the scores as int32 that compare as the floats do, and the maximum of every GROUP of them.
-    Unless the queries are ROUNDED already, TOKENS is 1.
     """
     split = tl.program_id(1)
     first_row = tl.load(layer).to(tl.int64) * pool_rows
@@ -163,13 +157,8 @@ def indexer_scores(
     if owner < 0:
         return
     # A key's byte holds a channel from each half of the width, so the queries come in halves too.
-    if ROUNDED:
-        q_low = tl.load(q + head * WIDTH + byte[:, None], is_head, 0.0)
-        q_high = tl.load(q + head * WIDTH + byte[:, None] + WIDTH // 2, is_head, 0.0)
-    else:
-        x = tl.load(q + head.reshape(HEADS, 1) * WIDTH + tl.arange(0, WIDTH)[None, :])
-        x = round_queries(x, rotation + first_token * ROTARY, load_transform(signs, WIDTH, HADAMARD), ROTARY, HADAMARD)
-        q_low, q_high = tl.split(x.reshape(HEADS, 2, WIDTH // 2).permute(2, 0, 1))
+    q_low = tl.load(q + head * WIDTH + byte[:, None], is_head, 0.0)
+    q_high = tl.load(q + head * WIDTH + byte[:, None] + WIDTH // 2, is_head, 0.0)
     while owner >= 0:
         active = pending & (token_owners == owner)
         count = tl.max(tl.where(active, token_counts, 0), 0)
@@ -201,11 +190,9 @@ def _signs(q: Array, pool: IndexPool) -> Array:
 
 
 def _prepare_queries(q: Array, rotation: Array, pool: IndexPool, gpu: Gpu) -> Array:
-    """Rounds the queries of a prefill. Those of a smaller step are left for `indexer_scores` to round."""
+    """Returns the queries as `indexer_scores` takes them."""
     tokens, heads, width = q.shape
-    if tokens <= SHARE_ABOVE:
-        return q
-    head_block = min(heads, 64)
+    head_block = min(heads, 64 if tokens > SHARE_ABOVE else 16)
     (q,) = launch(
         indexer_queries,
         q,
@@ -240,7 +227,7 @@ def select_entries(
 ) -> Array:
     """Computes `indexer.select_entries`. `kept` is what the tokens' blocks leave of `candidates`, if they have any."""
     q = _prepare_queries(q, rotation, pool, gpu)
-    operands = (q, head_weights, rotation, pool, layer)
+    operands = (q, head_weights, pool, layer)
     select = functools.partial(_select, *operands, top_k=top_k, first_column=first_column, fp8=fp8, gpu=gpu)
     is_prefill = len(q) > SHARE_ABOVE
     if kept is None or not is_prefill:
@@ -272,7 +259,6 @@ def select_entries_and_blocks(
     rows, blocks = _select(
         _prepare_queries(q, rotation, pool, gpu),
         head_weights,
-        rotation,
         pool,
         layer,
         candidates,
@@ -298,7 +284,6 @@ def _choose_splits(blocks: int, block_tokens: int, *, tiles: int, gpu: Gpu) -> i
 def _select(
     q: Array,
     head_weights: Array,
-    rotation: Array,
     pool: IndexPool,
     layer: Layer,
     candidates: Candidates,
@@ -312,7 +297,6 @@ def _select(
     gpu: Gpu,
 ) -> tuple[Array, ...]:
     """Scores the candidates with prepared queries. Returns the best rows, and with `top_blocks` the best blocks too."""
-    is_rounded = len(q) > SHARE_ABOVE
     capacity = triton.cdiv(candidates.capacity, KEYS) * KEYS
     one_level_max = 2 * top_k * GROUP.value  # up to here, a shortlist would not even halve the row
     constants: dict[str, Any] = {
@@ -325,7 +309,7 @@ def _select(
 
     def score_and_select(per_token: tuple[Array, ...]) -> tuple[Array, ...]:
         assert pool.scales is not None
-        q, head_weights, rotation, owners, counts = per_token
+        q, head_weights, owners, counts = per_token
         tokens, heads, width = q.shape
 
         def int32_rows(columns: int) -> jax.ShapeDtypeStruct:
@@ -344,16 +328,10 @@ def _select(
                 launch,
                 indexer_scores,
                 q,
-                rotation,
-                _signs(q, pool),
                 num_warps=8,
                 num_stages=3 if block_tokens > 1 and gpu.shared_memory > 2**17 else 1,
-                max_registers=None if is_rounded else 128,  # so that rounding the queries leaves two blocks to an SM
                 WIDTH=width,
                 KEYS=KEYS,
-                ROUNDED=is_rounded,
-                ROTARY=2 * rotation.shape[2],
-                HADAMARD=pool.hadamard,
             )
         scores, maxima = score(
             *operands,
@@ -406,7 +384,7 @@ def _select(
         return rows, best_blocks
 
     tokens = len(q)
-    per_token = (q, head_weights, rotation, candidates.owners, candidates.counts)
+    per_token = (q, head_weights, candidates.owners, candidates.counts)
     parts = triton.cdiv(4 * tokens * capacity, SCORE_BYTES)
     if parts == 1:
         return score_and_select(per_token)
