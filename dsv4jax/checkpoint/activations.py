@@ -33,12 +33,12 @@ def with_activations(setup: ModelContext, activations: Any) -> ModelContext:
 
 
 @contextlib.contextmanager
-def excused_on_failure(setup: ModelContext) -> Iterator[None]:
-    """Surrounds the reading of the weights, so that no host waits in `fit_to_weights` for one that has failed."""
+def excused_on_failure(activations: str) -> Iterator[None]:
+    """Surrounds a load up to `fit_to_weights`, so that no host waits there for one that has failed."""
     try:
         yield
     except Exception:
-        if setup.activations == "fp8" and jax.process_count() > 1:
+        if activations == "fp8" and jax.process_count() > 1:
             hosts.contribute("")
         raise
 
@@ -49,8 +49,6 @@ def fit_to_weights(setup: ModelContext, weights: Weights) -> ModelContext:
         return setup
     stacks = {path: weight for path, weight in weights.items() if isinstance(weight, Weight)}
     formats = {stack.format for stack in stacks.values()}
-    if formats == {"dense"}:
-        logger.warning("fp8 activations change nothing, since no matrix of this model is quantised")
     unfolded = ", ".join(
         f"{path} in layer {layer}"
         for path, stack in stacks.items()
@@ -59,6 +57,9 @@ def fit_to_weights(setup: ModelContext, weights: Weights) -> ModelContext:
     )
     if jax.process_count() > 1:
         unfolded = next(filter(None, hosts.gather(unfolded)), "")
+    if formats == {"dense"}:
+        logger.warning("The activations stay bf16, since no matrix of this model is quantised")
+        return dataclasses.replace(setup, activations="bf16")
     if setup.backend.name != "xla" and "nvfp4" in formats:
         logger.warning("The NVFP4 experts keep bf16 activations, since E4M3 cannot hold their weights exactly")
     if setup.backend.name != "xla" and unfolded:

@@ -105,37 +105,37 @@ def load(
     dispatcher = find_dispatcher(exchange)
     if not isinstance(placement, Placement | None):
         placement = Placement.load(placement)
-    setup, stored, tokenizer = open_checkpoint(
-        source,
-        mesh=mesh,
-        dtype=dtype,
-        quantize_cache=quantize_cache,
-        backend=backend,
-        random_weights=random_weights,
-        config_overrides=config_overrides,
-        drafter=drafter,
-        revision=revision,
-    )
-    setup = with_activations(dataclasses.replace(setup, dispatcher=dispatcher), activations)
-    if exchange == "pulled":
-        peer_access.require(setup.mesh, setup.backend, setup.config.hidden_size)
-    specs = list(weight_specs(setup.config))
-    weights = stored
-    if weight_format is not None:
-        weights = Requantized(stored, specs, format=weight_format, dtype=setup.dtype)
-    if placement is not None or spare_experts:
-        placement = _fit_placement(setup, placement, spare_experts)
-        topology = dataclasses.replace(setup.topology, expert_slots=placement.experts.shape[2])
-        setup = dataclasses.replace(setup, topology=topology)
-    location: tables.Location = "devices"
-    if setup.config.engram:
-        other_bytes = bytes_per_device(specs, weights, mesh=setup.mesh, dtype=setup.dtype, placement=placement)
-        location = tables.choose_location(engram_tables, specs, mesh=setup.mesh, other_bytes=other_bytes)
+    with excused_on_failure(activations):
+        setup, stored, tokenizer = open_checkpoint(
+            source,
+            mesh=mesh,
+            dtype=dtype,
+            quantize_cache=quantize_cache,
+            backend=backend,
+            random_weights=random_weights,
+            config_overrides=config_overrides,
+            drafter=drafter,
+            revision=revision,
+        )
+        setup = with_activations(dataclasses.replace(setup, dispatcher=dispatcher), activations)
+        if exchange == "pulled":
+            peer_access.require(setup.mesh, setup.backend, setup.config.hidden_size)
+        specs = list(weight_specs(setup.config))
+        weights = stored
+        if weight_format is not None:
+            weights = Requantized(stored, specs, format=weight_format, dtype=setup.dtype)
+        if placement is not None or spare_experts:
+            placement = _fit_placement(setup, placement, spare_experts)
+            topology = dataclasses.replace(setup.topology, expert_slots=placement.experts.shape[2])
+            setup = dataclasses.replace(setup, topology=topology)
+        location: tables.Location = "devices"
+        if setup.config.engram:
+            other_bytes = bytes_per_device(specs, weights, mesh=setup.mesh, dtype=setup.dtype, placement=placement)
+            location = tables.choose_location(engram_tables, specs, mesh=setup.mesh, other_bytes=other_bytes)
 
-    kernels = f"the {setup.backend.name} backend and {activations} activations"
-    logger.info("Loading %s on %d devices, with %s", source, setup.mesh.size, kernels)
-    start = time.perf_counter()
-    with excused_on_failure(setup):
+        kernels = f"the {setup.backend.name} backend and {activations} activations"
+        logger.info("Loading %s on %d devices, with %s", source, setup.mesh.size, kernels)
+        start = time.perf_counter()
         arrays = assemble(
             specs,
             weights,
@@ -145,10 +145,11 @@ def load(
             placement=placement,
             table_location=location,
         )
-    if isinstance(stored, FileWeights):
-        gigabytes = stored.bytes_read / 1e9
-        logger.info("Loaded %.3f GB of weights, at %.2f GB/s", gigabytes, gigabytes / (time.perf_counter() - start))
-    return Model(fit_to_weights(setup, arrays), arrays, tokenizer=tokenizer, placement=placement)
+        if isinstance(stored, FileWeights):
+            gigabytes = stored.bytes_read / 1e9
+            logger.info("Loaded %.3f GB of weights, at %.2f GB/s", gigabytes, gigabytes / (time.perf_counter() - start))
+        setup = fit_to_weights(setup, arrays)
+    return Model(setup, arrays, tokenizer=tokenizer, placement=placement)
 
 
 def open_checkpoint(

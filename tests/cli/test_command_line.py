@@ -229,7 +229,12 @@ def test_activations_are_fp8_by_default_only_on_the_hopper_kernels(parse, line, 
 
 
 @pytest.mark.parametrize(
-    ("line", "expected"), [("--record_experts", "bf16"), ("--record_experts --activations=fp8", "fp8")]
+    ("line", "expected"),
+    [
+        ("--record_experts", "bf16"),
+        ("--record_experts --activations=auto", "bf16"),
+        ("--record_experts --activations=fp8", "fp8"),
+    ],
 )
 def test_a_server_that_records_for_a_trainer_keeps_bf16_by_default(parse, monkeypatch, line, expected):
     monkeypatch.setattr(parse.serve, "_adapters", lambda: int("this stops the start"))

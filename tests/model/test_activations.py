@@ -59,7 +59,7 @@ def test_experts_whose_scales_span_too_much_keep_bf16_and_say_so(caplog):
     served = ServedWeights(model)
     model.set_attributes(setup=setup)
     assert blocks(model, 4096).keys() == ROUNDED - {"w13", "w2"}
-    with pytest.raises(ValueError, match="compiled for experts that the FP8 kernels can multiply exactly"):
+    with pytest.raises(ValueError, match="can multiply exactly, but this model's MXFP4 scales span too many"):
         served.check_fits(model)
 
 
@@ -108,3 +108,10 @@ def test_the_kernels_lose_no_more_than_the_rounding_itself(golden, name):
         drift[backend] = np.median(case.errors(model(case.tokens[None]).logits[0], quantized=True))
     print(f"{name}: median relative error {drift['pallas']:.4f} on the kernels, and {drift['xla']:.4f} on XLA")
     assert drift["pallas"] <= 1.1 * drift["xla"]
+
+
+def test_a_model_with_no_quantised_matrix_keeps_bf16(caplog):
+    setup = dsv4jax.load("nano", activations="fp8").setup
+    dense = gemm.pack("dense", np.zeros((1, 128, 128), "bfloat16"))
+    assert fit_to_weights(setup, {"ffn.w2": dense}).activations == "bf16"
+    assert "stay bf16" in caplog.text

@@ -73,9 +73,12 @@ class ServedWeights:
                 "served, or load both with engram_tables='devices'"
             )
         if _folds_scales(self._setup) and self._setup.backend.name != "xla" and not _folds_scales(model.setup):
+            fault = "this model's MXFP4 scales span too many binades for that"
+            if model.setup.activations != "fp8":
+                fault = "only a model that is loaded with activations='fp8' is checked for that"
             raise ValueError(
-                "the engine was compiled for experts that the FP8 kernels can multiply exactly: load the model with "
-                "activations='fp8', which checks that, or use an engine with activations='bf16'"
+                f"the engine was compiled for experts that the FP8 kernels can multiply exactly, but {fault}. "
+                "An engine or a server whose activations are bf16 takes any weights"
             )
         signature = _signature(model)
         for path in sorted(self.signature.keys() | signature.keys()):
