@@ -131,7 +131,8 @@ def main() -> None:
     records = _RECORD_EXPERTS.value or _RECORD_SELECTIONS.value
     kv_transfer.check_flags(records=records)
     if records and engine_flags.ACTIVATIONS.value == "auto":
-        flags.FLAGS.activations = "bf16"  # a trainer will replay the choices, and the FP8 kernels have no gradients
+        # A trainer will replay the choices, and the FP8 kernels have no gradients.
+        flags.FLAGS["activations"].value = "bf16"
     adapters = _adapters()
     if _SLEEP_MODE.value:  # JAX's default allocator never returns memory to the driver
         os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "cuda_async"
