@@ -40,7 +40,7 @@ def check_kernel(kernel, problem):
     assert kernel.name == f"{'grouped' if problem.ragged else 'gemm'}_{problem.format}_{problem.n}x{problem.k}"
     assert kernel.cluster == config.splits and kernel.blocks <= H100.sm_count
     assert kernel.threads == 128 * (config.warpgroups * config.slices + 1)
-    assert kernel.shared_memory <= planner._hopper_shared_memory(problem, config, H100) <= H100.shared_memory
+    assert kernel.shared_memory <= planner.hopper_shared_memory(problem, config, H100) <= H100.shared_memory
     assert kernel.wgmmas == {config.block_rows: config.tiles * config.block_k // config.slices // 16}
     assert ("st.async" in kernel.text) == (config.splits > 1)
 
