@@ -227,7 +227,7 @@ def handover() -> str:
         "decode_us": "Decode server, ms",
         "pull_us": "Its pull, ms",
     }
-    cases = {case: row for case, row in read("transfer").items() if case.startswith("handover/")}
+    cases = {case: row for case, row in read("h200/transfer").items() if case.startswith("handover/")}
     rows = ([f"`{case}`", *(f"{row[column] / 1e3:.1f}" for column in columns)] for case, row in cases.items())
     return table(["Case", *columns.values()], rows)
 
@@ -272,17 +272,28 @@ def projections() -> str:
     return table(header, (cells(name, *shape) for name, shape in PROJECTIONS.items()))
 
 
-def fp8_gemms() -> str:
-    rows = read("kernels")
+def _beside_peer(prefix: str, peer: str) -> str:
+    def cells(case: str, row: Row) -> list[str]:
+        times = (row["floor_us"], row["us"], row["peer_us"])
+        return [f"`{case}`", *map(_optional_us, times), f"{row['peer_us'] / row['us']:.2f}x"]
 
-    def cells(case: str) -> list[str]:
-        row = rows[f"a8/{case}"]
-        peer_us = row.get("peer_us")
-        times = (row["floor_us"], rows.get(case, {}).get("us"), row["us"], peer_us)
-        return [f"`{case}`", *map(_optional_us, times), f"{peer_us / row['us']:.2f}x" if peer_us else ""]
+    header = ["Case", "Roofline, us", "Ours, us", f"{peer}, us", f"Our speed over {peer}"]
+    return table(header, (cells(case, row) for case, row in read("h200/kernels").items() if case.startswith(prefix)))
 
-    header = ["Case", "Roofline, us", "bf16, us", "FP8, us", "DeepGEMM, us", "Our speed over DeepGEMM"]
-    return table(header, (cells(case.removeprefix("a8/")) for case in rows if case.startswith("a8/")))
+
+def h200_step() -> str:
+    rows = (row for row in read("h200/step").values() if row["floor_us"])
+    cells = ([f"`{row['case']}`", *_against_roofline(row), f"{row['kernels']:,}"] for row in rows)
+    return table(["Case", "Step, ms", "Roofline, ms", "Over it", "Kernels"], cells)
+
+
+def train() -> str:
+    def cells(case: str, row: Row) -> list[object]:
+        times = (f"{row[column] / 1e3:,.0f}" for column in ("peer_us", "us"))
+        return [f"`{case}`", *times, f"{row['us'] / row['peer_us']:.1f}x", row["peak_gb"]]
+
+    header = ["Case", "Forward pass, ms", "Loss and gradient, ms", "Over the forward pass", "Memory with weights, GB"]
+    return table(header, (cells(case, row) for case, row in read("train").items()))
 
 
 def attention() -> str:
@@ -339,7 +350,10 @@ TABLES: dict[str, Callable[[], str]] = {
     "attention": attention,
     "experts": experts,
     "projections": projections,
-    "fp8_gemms": fp8_gemms,
+    "fp8_gemms": lambda: _beside_peer("a8/", "DeepGEMM"),
+    "h200_attention": lambda: _beside_peer("attention", "FlashMLA"),
+    "h200_step": h200_step,
+    "train": train,
     "pro": pro,
     "placement": lambda: balance("rows", "variations"),
     "admission": lambda: balance("admission"),
