@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ TOKENIZER = "tokenizer.json"
 MANIFEST = "dsv4jax.json"  # only an Orbax checkpoint has one
 ORBAX_FOLDER = "orbax"
 _MARK = "INCOMPLETE"
+_REMOVAL_TRIES = 10
 _BUCKET = "gs://"
 
 
@@ -92,11 +94,16 @@ def write_file(file: Folder, content: bytes) -> None:
 def _remove_checkpoint(folder: Folder) -> None:
     """Removes the files that a save writes, and no others."""
     arrays = folder / ORBAX_FOLDER
-    if arrays.exists():
-        if isinstance(arrays, Path):
-            shutil.rmtree(arrays)
-        else:
-            arrays.rmtree()
+    # Orbax's other writes go on for a moment after one has failed, and may add a file during the removal.
+    for tries_left in reversed(range(_REMOVAL_TRIES)):
+        try:
+            if arrays.exists():
+                shutil.rmtree(arrays) if isinstance(arrays, Path) else arrays.rmtree()
+            break
+        except OSError:
+            if not tries_left:
+                raise
+            time.sleep(0.2)
     for pattern in ("model-*.safetensors", INDEX, MANIFEST, TOKENIZER, CONFIG, _MARK):
         for file in folder.glob(pattern):
             file.unlink()

@@ -3,6 +3,7 @@
 import json
 import resource
 import shutil
+from unittest import mock
 
 import chex
 import jax
@@ -16,6 +17,7 @@ import dsv4jax
 from checkpoints.byte_tokenizer import byte_tokenizer
 from dsv4jax.checkpoint import export, safetensors
 from dsv4jax.checkpoint.assemble import assemble
+from dsv4jax.checkpoint.folder import new_checkpoint
 from dsv4jax.checkpoint.layout import weight_specs
 from dsv4jax.checkpoint.load import open_checkpoint
 from dsv4jax.checkpoint.resident import ResidentWeights
@@ -183,6 +185,15 @@ def test_a_full_disk_names_the_file_and_is_cleared(model, format, file, tmp_path
     left = {path.name for path in tmp_path.iterdir()}
     assert left <= ({"orbax"} if format == "orbax" else set())  # one of Orbax's background writes may end late
     assert not (tmp_path / "orbax" / "top").exists()
+
+
+def test_a_late_write_does_not_stop_the_clearing(tmp_path, monkeypatch):
+    remove = mock.Mock(wraps=shutil.rmtree, side_effect=[OSError("Directory not empty"), mock.DEFAULT])
+    monkeypatch.setattr(shutil, "rmtree", remove)
+    with pytest.raises(OSError, match="full"), new_checkpoint(tmp_path, {}, None):
+        (tmp_path / "orbax").mkdir()
+        raise OSError("the disk is full")
+    assert not any(tmp_path.iterdir())
 
 
 def test_a_bucket_is_reached_by_its_url(model, tmp_path, monkeypatch):
