@@ -120,14 +120,15 @@ def compile_step(name: str, tokens: int, config: Config) -> None:
         context_parallel=_CONTEXT_PARALLEL.value,
     )
     split = tokens > plain_buckets(limits, on_gpu=True)[-1] and bool(limits.context_parallel_buckets)
-    options = compile_options(graph_collectives=True)
+    is_pallas = model.setup.backend.name == "pallas"
+    starts_early = is_pallas and overlap.SUPPORTED and tokens <= MAX_DEPENDENT_LAUNCH_TOKENS
+    options = compile_options(graph_collectives=True, one_graph=starts_early)
     compiled = lower_step(model, limits, tokens, context_parallel=split).compile(options)
     text = compiled.as_text() or ""
     kernels = {kind: text.count(f'custom_call_target="{kind}') for kind in ("mosaic_gpu", "triton")}
-    is_pallas = model.setup.backend.name == "pallas"
     if bool(kernels["mosaic_gpu"]) != is_pallas or not (is_pallas or kernels["triton"]):
         raise RuntimeError(f"the step for {name} has the wrong kinds of kernel: {kernels}")
-    if is_pallas and overlap.SUPPORTED and tokens <= MAX_DEPENDENT_LAUNCH_TOKENS:
+    if starts_early:
         compiled_step.check_fusions_wait(text)
     title = f"{config.architecture.name} on 8 x {name}, {tokens} tokens"
     print(f"{title}: compiled {kernels} in {time.perf_counter() - start:.0f} s", flush=True)

@@ -10,7 +10,7 @@ from dsv4jax.model.context import ModelContext
 
 # An asynchronous collective has a start and an end, and only its start matches this.
 _COLLECTIVE = re.compile(r" (all-to-all|all-gather|reduce-scatter)(-start)?\(")
-# On a tensor axis, the shared expert may run beside the all-reduce instead.
+# On a tensor axis, a shared expert that is not split may run beside the all-reduce instead.
 _START = re.compile(r" (all-to-all|all-gather|reduce-scatter|all-reduce)-start\(")
 _END = re.compile(r" (all-to-all|all-gather|reduce-scatter|all-reduce)-done\(")
 # Where XLA makes an asynchronous collective synchronous again, it leaves the former body behind, with no caller.

@@ -112,14 +112,13 @@ def _key(load: Load) -> ProgramKey:
 
 
 def _cache(model: Model, limits: Limits, folder: Path) -> CompileCache:
-    return CompileCache(folder, model.setup.mesh, repr((model.setup, limits, compile_options(graph_collectives=True))))
+    return CompileCache(folder, model.setup.mesh, repr((model.setup, limits, compile_options(True, one_graph=True))))
 
 
 def _compile(make_model: Callable[[], Model], programs: Sequence[tuple[Limits, ProgramKey]], folder: Path) -> None:
     model = jax.eval_shape(make_model)
-    options = compile_options(graph_collectives=True) if model.setup.on_gpu else None
     for limits, group in itertools.groupby(programs, lambda program: program[0]):
-        compiler = Compiler(ProgramTracer(model, limits), build_programs(model, limits), options)
+        compiler = Compiler(ProgramTracer(model, limits), build_programs(model, limits), graph_collectives=True)
         compiler.compile_all([key for _, key in group], progress=False, cache=_cache(model, limits, folder))
 
 

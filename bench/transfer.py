@@ -164,15 +164,14 @@ def main(_: list[str]) -> None:
     model = one_rank(FLASH.override(json.loads(OVERRIDES.value)), RANKS, abstract=bool(COMPILE_ONLY.value))
     limits = _limits(model)
     keys = _programs(limits)
-    options = compile_options(graph_collectives=True) if model.setup.on_gpu else None
-    description = repr((model.setup, limits, options))
+    description = repr((model.setup, limits, compile_options(True, one_graph=True)))
     cache = CompileCache(Path(CACHE.value), model.setup.mesh, description) if CACHE.value else None
     if COMPILE_ONLY.value:
         by_name = {program_name(key): key for key in keys}
         names = list(by_name) if COMPILE_ONLY.value == ["all"] else COMPILE_ONLY.value
         if not by_name.keys() >= set(names):
             raise app.UsageError(f"--compile_only takes all, or some of {','.join(by_name)}")
-        compiler = Compiler(ProgramTracer(model, limits), build_programs(model, limits), options)
+        compiler = Compiler(ProgramTracer(model, limits), build_programs(model, limits), graph_collectives=True)
         compiler.compile_all([by_name[name] for name in names], progress=True, cache=cache)
         return
 

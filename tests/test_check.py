@@ -144,6 +144,9 @@ def test_programs_get_the_engines_options_on_gpus_only(platform, graph_collectiv
     with mock.patch.object(jax.stages.Lowered, "compile") as compile:
         programs.compile_program("a test", jnp.negative, [1.0], mesh=mesh, graph_collectives=graph_collectives)
     compile.assert_called_once_with(compile_options(graph_collectives) if platform == "gpu" else None)
+    with mock.patch.object(jax.stages.Lowered, "compile") as compile:
+        programs.compile_program("a test", jnp.negative, [1.0], mesh=mesh, one_graph=True)
+    compile.assert_called_once_with(compile_options(True, one_graph=True) if platform == "gpu" else None)
 
 
 @pytest.mark.parametrize(("fault", "ending"), [(1, "; on devices 0, 1, 2"), (1.01, "device 2"), (np.nan, "device 2")])

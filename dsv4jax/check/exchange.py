@@ -24,11 +24,13 @@ from dsv4jax.check.forms import FormTimes, form_layer, recommend
 from dsv4jax.check.outcome import Outcome
 from dsv4jax.check.programs import RUNS, by_device, compile_program, name_devices, scrambled
 from dsv4jax.config import FLASH
+from dsv4jax.engine.runner.lowering import MAX_DEPENDENT_LAUNCH_TOKENS
 from dsv4jax.parallel import hosts, peer_access
 from dsv4jax.parallel.dispatch import DISPATCHERS
 from dsv4jax.parallel.mesh import BY_EXPERT, EXPERT, TENSOR, put
 from dsv4jax.parallel.topology import Topology
-from pallas_kernels.backend import Backend
+from pallas_kernels import overlap
+from pallas_kernels.backend import Backend, resolve
 
 _LAYERS = 2
 _DECODE_TOKENS = 16
@@ -85,7 +87,7 @@ class ExchangeCheck:
             seconds = []
             for tokens, layers in sizes.items():
                 layer = functools.partial(form_layer, DISPATCHERS[form], self._topology, tokens)
-                outcome, layer_s = self._check(f"Form {form}, {tokens} tokens", layer, layers)
+                outcome, layer_s = self._check(f"Form {form}, {tokens} tokens", layer, layers, tokens=tokens)
                 if outcome.passed:
                     seconds.append(layer_s)
                     outcome = outcome._replace(detail=f"{outcome.detail}; {layer_s * 1e6:,.0f} us a layer")
@@ -105,20 +107,24 @@ class ExchangeCheck:
 
     def _check_all_to_all(self, tokens: int, timed_collectives: int) -> Outcome:
         name = f"All-to-all of {tokens} tokens"
-        outcome, _ = self._check(name, functools.partial(_all_to_all_layer, self._topology, tokens))
+        outcome, _ = self._check(name, functools.partial(_all_to_all_layer, self._topology, tokens), tokens=tokens)
         seconds = self._time_all_to_all(name, tokens, timed_collectives)
         sent_bytes = (self._topology.dp_size - 1) * tokens * FLASH.hidden_size * 2
         speed = f"{seconds * 1e6:,.0f} us, {sent_bytes / seconds / 1e9:.1f} GB/s out of each device"
         return outcome._replace(detail=f"{outcome.detail}; {speed}") if outcome.passed else outcome
 
-    def _check(self, name: str, layer: _Layer, layers: int = _LAYERS) -> tuple[Outcome, float]:
+    def _check(
+        self, name: str, layer: _Layer, layers: int = _LAYERS, *, tokens: int = _DECODE_TOKENS
+    ) -> tuple[Outcome, float]:
         """Returns the outcome, and the seconds of a layer in the quickest run.
 
         It makes every run even after a wrong one, because a host that found nothing wrong would wait for this one.
         """
         runs = [put(np.array(run, np.int32), NamedSharding(self.mesh, PartitionSpec())) for run in range(RUNS)]
         step = functools.partial(_step, layer, layers)
-        program = self._compile(f"the check ({name})", step, runs[0], spec=PartitionSpec())
+        has_dependent_launch = overlap.SUPPORTED and resolve("auto", self.mesh.local_devices[0]).name == "pallas"
+        one_graph = has_dependent_launch and tokens <= MAX_DEPENDENT_LAUNCH_TOKENS
+        program = self._compile(f"the check ({name})", step, runs[0], spec=PartitionSpec(), one_graph=one_graph)
         failures = []
         seconds = []
         for number, run in enumerate(runs, 1):
@@ -152,11 +158,19 @@ class ExchangeCheck:
         return seconds / count
 
     def _compile(
-        self, title: str, function: Callable[[Array], Any], argument: Array, *, spec: PartitionSpec
+        self,
+        title: str,
+        function: Callable[[Array], Any],
+        argument: Array,
+        *,
+        spec: PartitionSpec,
+        one_graph: bool = False,
     ) -> jax.stages.Compiled:
         """Compiles what each device runs, and waits until every host has, so that a slow compilation is no hang."""
         sharded = jax.shard_map(function, mesh=self.mesh, in_specs=spec, out_specs=BY_EXPERT, check_vma=False)
-        program = compile_program(title, sharded, [argument], mesh=self.mesh, graph_collectives=self.graph_collectives)
+        program = compile_program(
+            title, sharded, [argument], mesh=self.mesh, graph_collectives=self.graph_collectives, one_graph=one_graph
+        )
         if self.mesh.is_multi_process:
             hosts.gather(title)
         return program

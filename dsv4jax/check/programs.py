@@ -19,7 +19,13 @@ _ODD_MULTIPLIER = np.uint32(0x9E3779B1)
 
 
 def compile_program(
-    title: str, function: Callable[..., Any], inputs: Sequence[Any], *, mesh: Mesh, graph_collectives: bool = True
+    title: str,
+    function: Callable[..., Any],
+    inputs: Sequence[Any],
+    *,
+    mesh: Mesh,
+    graph_collectives: bool = True,
+    one_graph: bool = False,
 ) -> jax.stages.Compiled:
     """Compiles `function` for `inputs`, and shows progress meanwhile.
 
@@ -29,10 +35,12 @@ def compile_program(
         inputs: Its arguments, already on the devices.
         mesh: The devices. On GPUs the program gets the engine's XLA options.
         graph_collectives: Whether its collectives are captured in the CUDA graphs.
+        one_graph: Whether its loops are unrolled into one graph, as those of a step with dependent launch are.
     """
     on_gpu = mesh.devices.flat[0].platform == "gpu"
+    options = compile_options(graph_collectives, one_graph=one_graph) if on_gpu else None
     with progress_bar(f"Compiling {title}", total=1, show=True) as advance:
-        program = jax.jit(function).lower(*inputs).compile(compile_options(graph_collectives) if on_gpu else None)
+        program = jax.jit(function).lower(*inputs).compile(options)
         advance(1)
     return program
 

@@ -14,7 +14,7 @@ from dsv4jax.config.layers import LayerSpec
 from dsv4jax.config.units import WINDOW_BLOCK_TOKENS
 from dsv4jax.parallel.dispatch import Dispatcher, PulledDispatcher
 from dsv4jax.parallel.mesh import TENSOR, partition_spec
-from dsv4jax.parallel.topology import SHARED_INDEXER_TOKENS
+from dsv4jax.parallel.topology import SHARED_INDEXER_TOKENS, shared_expert_shares
 from pallas_kernels.gemm import Format
 from pallas_kernels.gemm.fp8 import MIN_TOKENS
 
@@ -31,6 +31,10 @@ _KEY_SCALE_BYTES = 8  # of one row of V4's KV cache
 # XLA chooses how to fuse these two, so their counts are assumed.
 _ENGRAM_LAUNCHES = 8  # in one layer, beside its GEMM
 _COPY_LAUNCHES = 8  # that gather and scatter the rows of one copy between ranks
+# As in the indexer's top-k kernel, whose trace shows about 4 us for each further tile of scores.
+_TOP_K_GROUP = 16
+_TOP_K_TILE = 4096
+_LAUNCHES_A_TILE = 2
 
 
 class Work(NamedTuple):
@@ -96,14 +100,17 @@ class WorkCounter:
         layers = [layer for layer in config.layers if layer.has_indexer]
         pool = (config.candidate_topk_blocks or 0) * (config.candidate_block_size or 0)
         entries = 0  # that one token scores, over all layers
+        launches = 0.0
         for layer in layers:
             visible = _mean_entries(batch, layer)
-            entries += min(visible, pool) if layer.uses_candidates else visible
+            scored = min(visible, pool) if layer.uses_candidates else visible
+            entries += scored
+            launches += 3 + layer.makes_candidates + _long_top_k_launches(scored, config.index_topk)
         query_width = config.index_n_heads * config.index_head_dim
         return Work(
             bytes=batch.requests * entries * self._index_key_bytes,
             flops=2 * batch.tokens * entries * query_width * (1 - self._fp8_saving(batch.tokens)),
-            launches=sum(3 + layer.makes_candidates for layer in layers),
+            launches=launches,
             traffic=batch.tokens * (6 * query_width * len(layers) + 8 * entries),  # queries, and float32 scores
         )
 
@@ -200,7 +207,7 @@ class WorkCounter:
         """Returns the bytes of the weights that one device holds, the drafter's included and Engram's tables not."""
         devices = self.dp_size * self.tp_size
         specs = [spec for spec in weight_specs(self.config) if spec.kind != "table"]
-        return sum((spec.experts / devices or 1) * self._size([spec]).bytes for spec in specs)
+        return sum((spec.experts / devices or 1) * self._size([spec], held=True).bytes for spec in specs)
 
     def table_bytes(self) -> int:
         """Returns the bytes of Engram's whole tables."""
@@ -273,11 +280,14 @@ class WorkCounter:
         """Returns the share of a product's time that FP8 activations save in a step of this many tokens."""
         return 0.5 if self.activations == "fp8" and self.weight_format != "dense" and tokens >= MIN_TOKENS else 0
 
-    def _size(self, specs: Iterable[WeightSpec]) -> Size:
+    def _size(self, specs: Iterable[WeightSpec], *, held: bool = False) -> Size:
+        """Returns the size of what a device computes with, or of what it holds, which is all of the shared expert."""
         total_bytes = 0.0
         total_parameters = 0.0
         for spec in specs:
             shards = self.tp_size if TENSOR in partition_spec(spec.path) else 1
+            if spec.path.startswith("ffn.shared_") and not held:
+                shards = shared_expert_shares(self.config.moe_intermediate_size, self.tp_size)
             parameters = math.prod(spec.layer_shape) * len(spec.layers) / shards
             total_bytes += parameters * self._bytes_per_parameter(spec)
             total_parameters += parameters
@@ -289,6 +299,13 @@ class WorkCounter:
         # As in `load`, the format is the routed experts', but `dense` expands every quantised matrix.
         follows_format = spec.experts or self.weight_format == "dense"
         return BYTES_PER_WEIGHT[self.weight_format if follows_format else spec.released_as]
+
+
+def _long_top_k_launches(entries: int, top_k: int) -> float:
+    """Returns the launches that would take as long as one SM's search of a token's scores, past their first tile."""
+    two_levels = entries / _TOP_K_GROUP + top_k * _TOP_K_GROUP  # the groups' maxima, and the best groups' members
+    searched = entries if entries <= 2 * top_k * _TOP_K_GROUP else two_levels
+    return _LAUNCHES_A_TILE * max(searched / _TOP_K_TILE - 1, 0)
 
 
 def _mean_entries(batch: Batch, layer: LayerSpec) -> int:

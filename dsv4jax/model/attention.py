@@ -19,7 +19,7 @@ from dsv4jax.model.scores import attention_weights
 from dsv4jax.model.shared_attention import SharedAttention
 from dsv4jax.model.stack import LayerIndex
 from pallas_kernels.attention import Keys, sparse_attention
-from pallas_kernels.latent import store_latents
+from pallas_kernels.latent import store_and_quantize_latents, store_latents
 from pallas_kernels.pools import LatentPool, Layer
 from pallas_kernels.rotary import Rotation
 
@@ -73,10 +73,12 @@ class Attention(nnx.Module):
         rotation = meta.rotation if spec.rope == "plain" else meta.compressed[spec.ratio].rotation
 
         with jax.named_scope("qkv"):
-            query_latent, window = self.write_keys(
+            query_latent, window, quantized_latent = self.write_keys(
                 x, cache.window, rotation=rotation, layer=index.layer, rows=meta.window_writes, quantized=quantized
             )
-            queries = self.wq_b(query_latent, index.layer).reshape(tokens, -1, config.head_dim)
+            queries = self.wq_b(query_latent, index.layer, quantized=quantized_latent).reshape(
+                tokens, -1, config.head_dim
+            )
         chex.assert_axis_dimension(queries, 1, config.num_attention_heads // self.setup.topology.tp_size)
         cache = dataclasses.replace(cache, window=window)
 
@@ -98,7 +100,14 @@ class Attention(nnx.Module):
             schedule = group_meta.schedule
             group_cache = cache.compressed[spec.ratio]
             selection = self.long_range[str(spec.ratio)].select(
-                indexer_input, query_latent, group_cache, meta=group_meta, spec=spec, index=index, shared=shared
+                indexer_input,
+                query_latent,
+                group_cache,
+                meta=group_meta,
+                spec=spec,
+                index=index,
+                shared=shared,
+                quantized=quantized_latent,
             )
             if selected_rows is not None:
                 selection = selection._replace(rows=selected_rows)
@@ -142,20 +151,19 @@ class Attention(nnx.Module):
         layer: Layer,
         rows: Int32[Array, "tokens"],
         quantized: Float[Array, "tokens words"] | None = None,
-    ) -> tuple[Float[Array, "tokens rank"], LatentPool]:
-        """Writes each token's key to its row of the window pool. Returns the query latents, and the new pool."""
+    ) -> tuple[Float[Array, "tokens rank"], LatentPool, Float[Array, "tokens words"] | None]:
+        """Writes each token's key to its row of the window pool.
+
+        Returns:
+            The query latents, the new pool, and the latents in FP8 if the step and the kernel round them.
+        """
         chex.assert_shape(rows, (len(x),))
-        return store_latents(
-            self.wq_a_wkv(x, layer, quantized=quantized),
-            query_gain=self.q_norm[...],
-            key_gain=self.kv_norm[...],
-            rotation=rotation,
-            pool=window,
-            layer=layer,
-            rows=rows,
-            eps=self.setup.config.rms_norm_eps,
-            backend=self.setup.backend,
-        )
+        setup = self.setup
+        projected = self.wq_a_wkv(x, layer, quantized=quantized)
+        operands = (projected, self.q_norm[...], self.kv_norm[...], rotation, window, layer, rows)
+        if self.wq_b.fp8_block(len(x)):
+            return store_and_quantize_latents(*operands, eps=setup.config.rms_norm_eps, backend=setup.backend)
+        return *store_latents(*operands, eps=setup.config.rms_norm_eps, backend=setup.backend), None
 
     def _project_output(self, heads: Float[Array, "tokens heads width"], layer: Layer) -> Float[Array, "tokens hidden"]:
         """Projects each group of heads to a low rank, and then all groups together to the hidden size."""

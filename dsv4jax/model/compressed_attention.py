@@ -66,13 +66,16 @@ class CompressedAttention(nnx.Module):
         spec: LayerSpec,
         index: LayerIndex,
         shared: Selection | None,
+        quantized: Float[Array, "tokens words"] | None = None,
     ) -> Selection:
         """Returns the entries that each token reads."""
         assert shared is None
         if cache.index_keys is None:
             assert meta.all_rows is not None
             return Selection(meta.all_rows)
-        return self.indexer.select(query_latent, projected, cache.index_keys, meta=meta, spec=spec, index=index)
+        return self.indexer.select(
+            query_latent, projected, cache.index_keys, meta=meta, spec=spec, index=index, quantized=quantized
+        )
 
     def score(
         self,

@@ -121,7 +121,7 @@ class Drafter(nnx.Module):
         x = self._key_input(model, features, following)
         rotation = rotation_at(self.setup.config, positions, "plain")
         for spec in self.setup.config.layers:
-            _, window = self.attn.write_keys(x, window, rotation=rotation, layer=spec.index, rows=rows)
+            _, window, _ = self.attn.write_keys(x, window, rotation=rotation, layer=spec.index, rows=rows)
         return window
 
     @abc.abstractmethod

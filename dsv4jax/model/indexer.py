@@ -79,6 +79,7 @@ class Indexer(NamedTuple):
         spec: LayerSpec,
         index: LayerIndex,
         blocks: Int32[Array, "tokens blocks"] | None = None,
+        quantized: Float[Array, "tokens words"] | None = None,
     ) -> Selection:
         """Returns each token's best entries, with the candidate pool for the layers above.
 
@@ -90,11 +91,14 @@ class Indexer(NamedTuple):
             spec: What kind of layer this is.
             index: The layer's indices.
             blocks: The candidate pool so far, if some layer selects within one.
+            quantized: The query latent in FP8, as in `Linear`.
         """
         topology = self.setup.topology
         tokens = len(query_latent)
         if topology.tp_size == 1 or tokens < SHARED_INDEXER_TOKENS:
-            return self._select(query_latent, projected, keys, meta=meta, spec=spec, index=index, blocks=blocks)
+            return self._select(
+                query_latent, projected, keys, meta=meta, spec=spec, index=index, blocks=blocks, quantized=quantized
+            )
 
         # Every device of a DP rank has all the keys, so each can select for some of the tokens.
         with jax.named_scope("indexer"):
@@ -119,11 +123,12 @@ class Indexer(NamedTuple):
         spec: LayerSpec,
         index: LayerIndex,
         blocks: Array | None,
+        quantized: Array | None = None,
     ) -> Selection:
         tokens = len(query_latent)
         heads = self.setup.config.index_n_heads
         with jax.named_scope("indexer"):
-            queries = self.wq_b(query_latent, index.indexer).reshape(tokens, heads, -1)
+            queries = self.wq_b(query_latent, index.indexer, quantized=quantized).reshape(tokens, heads, -1)
             # The model scales the head weights by a positive constant, which cannot change the selection.
             operands = (queries, projected, meta.rotation, keys, index.cache, meta.candidates)
             options: dict[str, Any] = {

@@ -9,16 +9,18 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Float32, Int, Int32
 
+from dsv4jax.model import shared_expert
 from dsv4jax.model.context import ModelContext, Weights
 from dsv4jax.model.linear import ExpertMatrices, Fixed, Linear
 from dsv4jax.parallel import relocate
+from dsv4jax.parallel.dispatch import Dispatched
 from dsv4jax.parallel.mesh import EXPERT, put
-from dsv4jax.parallel.placement import MAX_REPLICAS, Placement
+from dsv4jax.parallel.placement import Placement
 from pallas_kernels.experts import routed_experts
 from pallas_kernels.gemm import fp8
 from pallas_kernels.pools import Layer
-from pallas_kernels.router import route
-from pallas_kernels.router.reference import scores, weigh
+from pallas_kernels.router import Cargo, route, route_and_pack
+from pallas_kernels.router.reference import scores, to_slots, weigh
 
 
 class MoE(nnx.Module):
@@ -58,27 +60,27 @@ class MoE(nnx.Module):
             quantized: As in `Linear`.
         """
         chex.assert_shape(x, (len(token_ids), self.setup.config.hidden_size))
-        with jax.named_scope("router"):
-            experts, weights = self._route(x, token_ids, layer=layer, given=given)
-        with jax.named_scope("routed_experts"):
-            routed = self._routed_experts(x, layer, experts=experts, weights=weights, quantized=quantized)
-        with jax.named_scope("shared_expert"):
-            shared = self.shared_expert(x, layer, quantized)
-        return (routed + shared).astype(x.dtype), experts
-
-    def shared_expert(
-        self, x: Float[Array, "tokens hidden"], layer: Layer, quantized: Float[Array, "tokens words"] | None = None
-    ) -> Float[Array, "tokens hidden"]:
-        """Applies the expert that every token visits."""
         setup = self.setup
-        block = self.shared_w2.fp8_block(len(x))
-        if not block or type(self.shared_w2) is not Linear:  # an adapter needs the unrounded input too
-            return self.shared_w2(
-                self.shared_w13(x, layer, swiglu_limit=setup.swiglu_limit, quantized=quantized), layer
-            )
-        gate_and_up = self.shared_w13(x, layer, quantized=quantized)
-        hidden = fp8.quantize(gate_and_up, block=block, swiglu_limit=setup.swiglu_limit, backend=setup.backend)
-        return fp8.multiply(hidden, self.shared_w2.stack, layer, backend=setup.backend)
+        block = self.w13.fp8_block(len(x)) and self.w2.fp8_block(len(x))
+        rows = x
+        if block:  # before the exchange, which then carries half the bytes
+            with jax.named_scope("routed_experts"):
+                rows = fp8.quantize(x, block=block, backend=setup.backend) if quantized is None else quantized
+        with jax.named_scope("router"):
+            experts, weights, packed = self._route(x, token_ids, layer=layer, given=given, rows=rows)
+        with jax.named_scope("routed_experts"):
+            slots = self.to_physical(experts, layer)
+            dispatched = setup.dispatcher.dispatch(setup.topology, rows, slots=slots, weights=weights, packed=packed)
+            outputs = self._routed_experts(dispatched, layer, fp8_block=block)
+        shares = shared_expert.shares(self.shared_w13, self.shared_w2)
+        with jax.named_scope("shared_expert"):
+            shared = shared_expert.apply(self.shared_w13, self.shared_w2, x, layer, quantized=quantized, shares=shares)
+        with jax.named_scope("routed_experts"):
+            if shares > 1:
+                total = setup.dispatcher.combine(setup.topology, outputs, dispatched, shared)
+            else:
+                total = setup.dispatcher.combine(setup.topology, outputs, dispatched) + shared
+        return total.astype(x.dtype), experts
 
     def router_scores(self, x: Float[Array, "tokens hidden"], layer: Layer) -> Float32[Array, "tokens experts"]:
         """Returns each expert's score, without the bias."""
@@ -86,8 +88,7 @@ class MoE(nnx.Module):
 
     def to_physical(self, experts: Int32[Array, "*layers tokens k"], layer: Layer) -> Int32[Array, "*layers tokens k"]:
         """Returns each choice's expert slot, counted over all devices. Tokens take an expert's replicas in turn."""
-        turn = (jnp.arange(experts.shape[-2])[:, None] + jax.lax.axis_index(EXPERT)) % MAX_REPLICAS
-        return jnp.where(experts >= 0, self.logical_to_physical[...][layer, experts, turn], -1)
+        return to_slots(experts, self.logical_to_physical[...], layer, first_turn=jax.lax.axis_index(EXPERT))
 
     @property
     def placement(self) -> Placement:
@@ -120,40 +121,34 @@ class MoE(nnx.Module):
                 relocate.rearrange.lower(leaf, 0, source_slots, self.setup.mesh).compile()
 
     def _route(
-        self, x: Array, token_ids: Array, *, layer: Layer, given: Array | None
-    ) -> tuple[Int32[Array, "tokens k"], Float32[Array, "tokens k"]]:
-        """Returns each token's experts and their weights. Given experts are weighted by the router's own scores."""
-        scale = self.setup.config.routed_scaling_factor
-        eps = self.setup.config.architecture.router_eps
+        self, x: Array, token_ids: Array, *, layer: Layer, given: Array | None, rows: Array
+    ) -> tuple[Int32[Array, "tokens k"], Float32[Array, "tokens k"], Array | None]:
+        """Returns each token's experts and their weights, and `rows` packed with those if the kernel can do that too.
+
+        Given experts are weighted by the router's own scores.
+        """
+        setup = self.setup
+        scale = setup.config.routed_scaling_factor
+        eps = setup.config.architecture.router_eps
         logits = self.gate(x, layer, dtype=jnp.float32)
-        experts, weights = route(
-            logits,
-            token_ids,
-            table=self.tid2eid[...],
-            bias=self.bias[...],
-            layer=layer,
-            scale=scale,
-            eps=eps,
-            backend=self.setup.backend,
-        )
-        chex.assert_shape([experts, weights], (len(x), self.setup.config.num_experts_per_tok))
+        operands = (logits, token_ids, self.tid2eid[...], self.bias[...], layer)
+        if given is None and setup.dispatcher.packs(setup.topology, len(x)) and setup.backend.name != "xla":
+            cargo = Cargo(rows, self.logical_to_physical[...], first_turn=jax.lax.axis_index(EXPERT))
+            return route_and_pack(*operands, cargo, scale=scale, eps=eps, backend=setup.backend)
+        experts, weights = route(*operands, scale=scale, eps=eps, backend=setup.backend)
+        chex.assert_shape([experts, weights], (len(x), setup.config.num_experts_per_tok))
         if given is None:
-            return experts, weights
+            return experts, weights, None
         chex.assert_equal_shape([given, experts])
         experts = jnp.where((experts >= 0) & (given >= 0).all(-1, keepdims=True), given, experts)
-        return experts, weigh(logits, experts, scale, eps=eps)
+        return experts, weigh(logits, experts, scale, eps=eps), None
 
     def _routed_experts(
-        self, x: Array, layer: Layer, *, experts: Array, weights: Array, quantized: Array | None
-    ) -> Float32[Array, "tokens hidden"]:
-        """Dispatches the tokens, runs this device's experts on the rows that arrive, and combines the outputs."""
+        self, dispatched: Dispatched, layer: Layer, *, fp8_block: int | None
+    ) -> Float[Array, "rows hidden"]:
+        """Runs this device's experts on the rows that have arrived."""
         setup = self.setup
-        slots = self.to_physical(experts, layer)
-        block = self.w13.fp8_block(len(x)) and self.w2.fp8_block(len(x))
-        if block:  # before the exchange, which then carries half the bytes
-            x = fp8.quantize(x, block=block, backend=setup.backend) if quantized is None else quantized
-        dispatched = setup.dispatcher.dispatch(setup.topology, x, slots=slots, weights=weights)
-        outputs = routed_experts(
+        return routed_experts(
             dispatched.x,
             dispatched.choices,
             w13=self.w13.stack,
@@ -162,13 +157,13 @@ class MoE(nnx.Module):
             lora13=self.w13.low_rank(layer),
             lora2=self.w2.low_rank(layer),
             swiglu_limit=setup.swiglu_limit,
-            fp8_block=block,
+            fp8_block=fp8_block,
             fill=1 / setup.topology.devices,
             passes=setup.dispatcher.passes(setup.topology, dispatched.slots.size),
             write_zeros=dispatched.visited is None,
+            packing=dispatched.packing,
             backend=setup.backend,
         )
-        return setup.dispatcher.combine(setup.topology, outputs, dispatched)
 
     def _replicated(self, array: np.ndarray) -> Array:
         return put(array, jax.NamedSharding(self.setup.mesh, jax.P()))

@@ -81,6 +81,7 @@ class SharedAttention(nnx.Module):
         spec: LayerSpec,
         index: LayerIndex,
         shared: Selection | None,
+        quantized: Float[Array, "tokens words"] | None = None,
     ) -> Selection:
         """Returns the layer's selection, which is `shared` unless it makes its own."""
         assert shared is not None
@@ -91,7 +92,14 @@ class SharedAttention(nnx.Module):
             head_weights = self.index_weights(x, index.indexer, dtype=jnp.float32)
         indexer = Indexer(self.setup, self.index_wq_b, first_column=0)
         return indexer.select(
-            query_latent, head_weights, cache.index_keys, meta=meta, spec=spec, index=index, blocks=shared.blocks
+            query_latent,
+            head_weights,
+            cache.index_keys,
+            meta=meta,
+            spec=spec,
+            index=index,
+            blocks=shared.blocks,
+            quantized=quantized,
         )
 
     def score(

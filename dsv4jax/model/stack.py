@@ -62,6 +62,11 @@ class _Counter(NamedTuple):
     stride: int
 
 
+type _Values = dict[_Counter, Array]
+
+_REPEAT = _Counter(0, 1)
+
+
 def layer_index(layers: Sequence[LayerSpec], spec: LayerSpec) -> LayerIndex:
     """Returns the indices of `spec`, which is one of `layers`."""
     cache, indexer = _group_indices(layers, spec)
@@ -124,42 +129,43 @@ def _scan_run[Carry](
     pattern = layers[run.first : run.first + run.period]
     end = run.first + run.period * run.repeats
     counters = [_counters(layers, pattern, spec) for spec in pattern]
+    growing = {_REPEAT, *(counter for own_counters in counters for counter in own_counters if counter.stride)}
 
     def run_layer(spec: LayerSpec, carry: Carry, index: LayerIndex) -> tuple[Carry, Records]:
         return body(carry, ScannedLayer(spec, index, covers=range(spec.index, end, run.period)))
 
+    def values_at(repeat: Array) -> _Values:
+        return {counter: counter.start + repeat * counter.stride for counter in sorted(growing)}
+
     # The indices are carried rather than sliced from a table, so that they are ready before an iteration's first
-    # kernel. The barrier keeps XLA from deriving them from the loop's own counter after all.
-    def run_pattern(state: tuple[Carry, list[list[Array]]], _: None) -> tuple[tuple[Carry, list[list[Array]]], Records]:
-        carry, indices = state
-        next_indices = []
+    # kernel. All come from one number, so that XLA updates them in one launch. The barrier keeps it from deriving them
+    # from the loop's own counter after all.
+    def run_pattern(state: tuple[Carry, _Values], _: None) -> tuple[tuple[Carry, _Values], Records]:
+        carry, values = state
         kept: dict[str, list[Array]] = {}
-        for spec, values, own_counters in zip(pattern, indices, counters, strict=True):
-            # Where the indexer has no counter of its own, the last is the cache's, which then serves both.
-            index = LayerIndex(layer=values[0], cache=values[1], indexer=values[-1])
+        for spec, own_counters in zip(pattern, counters, strict=True):
+            index = LayerIndex(*(values.get(counter, jnp.int32(counter.start)) for counter in own_counters))
             layer: Callable[..., tuple[Carry, Records]] = functools.partial(run_layer, spec)
             carry, records = (layer if remat == "none" else jax.checkpoint(layer))(carry, index)
             for name, array in records.items():
                 kept.setdefault(name, []).append(array)
-            next_indices.append([value + counter.stride for value, counter in zip(values, own_counters, strict=True)])
         stacked = {name: jnp.stack(arrays) for name, arrays in kept.items()}
-        return (carry, lax.optimization_barrier(next_indices)), stacked
+        return (carry, lax.optimization_barrier(values_at(values[_REPEAT] + 1))), stacked
 
-    first_indices = [[jnp.int32(counter.start) for counter in own_counters] for own_counters in counters]
     iteration: Callable[..., Any] = jax.checkpoint(run_pattern) if remat == "nested" and run.period > 1 else run_pattern
     # Not unrolled: on an H100 that makes the decode step slower, by 3% at a factor of 4.
-    (carry, _), records = lax.scan(iteration, (carry, first_indices), length=run.repeats)
+    (carry, _), records = lax.scan(iteration, (carry, values_at(jnp.int32(0))), length=run.repeats)
     return carry, {name: array.reshape(-1, *array.shape[2:]) for name, array in records.items()}
 
 
 def _counters(layers: Sequence[LayerSpec], pattern: Sequence[LayerSpec], spec: LayerSpec) -> list[_Counter]:
-    """Returns the counters of a `LayerIndex`, in its order. The indexer's is left out where the cache's will do."""
+    """Returns the counters of a `LayerIndex`, in its order. A layer without an indexer repeats the cache's."""
     first_cache, first_indexer = _group_indices(layers, spec)
     group = [other for other in pattern if other.ratio == spec.ratio]
     layer = _Counter(spec.index, len(pattern))
     cache = _Counter(first_cache, sum(_cache_owner(other) == other.index for other in group))
     indexer = _Counter(first_indexer, sum(other.has_indexer for other in group))
-    return [layer, cache, indexer] if spec.has_indexer and indexer != cache else [layer, cache]
+    return [layer, cache, indexer if spec.has_indexer else cache]
 
 
 def _group_indices(layers: Sequence[LayerSpec], spec: LayerSpec) -> tuple[int, int]:

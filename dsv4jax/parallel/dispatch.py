@@ -6,15 +6,13 @@ from typing import ClassVar, NamedTuple, NoReturn, Protocol
 import chex
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from dsv4jax.config.units import cdiv
 from dsv4jax.parallel.topology import Topology
+from pallas_kernels.experts.packing import MAX_READ_IN_PLACE, Packing, pack, unpack
 from pallas_kernels.pull import ROW_MULTIPLE
 
-_PIECES = 3  # a float32 is exactly the sum of three bfloat16s
-_ROW_ALIGNMENT = 64  # in elements, so that every row starts on a cache line
 _SPARSE_SUM_TOKENS = 1024  # from here, leaving out the outputs that are zeros saves more than its launch costs
 _MAX_PASSES = 4  # a pass that finds no work still costs its launches
 
@@ -28,12 +26,14 @@ class Dispatched(NamedTuple):
         exposed: This rank's own `x`, `slots` and `weights`, if its peers read them where they lie.
         visited: Whether each of this rank's own tokens chose an expert on each peer. If this is given, `combine` reads
             no other outputs, so the experts need not write zeros for them.
+        packing: How to read the choices in `x` itself, if they have travelled there.
     """
 
     x: Float[Array, "rows hidden+extra"]
     choices: Float32[Array, "rows 2 k"]
     exposed: tuple[Array, ...] = ()
     visited: Bool[Array, "ranks tokens"] | None = None
+    packing: Packing | None = None
 
     @property
     def slots(self) -> Int32[Array, "rows k"]:
@@ -58,6 +58,7 @@ class Dispatcher(Protocol):
         *,
         slots: Int32[Array, "tokens k"],
         weights: Float32[Array, "tokens k"],
+        packed: Float[Array, "tokens width"] | None = None,
     ) -> Dispatched:
         """Delivers each token to at least the devices that it has chosen. No routing may cause a token to be dropped.
 
@@ -66,10 +67,15 @@ class Dispatcher(Protocol):
             x: The tokens of this DP rank.
             slots: The expert slot of each choice, counted over all devices, or -1 for none.
             weights: The router's weight for each choice.
+            packed: What `packing.pack` would make of those three, if the router's kernel has done that too.
         """
 
     def combine(
-        self, topology: Topology, outputs: Float[Array, "rows hidden"], dispatched: Dispatched
+        self,
+        topology: Topology,
+        outputs: Float[Array, "rows hidden"],
+        dispatched: Dispatched,
+        partial: Float[Array, "tokens hidden"] | float = 0.0,
     ) -> Float32[Array, "tokens hidden"]:
         """Returns, for each token of this DP rank, the sum of its outputs over all devices.
 
@@ -78,10 +84,14 @@ class Dispatcher(Protocol):
             outputs: For each row of `dispatched`, the weighted sum over this device's experts, or zeros if it chose
                 none of them.
             dispatched: What `dispatch` returned.
+            partial: This device's part of another sum over the tensor axis, which shares the all-reduce.
         """
 
     def passes(self, topology: Topology, choices: int) -> int:
         """Returns the `passes` of `routed_experts`, for a device that receives this many choices, valid or not."""
+
+    def packs(self, topology: Topology, tokens: int) -> bool:
+        """Returns whether `dispatch` gains from `packed`, for a DP rank with this many tokens."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,25 +118,31 @@ class AllGatherDispatcher:
         *,
         slots: Int32[Array, "tokens k"],
         weights: Float32[Array, "tokens k"],
+        packed: Float[Array, "tokens width"] | None = None,
     ) -> Dispatched:
         chex.assert_shape([slots, weights], (len(x), slots.shape[-1]))
         chex.assert_type(slots, int)
-        if topology.dp_size == 1:
+        if topology.dp_size == 1 and packed is None:
             return Dispatched(x, jnp.stack([_renumber(topology, slots, dp_rank=0), weights], axis=1))
 
-        k = slots.shape[1]
-        rows = topology.gather_ranks(_pack(x, jnp.concatenate([slots.astype(jnp.float32), weights], axis=1)))
-        all_slots, all_weights = jnp.split(_unpack(rows, start=x.shape[1], count=2 * k), 2, axis=-1)
-        local_slots = _renumber(topology, all_slots, dp_rank=topology.collectives.receiver().reshape(-1, 1, 1))
-        choices = jnp.stack([local_slots, all_weights], axis=2)
-        dispatched = Dispatched(rows.reshape(-1, rows.shape[-1]), choices.reshape(-1, 2, k))
-        if self.ring or len(x) < _SPARSE_SUM_TOKENS:
+        rows = pack(x, slots, weights, packed)
+        receivers = jnp.zeros(1, int)
+        if topology.dp_size > 1:
+            rows = topology.gather_ranks(rows).reshape(-1, rows.shape[1])
+            receivers = _own_ranks(topology)
+        packing = Packing(_first_slot(topology, receivers), start=x.shape[1], k=slots.shape[1])
+        dispatched = Dispatched(rows, unpack(rows, packing, topology.expert_slots), packing=packing)
+        if self.ring or topology.dp_size == 1 or len(x) < _SPARSE_SUM_TOKENS:
             return dispatched
         by_peer = _renumber(topology, slots, dp_rank=jnp.arange(topology.dp_size)[:, None, None])
         return dispatched._replace(visited=(by_peer >= 0).any(-1))
 
     def combine(
-        self, topology: Topology, outputs: Float[Array, "rows hidden"], dispatched: Dispatched
+        self,
+        topology: Topology,
+        outputs: Float[Array, "rows hidden"],
+        dispatched: Dispatched,
+        partial: Float[Array, "tokens hidden"] | float = 0.0,
     ) -> Float32[Array, "tokens hidden"]:
         chex.assert_equal_shape_prefix([outputs, dispatched.x], 1)
         if topology.dp_size > 1:
@@ -137,11 +153,14 @@ class AllGatherDispatcher:
                 outputs = _sum_visited(topology.all_to_all(by_rank), dispatched.visited)
             else:
                 outputs = topology.all_to_all(by_rank).sum(0, dtype=jnp.float32)
-        return topology.all_reduce(outputs.astype(jnp.float32))
+        return topology.all_reduce(outputs.astype(jnp.float32) + partial)
 
     def passes(self, topology: Topology, choices: int) -> int:
         # One pass holds at least twice a device's even share, so the others run empty unless routing is very skewed.
         return max(min(cdiv(choices, self.rows_in_one_pass), topology.devices // 2, _MAX_PASSES), 1)
+
+    def packs(self, topology: Topology, tokens: int) -> bool:
+        return topology.dp_size > 1 or tokens <= MAX_READ_IN_PLACE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,6 +179,7 @@ class PulledDispatcher(AllGatherDispatcher):
         *,
         slots: Int32[Array, "tokens k"],
         weights: Float32[Array, "tokens k"],
+        packed: Float[Array, "tokens width"] | None = None,
     ) -> Dispatched:
         if topology.dp_size == 1:
             return super().dispatch(topology, x, slots=slots, weights=weights)
@@ -178,10 +198,14 @@ class PulledDispatcher(AllGatherDispatcher):
         return Dispatched(rows, choices, exposed=(x, slots, weights))
 
     def combine(
-        self, topology: Topology, outputs: Float[Array, "rows hidden"], dispatched: Dispatched
+        self,
+        topology: Topology,
+        outputs: Float[Array, "rows hidden"],
+        dispatched: Dispatched,
+        partial: Float[Array, "tokens hidden"] | float = 0.0,
     ) -> Float32[Array, "tokens hidden"]:
         if topology.dp_size == 1:
-            return super().combine(topology, outputs, dispatched)
+            return super().combine(topology, outputs, dispatched, partial)
         from pallas_kernels.pull import hopper
 
         x, slots, weights = dispatched.exposed
@@ -197,7 +221,10 @@ class PulledDispatcher(AllGatherDispatcher):
             peer=peer,
             held=(x, weights),
         )
-        return topology.all_reduce(hopper.release(sums, own_ranks=own_ranks, peer=peer, held=(outputs,)))
+        return topology.all_reduce(hopper.release(sums, own_ranks=own_ranks, peer=peer, held=(outputs,)) + partial)
+
+    def packs(self, topology: Topology, tokens: int) -> bool:
+        return False
 
 
 DISPATCHERS: dict[str, Dispatcher] = {
@@ -252,24 +279,3 @@ def _sum_visited(
 
 # The gather's own transpose would add atomically, and every masked row to the same one.
 _sum_visited.defjvps(lambda d, _, __, visited: jnp.where(visited[..., None], d, 0).sum(0, dtype=jnp.float32), None)
-
-
-def _pack(x: Float[Array, "tokens hidden"], values: Float32[Array, "tokens count"]) -> Float[Array, "tokens width"]:
-    """Appends `values` to the rows without loss, each as pieces that add up to it.
-
-    A bit cast would have no gradient, and could give a NaN, whose bits XLA need not keep.
-    """
-    info = jnp.finfo(x.dtype)
-    pieces = []
-    for _ in range(_PIECES):
-        piece = lax.reduce_precision(values, info.nexp, info.nmant)  # XLA may drop a cast there and back
-        pieces.append(piece.astype(x.dtype))
-        values = values - piece
-    used = x.shape[1] + _PIECES * values.shape[1]
-    return jnp.concatenate([x, *pieces, jnp.zeros((len(x), -used % _ROW_ALIGNMENT), x.dtype)], axis=1)
-
-
-def _unpack(rows: Float[Array, "*rows width"], *, start: int, count: int) -> Float32[Array, "*rows count"]:
-    """Returns the `count` values that `_pack` appended at column `start`."""
-    high, middle, low = jnp.split(rows[..., start : start + _PIECES * count].astype(jnp.float32), _PIECES, axis=-1)
-    return high + (middle + low)

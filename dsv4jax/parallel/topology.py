@@ -8,9 +8,15 @@ from jaxtyping import Array
 
 from dsv4jax.parallel.collectives import Collectives, MeshCollectives
 from dsv4jax.parallel.mesh import TENSOR
+from pallas_kernels.gemm.weights import BLOCK
 
 # From this many tokens, the devices of a DP rank save more by each indexing a share than it costs to join the results.
 SHARED_INDEXER_TOKENS = 256
+
+
+def shared_expert_shares(channels: int, tp_size: int) -> int:
+    """Returns how many devices of a DP rank can take equal shares of so many hidden channels, in whole blocks."""
+    return max(count for count in range(1, tp_size + 1) if count == 1 or channels % (count * BLOCK) == 0)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,6 +16,7 @@ from pallas_kernels.backend import Backend, resolve
 from pallas_kernels.derivatives import Backward, differentiable
 from pallas_kernels.experts import reference
 from pallas_kernels.experts.adapted import Experts, LowRank, Weights
+from pallas_kernels.experts.packing import MAX_READ_IN_PLACE, Packing
 from pallas_kernels.experts.passes import Pass, plan
 from pallas_kernels.gemm import fp8
 from pallas_kernels.ordering import after
@@ -37,6 +38,7 @@ def routed_experts(
     fill: float = 1.0,
     passes: int = 1,
     write_zeros: bool = True,
+    packing: Packing | None = None,
     backend: str | Backend = "auto",
 ) -> Float[Array, "T D"]:
     """Computes, for each token, the sum over its choices of `weight * w2[expert] @ swiglu(w13[expert] @ x)`.
@@ -57,6 +59,8 @@ def routed_experts(
         passes: Divides the row buffers, which otherwise have room for every choice. Each pass takes the next tokens
             whose valid choices fit. So none is dropped, and if the first pass takes all, the others end at once.
         write_zeros: If False, the result of a token with no valid choice may hold anything.
+        packing: If given, `x` has packed rows, and `choices` is what `packing.unpack` makes of them. The kernels of a
+            short batch then read the rows instead, which spares the launch that unpacks them.
         backend: The kernels to use.
 
     Returns:
@@ -95,7 +99,7 @@ def routed_experts(
         if fp8_block is not None:
             backward = fp8.refuse_gradient
         forward = differentiable(forward, backward)
-    return forward(x, choices, weights, layer)
+    return forward(x, choices, weights, layer, packing)
 
 
 def _unadapted(
@@ -103,6 +107,7 @@ def _unadapted(
     choices: Array,
     weights: Weights,
     layer: int | Array,
+    packing: Packing | None,
     *,
     swiglu_limit: float,
     fp8_block: int | None,
@@ -116,19 +121,13 @@ def _unadapted(
     width = w13.shape[-1] if fp8_block is None else fp8.width(w13.shape[-1], backend)
     dispatch: Callable[..., tuple[Array, Array, Array]] = reference.dispatch
     combine: Callable[..., Array] = reference.combine
-    if backend.pick("expert rows", triton=None) == "triton":
-        from pallas_kernels.experts import triton
-
-        dispatch = functools.partial(triton.dispatch, gpu=backend.require_gpu())
-        combine = functools.partial(triton.combine, write_zeros=write_zeros, gpu=backend.require_gpu())
     groups = w2.shape[1]
     tokens, _, k = choices.shape
 
-    def run_pass(capacity: int, part: Pass | None = None, earlier: Array | None = None) -> Array:
-        rows, row_of_choice, sizes = dispatch(x, choices, groups, shape=(capacity, width), part=part)
+    def apply_experts(rows: Array, sizes: Array) -> Array:
         if fp8_block is None:
             matmul = functools.partial(
-                gemm.grouped_matmul, group_sizes=sizes, fill=min(fill * (tokens * k / capacity), 1.0), backend=backend
+                gemm.grouped_matmul, group_sizes=sizes, fill=min(fill * (tokens * k / len(rows)), 1.0), backend=backend
             )
             hidden = matmul(rows, w13, layer, swiglu_limit=swiglu_limit)
         else:
@@ -136,7 +135,21 @@ def _unadapted(
             hidden = fp8.quantize(
                 matmul(rows, w13, layer), block=fp8_block, swiglu_limit=swiglu_limit, group_sizes=sizes, backend=backend
             )
-        return combine(matmul(hidden, w2, layer), row_of_choice, choices, earlier, part=part)
+        return matmul(hidden, w2, layer)
+
+    if backend.pick("expert rows", triton=None) == "triton":
+        from pallas_kernels.experts import triton, triton_packed
+
+        gpu = backend.require_gpu()
+        dispatch = functools.partial(triton.dispatch, gpu=gpu)
+        combine = functools.partial(triton.combine, write_zeros=write_zeros, gpu=gpu)
+        if packing is not None and passes == 1 and tokens <= MAX_READ_IN_PLACE:
+            rows, row_of_choice, sizes, choices = triton_packed.dispatch(x, packing, groups, width=width, gpu=gpu)
+            return combine(apply_experts(rows, sizes), row_of_choice, choices)
+
+    def run_pass(capacity: int, part: Pass | None = None, earlier: Array | None = None) -> Array:
+        rows, row_of_choice, sizes = dispatch(x, choices, groups, shape=(capacity, width), part=part)
+        return combine(apply_experts(rows, sizes), row_of_choice, choices, earlier, part=part)
 
     if passes == 1:
         return run_pass(tokens * k)

@@ -20,6 +20,7 @@ from pallas_kernels import gemm
 from pallas_kernels.backend import Backend
 from pallas_kernels.derivatives import floats, vjp
 from pallas_kernels.experts import reference
+from pallas_kernels.experts.packing import Packing
 from pallas_kernels.gemm.reference import swiglu
 
 _HEADROOM = 1.25  # a pass has room for this many times the rows that are expected
@@ -65,9 +66,14 @@ class Experts:
     backend: Backend
 
     def forward(
-        self, x: Float[Array, "T D+extra"], choices: Float32[Array, "T fields k"], weights: Weights, layer: Array
+        self,
+        x: Float[Array, "T D+extra"],
+        choices: Float32[Array, "T fields k"],
+        weights: Weights,
+        layer: Array,
+        _packing: Packing | None,
     ) -> Float[Array, "T D"]:
-        """Computes `routed_experts`."""
+        """Computes `routed_experts`, from the unpacked choices."""
 
         def run_pass(choices: Array, earlier: Array | None) -> Array:
             rows, row_of_choice, sizes = self._dispatch(x, choices, weights)
@@ -80,8 +86,8 @@ class Experts:
         return self._in_passes(run_pass, choices, jnp.zeros((len(x), weights.w2.shape[2]), x.dtype))
 
     def backward(
-        self, d_out: Array, _: Array, x: Array, choices: Array, weights: Weights, layer: Array
-    ) -> tuple[Array, Array, Weights, None]:
+        self, d_out: Array, _: Array, x: Array, choices: Array, weights: Weights, layer: Array, _packing: Packing | None
+    ) -> tuple[Array, Array, Weights, None, None]:
         """Is a `Backward` for `forward`. Dispatch and combine are each other's transposes."""
 
         def run_pass(choices: Array, earlier: tuple[Array, Array, Weights] | None) -> tuple[Array, Array, Weights]:
@@ -100,7 +106,7 @@ class Experts:
         zeros = jax.tree.map(jnp.zeros_like, (d_out, choices[:, 1], floats(weights)))
         d_x, d_router, d_weights = self._in_passes(run_pass, choices, zeros)
         d_x = jnp.pad(d_x, ((0, 0), (0, x.shape[1] - d_x.shape[1])))
-        return d_x, jnp.zeros_like(choices).at[:, 1].set(d_router), d_weights, None
+        return d_x, jnp.zeros_like(choices).at[:, 1].set(d_router), d_weights, None, None
 
     def _apply(
         self,

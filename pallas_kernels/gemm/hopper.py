@@ -20,6 +20,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
@@ -87,6 +88,9 @@ def launch_gemm(
     if group_sizes is not None:
         inputs["sizes_gmem"] = group_sizes
     grid = problem.grid(config, gpu)
+    if not problem.ragged:  # as few blocks as take no more waves, which leaves SMs to the small kernels beside it
+        work_tiles = problem.max_work_tiles(config)
+        grid = pl.cdiv(work_tiles, pl.cdiv(work_tiles, grid))
     out_columns = problem.width * (1 if problem.ragged else problem.groups)
 
     def body(*arrays: Ref, **scratch: Ref) -> None:

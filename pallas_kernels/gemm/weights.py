@@ -38,6 +38,19 @@ class Weight:
         return (*leading, n * tiles.TILE, k * tiles.TILE)
 
 
+def slice_blocks(w: Weight, layer: int | Array, first: int | Array, *, count: int, axis: Literal["n", "k"]) -> Weight:
+    """Copies `count` blocks of `BLOCK` rows or columns of one layer's matrix, into a stack of that layer alone."""
+
+    def cut(array: Array, dimension: int, per_block: int) -> Array:
+        one_layer = lax.dynamic_slice_in_dim(array, layer, 1)
+        return lax.dynamic_slice_in_dim(one_layer, first * per_block, count * per_block, dimension)
+
+    values = cut(w.values, 1 if axis == "n" else 2, BLOCK if w.format == "dense" else BLOCK // tiles.TILE)
+    if w.factor is None:
+        return Weight(values, None, w.format)
+    return Weight(values, cut(w.factor, 1, 1) if axis == "n" else w.factor[layer][None], w.format)
+
+
 def pack(
     format: Format, values: ArrayLike, scales: ArrayLike | None = None, global_scale: ArrayLike | None = None
 ) -> Weight:

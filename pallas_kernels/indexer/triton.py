@@ -2,12 +2,13 @@
 
 1. `indexer_queries` rotates the queries, applies V4's Hadamard transform and rounds them to FP4's values. Doing
    that in each block of the next launch would make a decode step 2% slower.
-2. `indexer_scores` multiplies them by the paged FP4 keys on the bf16 tensor cores, and sums over the heads. In decoding
+2. `indexer_scores` multiplies them by the paged FP4 keys on the tensor cores, and sums over the heads. In decoding
    it splits each token's entries across blocks to fill the GPU. In prefill a block takes several tokens, so that they
    share the work of expanding the keys.
 3. `indexer_top_k`, in `triton_top_k`, selects the best.
 
-With FP8 activations, `triton_fp8` computes a prefill's scores instead.
+On Hopper, and for a prefill with FP8 activations, `triton_scores_128` computes the scores if the keys have the
+release's width. Its layouts are those of Hopper's tensor cores.
 
 V4.1's candidate pool takes one more launch, `indexer_top_blocks`. The layers that score only that pool need no kernel
 of their own, since `Candidates.within` turns each token's blocks into a page table.
@@ -24,10 +25,10 @@ import triton.language as tl
 from jax import Array, lax
 
 from pallas_kernels.backend import Gpu
-from pallas_kernels.indexer import triton_fp8
+from pallas_kernels.indexer import triton_scores_128
 from pallas_kernels.indexer.reference import Candidates
-from pallas_kernels.indexer.triton_tokens import load_tokens
-from pallas_kernels.indexer.triton_top_k import GROUP, LOWEST, indexer_top_blocks, indexer_top_k, to_ordered
+from pallas_kernels.indexer.triton_scores import indexer_scores
+from pallas_kernels.indexer.triton_top_k import GROUP, indexer_top_blocks, indexer_top_k
 from pallas_kernels.ordering import after
 from pallas_kernels.pools import IndexPool, Layer
 from pallas_kernels.rotary import hadamard_signs
@@ -95,93 +96,6 @@ def indexer_queries(
         offset = tl.cast(token, tl.int64) * (HEADS * WIDTH) + (head * WIDTH + tl.arange(0, WIDTH)[None, :])
         x = round_queries(tl.load(q + offset), rotation + token * ROTARY, transform, ROTARY, HADAMARD)
         tl.store(out + offset, x)
-
-
-@triton.jit
-def expand_keys(codes: tl.tensor, exponents: tl.tensor) -> tl.tensor:
-    """Converts the E2M1 codes in the low four bits of `codes` [keys, n] to bf16. `exponents` is [keys, n / 32]."""
-    codes = codes.to(tl.uint16)
-    tiny = (((codes & 7) << 6) | ((codes & 8) << 12)).to(tl.uint16).to(tl.bfloat16, bitcast=True)  # value * 2**-126
-    scale = (exponents.to(tl.uint16) << 7).to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    scale = tl.broadcast_to(scale[:, :, None], (codes.shape[0], codes.shape[1] // 32, 32)).reshape(codes.shape)
-    return tiny * tl.full((), 2.0**126, tl.bfloat16) * scale
-
-
-@triton.jit
-def indexer_scores(
-    q: tl.tensor,
-    head_weights: tl.tensor,
-    data: tl.tensor,
-    scales: tl.tensor,
-    layer: tl.tensor,
-    pages: tl.tensor,
-    owners: tl.tensor,
-    counts: tl.tensor,
-    pool_rows: int,
-    tokens: int,
-    scores: tl.tensor,
-    maxima: tl.tensor,
-    HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PAGES: tl.constexpr,
-    PAGE_ROWS: tl.constexpr,
-    CAPACITY: tl.constexpr,
-    TOKENS: tl.constexpr,
-    SPREAD: tl.constexpr,
-    KEYS: tl.constexpr,
-    SPLITS: tl.constexpr,
-    TOP_K: tl.constexpr,
-    ONE_LEVEL_MAX: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    FIRST_COLUMN: tl.constexpr,
-) -> None:
-    """Scores every SPLITS-th tile of entries for TOKENS neighbouring tokens.
-
-    It writes the scores as int32 that compare as the floats do, and the maximum of every GROUP of them.
-    """
-    split = tl.program_id(1)
-    first_row = tl.load(layer).to(tl.int64) * pool_rows
-    first_token, token_owners, token_counts = load_tokens(owners, counts, tokens, TOKENS, SPREAD)
-    token = (first_token + tl.arange(0, TOKENS)).to(tl.int64)
-    if TOKENS > 1 and tl.max(token_counts, 0) <= TOP_K:
-        return
-    head = first_token.to(tl.int64) * HEADS + tl.arange(0, TOKENS * HEADS)[None, :]
-    byte = tl.arange(0, WIDTH // 2)
-    is_head = head < tokens * HEADS
-    scale_block = tl.arange(0, WIDTH // 64)[None, :]
-    weights = tl.load(head_weights + head // HEADS * COLUMNS + FIRST_COLUMN + head % HEADS, is_head)
-
-    # The tokens may belong to several requests, which take turns. A token that keeps all its entries needs no scores.
-    pending = token_counts > tl.maximum(TOP_K, split * KEYS)
-    owner = tl.max(tl.where(pending, token_owners, -1), 0)
-    if owner < 0:
-        return
-    # A key's byte holds a channel from each half of the width, so the queries come in halves too.
-    q_low = tl.load(q + head * WIDTH + byte[:, None], is_head, 0.0)
-    q_high = tl.load(q + head * WIDTH + byte[:, None] + WIDTH // 2, is_head, 0.0)
-    while owner >= 0:
-        active = pending & (token_owners == owner)
-        count = tl.max(tl.where(active, token_counts, 0), 0)
-        for start in range(split * KEYS, count, SPLITS * KEYS):
-            entry = start + tl.arange(0, KEYS)
-            page = tl.load(pages + owner * PAGES + entry // PAGE_ROWS, entry < count, 0)
-            row = (first_row + page * PAGE_ROWS + entry % PAGE_ROWS)[:, None]
-            codes = tl.load(data + row * (WIDTH // 2) + byte[None, :])
-            row_scales = scales + row * (WIDTH // 32) + scale_block
-            low_scales = tl.load(row_scales)
-            high_scales = tl.load(row_scales + WIDTH // 64)
-            keys_high = expand_keys(codes >> 4, high_scales)
-            keys_low = expand_keys(codes, low_scales)
-            logits = tl.dot(keys_high, q_high, tl.dot(keys_low, q_low))
-            score = tl.sum((tl.maximum(logits, 0.0) * weights).reshape(KEYS, TOKENS, HEADS), 2)
-            ordered = tl.where(entry[:, None] < token_counts, to_ordered(score), LOWEST)
-            tl.store(scores + token * CAPACITY + entry[:, None], ordered, active)
-            if CAPACITY > ONE_LEVEL_MAX:
-                group = start // GROUP + tl.arange(0, KEYS // GROUP)[:, None]
-                group_max = tl.max(ordered.reshape(KEYS // GROUP, GROUP, TOKENS), 1)
-                tl.store(maxima + token * (CAPACITY // GROUP) + group, group_max, active)
-        pending &= ~active
-        owner = tl.max(tl.where(pending, token_owners, -1), 0)
 
 
 def _signs(q: Array, pool: IndexPool) -> Array:
@@ -319,9 +233,11 @@ def _select(
         block_tokens = max(_COLUMNS // heads, 1) if share_keys else 1
         groups = triton.cdiv(tokens, block_tokens)
         spread = min(triton.cdiv(SHARE_ABOVE, block_tokens), groups)
-        if fp8 and share_keys and width == triton_fp8.WIDTH:
-            splits = max(min(2 * gpu.sm_count // groups, capacity // KEYS), 1)
-            score = functools.partial(launch, triton_fp8.indexer_scores_fp8, q, num_stages=1)
+        in_fp8 = fp8 and share_keys
+        if width == triton_scores_128.WIDTH and (in_fp8 or gpu.compute_capability == 90):
+            blocks = (2 if share_keys else 4) * gpu.sm_count
+            splits = max(min(blocks // groups, capacity // 64), 1)
+            score = functools.partial(launch, triton_scores_128.indexer_scores_128, q, num_stages=1, FP8=in_fp8)
         else:
             splits = _choose_splits(groups, block_tokens, tiles=capacity // KEYS, gpu=gpu)
             score = functools.partial(
@@ -363,6 +279,7 @@ def _select(
             num_warps=2 if share_keys else 8,
             num_stages=1,
             TILE=2048 if share_keys else 4096,
+            HELD=2048 if share_keys else max(min(triton.next_power_of_2(capacity), 16384), 4096),
             **constants,
         )
         if not top_blocks:

@@ -23,20 +23,24 @@ def to_ordered(score: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def count_at_least(first_tile: tl.tensor, scores: tl.tensor, count: tl.tensor, threshold: tl.tensor) -> tl.tensor:
-    """Counts the scores that reach `threshold`. The caller keeps their first tile in registers between calls."""
-    hits = (first_tile >= threshold).to(tl.int32)
-    for start in range(first_tile.shape[0], count, first_tile.shape[0]):
-        i = start + tl.arange(0, first_tile.shape[0])
-        hits += tl.load(scores + i, i < count, LOWEST) >= threshold
-    return tl.sum(hits, 0)
+def count_at_least(held: tl.tensor, scores: tl.tensor, count: tl.tensor, threshold: tl.tensor) -> tl.tensor:
+    """Counts the scores that reach `threshold`. The caller keeps the first of them in registers between calls."""
+    total = tl.sum((held >= threshold).to(tl.int32), 0)
+    if count > held.shape[0]:
+        STEP: tl.constexpr = min(held.shape[0], 4096)
+        hits = tl.zeros((STEP,), tl.int32)
+        for start in range(held.shape[0], count, STEP):
+            i = start + tl.arange(0, STEP)
+            hits += tl.load(scores + i, i < count, LOWEST) >= threshold
+        total += tl.sum(hits, 0)
+    return total
 
 
 @triton.jit
-def radix_select(scores: tl.tensor, count: tl.tensor, out: tl.tensor, K: tl.constexpr, TILE: tl.constexpr) -> None:
-    """Writes the indices of the K largest of `count` scores to `out`, in rising order. `count` is at least K."""
-    i = tl.arange(0, TILE)
-    first_tile = tl.load(scores + i, i < count, LOWEST)
+def find_threshold(scores: tl.tensor, count: tl.tensor, K: tl.constexpr, HELD: tl.constexpr) -> tl.tuple:
+    """Returns a threshold, and how many scores that equal it are among the K largest. HELD scores stay in registers."""
+    i = tl.arange(0, HELD)
+    held = tl.load(scores + i, i < count, LOWEST)
 
     # The search stops as soon as a threshold keeps exactly K.
     threshold = tl.full((), LOWEST, tl.int32)
@@ -44,14 +48,30 @@ def radix_select(scores: tl.tensor, count: tl.tensor, out: tl.tensor, K: tl.cons
     bit = tl.full((), 31, tl.int32)
     while (bit >= 0) & (kept != K):
         trial = threshold ^ (1 << bit)
-        reached = count_at_least(first_tile, scores, count, trial)
+        reached = count_at_least(held, scores, count, trial)
         threshold = tl.where(reached >= K, trial, threshold)
         kept = tl.where(reached >= K, reached, kept)
         bit -= 1
-    max_ties = tl.full((), K, tl.int32)  # how many scores that equal the threshold may stay
+    max_ties = tl.full((), K, tl.int32)
     if kept != K:
-        max_ties -= tl.where(threshold == 2**31 - 1, 0, count_at_least(first_tile, scores, count, threshold + 1))
+        max_ties -= tl.where(threshold == 2**31 - 1, 0, count_at_least(held, scores, count, threshold + 1))
+    return threshold, max_ties
 
+
+@triton.jit
+def radix_select(
+    scores: tl.tensor, count: tl.tensor, out: tl.tensor, K: tl.constexpr, TILE: tl.constexpr, HELD: tl.constexpr
+) -> None:
+    """Writes the indices of the K largest of `count` scores to `out`, in rising order. `count` is at least K.
+
+    A row longer than TILE holds up to HELD scores in registers, since every trial would read the others again.
+    """
+    if HELD > TILE and count > TILE:
+        threshold, max_ties = find_threshold(scores, count, K, HELD)
+    else:
+        threshold, max_ties = find_threshold(scores, count, K, TILE)
+
+    i = tl.arange(0, TILE)
     above_before = 0
     ties_before = 0
     for start in range(0, count, TILE):
@@ -85,6 +105,7 @@ def indexer_top_k(
     TOP_K: tl.constexpr,
     ONE_LEVEL_MAX: tl.constexpr,
     TILE: tl.constexpr,
+    HELD: tl.constexpr,
 ) -> None:
     """Selects one token's entries, and translates them to pool rows through its request's page table."""
     token = tl.program_id(0).to(tl.int64)
@@ -97,17 +118,17 @@ def indexer_top_k(
     if CAPACITY > ONE_LEVEL_MAX and count > ONE_LEVEL_MAX:
         groups = scratch + token * (TOP_K * (GROUP + 1))
         shortlist = groups + TOP_K
-        radix_select(maxima + token * (CAPACITY // GROUP), tl.cdiv(count, GROUP), groups, K=TOP_K, TILE=TILE)
+        radix_select(maxima + token * (CAPACITY // GROUP), tl.cdiv(count, GROUP), groups, TOP_K, TILE, HELD)
         for start in range(0, TOP_K * GROUP, TILE):
             i = start + tl.arange(0, TILE)
             mask = i < TOP_K * GROUP
             tl.store(shortlist + i, tl.load(scores + tl.load(groups + i // GROUP, mask, 0) * GROUP + i % GROUP), mask)
         tl.debug_barrier()
-        radix_select(shortlist, tl.full((), TOP_K * GROUP, tl.int32), out, K=TOP_K, TILE=TILE)
+        radix_select(shortlist, tl.full((), TOP_K * GROUP, tl.int32), out, TOP_K, TILE, max(HELD // 2, TILE))
         in_shortlist = tl.load(out + k, k < TOP_K, 0)
         entry = tl.load(groups + in_shortlist // GROUP) * GROUP + in_shortlist % GROUP
     elif count > TOP_K:
-        radix_select(scores, count, out, K=TOP_K, TILE=TILE)
+        radix_select(scores, count, out, TOP_K, TILE, HELD)
         entry = tl.load(out + k, k < TOP_K, 0)
     found = k < tl.minimum(count, TOP_K)
     row = tl.load(pages + owner * PAGES + entry // PAGE_ROWS, found, 0) * PAGE_ROWS + entry % PAGE_ROWS
@@ -148,4 +169,4 @@ def indexer_top_blocks(
                 members = tl.load(scores + token * CAPACITY + block[:, None] * BLOCK + member, is_entry, LOWEST)
                 tl.store(maxima + block, tl.max(members, 1), block < older)
             tl.debug_barrier()
-            radix_select(maxima, older, out, K=TOP_BLOCKS - 1, TILE=TILE)
+            radix_select(maxima, older, out, TOP_BLOCKS - 1, TILE, TILE)

@@ -5,11 +5,13 @@ normalises, rotates and quantises the key and writes it to the sliding window's 
 """
 
 import functools
+from typing import Any
 
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.backend import Backend, resolve
 from pallas_kernels.derivatives import differentiable, vjp_of
+from pallas_kernels.gemm.fp8 import refuse_gradient
 from pallas_kernels.latent import reference
 from pallas_kernels.pools import LatentPool, Layer
 from pallas_kernels.rotary import Rotation
@@ -52,5 +54,27 @@ def store_latents(
         return reference.store_latents(*operands, eps=eps)
     from pallas_kernels.latent import triton
 
-    kernel = functools.partial(triton.store_latents, eps=eps, gpu=backend.require_gpu())
+    kernel = functools.partial(triton.store_latents, eps=eps, quantize=False, gpu=backend.require_gpu())
     return differentiable(kernel, vjp_of(reference.store_latents, eps=eps))(*operands)
+
+
+def store_and_quantize_latents(
+    projected: Float[Array, "tokens rank+width"],
+    query_gain: Float32[Array, "layers rank"],
+    key_gain: Float32[Array, "layers width"],
+    rotation: Rotation,
+    pool: LatentPool,
+    layer: Layer,
+    rows: Int32[Array, "tokens"],
+    *,
+    eps: float,
+    backend: Backend,
+) -> tuple[Float[Array, "tokens rank"], LatentPool, Float[Array, "tokens words"] | None]:
+    """Returns what `store_latents` does, and from its kernel also the latents as `gemm.fp8.quantize` makes them."""
+    operands: Any = (projected, query_gain, key_gain, rotation, pool, layer, rows)
+    if backend.name == "xla" or pool.unsupported_reason(projected.dtype, key_gain.shape[1], backend.gpu):
+        return *store_latents(*operands, eps=eps, backend=backend), None
+    from pallas_kernels.latent import triton
+
+    kernel = functools.partial(triton.store_latents, eps=eps, quantize=True, gpu=backend.require_gpu())
+    return differentiable(kernel, refuse_gradient)(*operands)

@@ -4,6 +4,7 @@ It is one launch with two programs for each token, so that the query latent and 
 """
 
 import dataclasses
+from typing import Any
 
 import jax
 import triton
@@ -11,6 +12,8 @@ import triton.language as tl
 from jax import Array
 
 from pallas_kernels.backend import Gpu
+from pallas_kernels.gemm.fp8.layout import row_words
+from pallas_kernels.gemm.fp8.quantize_triton import store_whole_row
 from pallas_kernels.pools import LatentPool, Layer
 from pallas_kernels.triton_launch import InPlace, launch, scalar
 from pallas_kernels.triton_rows import load_resident, load_rotation, norm, rotate, store_latent
@@ -28,10 +31,12 @@ def window_write(
     rows: tl.tensor,
     pool_rows: int,
     out: tl.tensor,
+    quantized: tl.tensor,
     RANK: tl.constexpr,
     WIDTH: tl.constexpr,
     ROTARY: tl.constexpr,
     FORMAT: tl.constexpr,
+    QUANTIZE: tl.constexpr,
     EPS: tl.constexpr,
 ) -> None:
     """Handles one token's query latent, or its key, by the program's second index."""
@@ -43,7 +48,10 @@ def window_write(
         query = tl.load(projected + i, i < RANK, 0.0).to(tl.float32)
         destination = out + token * RANK + i
         query_gains = load_resident(query_gain + layer_index * RANK + i, i < RANK)
-        tl.store(destination, norm(query, query_gains, RANK, EPS), i < RANK)
+        latent = norm(query, query_gains, RANK, EPS).to(tl.bfloat16)
+        tl.store(destination, latent, i < RANK)
+        if QUANTIZE:
+            store_whole_row(quantized, token, latent, RANK)
     else:
         row = tl.load(rows + token)
         channel = tl.arange(0, WIDTH)[None, :]
@@ -65,13 +73,14 @@ def store_latents(
     rows: Array,
     *,
     eps: float,
+    quantize: bool,
     gpu: Gpu,
-) -> tuple[Array, LatentPool]:
-    """Computes `latent.store_latents`."""
+) -> Any:
+    """Computes `latent.store_latents`, or with `quantize` `latent.store_and_quantize_latents`."""
     assert pool.scales is not None
     tokens = len(projected)
     rank = query_gain.shape[1]
-    latent, data, scales = launch(
+    latent, quantized, data, scales = launch(
         window_write,
         projected,
         query_gain,
@@ -82,7 +91,10 @@ def store_latents(
         scalar(layer),
         rows,
         pool.data.shape[1],
-        out=[jax.ShapeDtypeStruct((tokens, rank), projected.dtype)],
+        out=[
+            jax.ShapeDtypeStruct((tokens, width), projected.dtype)
+            for width in (rank, row_words(rank) if quantize else 1)
+        ],
         grid=(tokens, 2),
         gpu=gpu,
         num_warps=2,
@@ -90,6 +102,8 @@ def store_latents(
         WIDTH=key_gain.shape[1],
         ROTARY=pool.rotary,
         FORMAT=pool.format,
+        QUANTIZE=quantize,
         EPS=eps,
     )
-    return latent, dataclasses.replace(pool, data=data, scales=scales)
+    pool = dataclasses.replace(pool, data=data, scales=scales)
+    return (latent, pool, quantized) if quantize else (latent, pool)

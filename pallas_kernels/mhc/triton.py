@@ -24,15 +24,22 @@ from jax import Array
 
 from pallas_kernels.backend import Gpu
 from pallas_kernels.gemm.fp8.layout import row_words
-from pallas_kernels.gemm.fp8.quantize_triton import store_row
+from pallas_kernels.gemm.fp8.quantize_triton import store_whole_row
 from pallas_kernels.pools import Layer
 from pallas_kernels.triton_launch import launch, scalar
 from pallas_kernels.triton_rows import load_resident, norm, to_bf16
 
-# More tokens than this fill the GPU even if a block makes all four streams, and so reads its inputs only once.
-TOGETHER_ABOVE = 512
+# With more tokens than this, a block makes all four streams of 64 tokens, and so reads its inputs only once.
+TOGETHER_ABOVE = 64
+_MAX_BLOCKS = 256  # about two for each SM
 # Up to here a step is bound by latency, and the SMs have time to make the new streams twice.
 READ_AHEAD_UP_TO = 64
+
+
+@triton.jit
+def truncate_to_bf16(x: tl.tensor) -> tl.tensor:
+    """Drops the bits of a float32 that bf16 lacks, which is cheaper than rounding."""
+    return (x.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -77,16 +84,19 @@ def mhc_write(
         x1 = tl.load(streams + offset + D, is_token, 0.0)
         x2 = tl.load(streams + offset + 2 * D, is_token, 0.0)
         x3 = tl.load(streams + offset + 3 * D, is_token, 0.0)
+        ws = ()  # all loaded now, since the compiler moves no load above a store
+        for s in tl.static_range(STREAMS):
+            ws += (tl.load(fn + (split % STREAM_BLOCKS + s) * D + first_channel, column < OUTPUTS, 0.0),)  # type: ignore
         for s in tl.static_range(STREAMS):
             stream_offset = (split % STREAM_BLOCKS + s) * D
-            w = tl.load(fn + stream_offset + first_channel, column < OUTPUTS, 0.0)
+            w = ws[s]  # type: ignore
             x = mixes[5 * s] * y + mixes[5 * s + 1] * x0 + mixes[5 * s + 2] * x1
             x = x + mixes[5 * s + 3] * x2 + mixes[5 * s + 4] * x3
             # The select keeps Triton from mixing in the dot's layout, which sends each input through shared memory.
             x = tl.where(is_token, x, 0.0).to(tl.bfloat16)
             tl.store(new_streams + offset + stream_offset, x, is_token)
             squares += tl.sum((x.to(tl.float32) * x.to(tl.float32)).reshape(TOKENS, CHANNELS // 8, 8), 2)
-            high = (w.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)  # cheaper than rounding
+            high = truncate_to_bf16(w)
             acc = tl.dot(x, high.to(tl.bfloat16), tl.dot(x, (w - high).to(tl.bfloat16), acc))
     partials += (token * SPLITS + split) * 32
     tl.store(partials[:, None] + column, acc, is_token & (column < 31))
@@ -218,8 +228,7 @@ def mhc_read(
     x = norm(to_bf16(x), gains, D, NORM_EPS).to(tl.bfloat16)
     tl.store(out + token * D + channel, x, channel < D)
     if QUANTIZE:
-        low, high = tl.split(x.reshape(x.shape[1] // 16, 2, 8).permute(0, 2, 1))
-        store_row(quantized, token, low.to(tl.float32), high.to(tl.float32), D)
+        store_whole_row(quantized, token, x, D)
 
 
 @triton.jit
@@ -308,17 +317,17 @@ class _WriteTiling(NamedTuple):
 
 
 def _write_tiling(tokens: int, hidden: int, gpu: Gpu) -> _WriteTiling:
-    block_tokens = 16 if tokens <= 128 else 64
     if tokens > TOGETHER_ABOVE and gpu.shared_memory > 2**17:
-        tiling = _WriteTiling(tokens=block_tokens, channels=32, streams=4, splits=1, stages=3)
-        max_blocks = 512
+        tiling = _WriteTiling(tokens=64, channels=32, streams=4, splits=1, stages=3)
+    elif 16 < tokens <= 32:  # blocks of one stream would be too many to run at once, and blocks of 64 tokens too few
+        tiling = _WriteTiling(tokens=16, channels=32, streams=4, splits=1, stages=1)
+    elif tokens <= 128 and hidden % 128 == 0:
+        tiling = _WriteTiling(tokens=16, channels=128, streams=1, splits=4, stages=1)
     else:
-        channels = 128 if tokens <= 128 and hidden % 128 == 0 else 64
-        tiling = _WriteTiling(tokens=block_tokens, channels=channels, streams=1, splits=4, stages=1)
-        max_blocks = 256
-    # Split the channels as finely as divides them evenly, within `max_blocks` for each of the splits so far.
+        tiling = _WriteTiling(tokens=16 if tokens <= 128 else 64, channels=64, streams=1, splits=4, stages=1)
+    # Split the channels as finely as divides them evenly, within `_MAX_BLOCKS` for each of the splits so far.
     tiles = hidden // tiling.channels
-    max_channel_splits = max(1, max_blocks // triton.cdiv(tokens, block_tokens))
+    max_channel_splits = max(1, _MAX_BLOCKS // triton.cdiv(tokens, tiling.tokens))
     channel_splits = max(count for count in range(1, max_channel_splits + 1) if tiles % count == 0)
     return tiling._replace(splits=tiling.splits * channel_splits)
 

@@ -7,12 +7,15 @@ chosen experts' scores, without the bias, normalised.
 
 import functools
 
-from jaxtyping import Array, Float32, Int32
+from jax import lax
+from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.backend import Backend, resolve
 from pallas_kernels.derivatives import differentiable
+from pallas_kernels.experts.packing import pack
 from pallas_kernels.pools import Layer
 from pallas_kernels.router import reference
+from pallas_kernels.router.reference import Cargo
 
 __all__ = ["route"]
 
@@ -51,3 +54,31 @@ def route(
 
     kernel = functools.partial(triton.route, scale=scale, eps=eps, gpu=backend.require_gpu())
     return differentiable(kernel, functools.partial(reference.backward, scale=scale, eps=eps))(*operands)
+
+
+def route_and_pack(
+    logits: Float32[Array, "tokens experts"],
+    token_ids: Int32[Array, "tokens"],
+    table: Int32[Array, "hash_layers vocabulary k"],
+    bias: Float32[Array, "layers-hash_layers experts"],
+    layer: Layer,
+    cargo: Cargo,
+    *,
+    scale: float,
+    eps: float = 0.0,
+    backend: str | Backend = "auto",
+) -> tuple[Int32[Array, "tokens k"], Float32[Array, "tokens k"], Float[Array, "tokens packed"]]:
+    """Returns what `route` does, and from the same launch the rows of `experts.packing`, which have no gradient."""
+    backend = resolve(backend)
+    operands = (logits, token_ids, table, bias, layer)
+    if backend.pick("router", triton=None) == "xla":
+        experts, weights = reference.route(*operands, scale=scale, eps=eps)
+        slots = reference.to_slots(experts, cargo.slots, layer, first_turn=cargo.first_turn)
+        packed = pack(cargo.x, slots, weights)
+    else:
+        from pallas_kernels.router import triton
+
+        kernel = functools.partial(triton.route, scale=scale, eps=eps, gpu=backend.require_gpu())
+        backward = functools.partial(reference.backward, scale=scale, eps=eps)
+        experts, weights, packed = differentiable(kernel, backward)(*operands, cargo)
+    return experts, weights, lax.stop_gradient(packed)

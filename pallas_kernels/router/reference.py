@@ -1,15 +1,37 @@
 """The router in plain JAX."""
 
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
+from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.pools import Layer
 
 # Below this, softplus(x) equals exp(x) in float32. Logarithms keep the weights finite where that underflows.
 LINEAR_BELOW = -20.0
+
+
+class Cargo(NamedTuple):
+    """What the router needs to pack each token with its choices.
+
+    Attributes:
+        x: The tokens, as the experts take them.
+        slots: The slots that hold each expert. An expert with fewer replicas repeats them.
+        first_turn: The replica that the first token takes. The others take theirs in turn.
+    """
+
+    x: Float[Array, "tokens width"]
+    slots: Int32[Array, "layers experts replicas"]
+    first_turn: Int32[Array, ""] | int
+
+
+def to_slots(experts: Array, slots: Array, layer: Layer, *, first_turn: Array | int) -> Array:
+    """Returns the slot of each of the choices [..., tokens, k], or -1. The other arguments are as in `Cargo`."""
+    turn = (jnp.arange(experts.shape[-2])[:, None] + first_turn) % slots.shape[2]
+    return jnp.where(experts >= 0, slots[layer, experts, turn], -1)
 
 
 def _log_scores(logits: Array) -> Array:
@@ -32,7 +54,7 @@ def weigh(logits: Array, experts: Array, scale: float, eps: float = 0.0) -> Arra
 
 
 def backward(
-    cotangent: tuple[None, Array], result: tuple[Array, Array], logits: Array, *others: Array, scale: float, eps: float
+    cotangent: tuple[Array, ...], result: tuple[Array, ...], logits: Array, *others: object, scale: float, eps: float
 ) -> tuple[Array | None, ...]:
     """Is a `Backward` for `route`. It keeps the kernel's choices, which a near tie could make differ from these."""
     _, pullback = jax.vjp(lambda logits: weigh(logits, result[0], scale, eps), logits)

@@ -1,9 +1,11 @@
 """The router in Triton: one launch, with one warp for each token.
 
-The warp holds all of the token's scores in registers, and finds the top k by taking the maximum k times.
+The warp holds all of the token's scores in registers, and finds the top k by taking the maximum k times. If the launch
+also packs the tokens' rows, further warps copy each token meanwhile.
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +14,14 @@ import triton.language as tl
 from jax import Array
 
 from pallas_kernels.backend import Gpu
+from pallas_kernels.experts import packing
+from pallas_kernels.experts.triton_packed import store_choices
 from pallas_kernels.pools import Layer
+from pallas_kernels.router.reference import Cargo
 from pallas_kernels.triton_launch import launch, scalar
 from pallas_kernels.triton_rows import load_resident
+
+_COPIED = tl.constexpr(2048)  # columns of a token that one warp copies
 
 
 @triton.jit
@@ -41,23 +48,38 @@ def route_token(
     table: tl.tensor,
     bias: tl.tensor,
     layer: tl.tensor,
+    x: tl.tensor,
+    slot_table: tl.tensor,
+    first_turn: tl.tensor,
     experts: tl.tensor,
     weights: tl.tensor,
+    packed: tl.tensor,
     EXPERTS: tl.constexpr,
     K: tl.constexpr,
     HASH_LAYERS: tl.constexpr,
     VOCABULARY: tl.constexpr,
     SCALE: tl.constexpr,
     LOG_EPS: tl.constexpr,
+    D: tl.constexpr,
+    WIDTH: tl.constexpr,
+    REPLICAS: tl.constexpr,
 ) -> None:
-    """Routes one token."""
+    """Routes one token. With a WIDTH, it also writes the token's packed row of so many columns."""
     token = tl.program_id(0)
+    packed += token.to(tl.int64) * WIDTH
+    if WIDTH > 0 and tl.program_id(1) > 0:
+        d = (tl.program_id(1) - 1) * _COPIED + tl.arange(0, _COPIED)
+        tl.store(packed + d, tl.load(x + token.to(tl.int64) * D + d, d < D), d < D)
+        return
     layer_index = tl.load(layer)
     token_id = tl.load(token_ids + token)
     expert = tl.arange(0, triton.next_power_of_2(EXPERTS))
     k = tl.arange(0, triton.next_power_of_2(K))
     logits += token * EXPERTS
     row = tl.load(logits + expert, expert < EXPERTS, 0.0)
+    if WIDTH > 0:  # every expert's slot, so that no load has to wait for the choice
+        slot_table += (layer_index * EXPERTS + expert) * REPLICAS + (token + tl.load(first_turn)) % REPLICAS
+        slots = tl.load(slot_table, expert < EXPERTS, 0, eviction_policy="evict_last")
     if layer_index < HASH_LAYERS:
         chosen = tl.load(table + (layer_index * VOCABULARY + token_id) * K + k, (k < K) & (token_id >= 0), 0)
     else:
@@ -75,18 +97,35 @@ def route_token(
     largest = tl.max(log_scores, 0)
     scores = tl.exp(log_scores - largest)
     tl.store(experts + token * K + k, tl.where(token_id >= 0, chosen, -1), k < K)
-    tl.store(
-        weights + token * K + k, tl.where(token_id >= 0, SCALE * scores / total(scores, largest, LOG_EPS), 0.0), k < K
-    )
+    chosen_weights = tl.where(token_id >= 0, SCALE * scores / total(scores, largest, LOG_EPS), 0.0)
+    tl.store(weights + token * K + k, chosen_weights, k < K)
+    if WIDTH > 0:
+        chosen_slots = tl.where((k < K) & (token_id >= 0), tl.gather(slots, chosen, 0), -1)
+        store_choices(packed + D, chosen_slots, chosen_weights, WIDTH - D)
 
 
 def route(
-    logits: Array, token_ids: Array, table: Array, bias: Array, layer: Layer, *, scale: float, eps: float, gpu: Gpu
-) -> tuple[Array, Array]:
-    """Computes `router.route`."""
+    logits: Array,
+    token_ids: Array,
+    table: Array,
+    bias: Array,
+    layer: Layer,
+    cargo: Cargo | None = None,
+    *,
+    scale: float,
+    eps: float,
+    gpu: Gpu,
+) -> Any:
+    """Computes `router.route`, or with a `cargo` `router.route_and_pack`."""
     tokens, expert_count = logits.shape
     hash_layers, vocabulary, k = table.shape
-    experts, weights = launch(
+    packed = jax.ShapeDtypeStruct((1,), jnp.float32)
+    sizes = {"D": 0, "WIDTH": 0, "REPLICAS": 0}
+    if cargo is not None:
+        hidden = cargo.x.shape[1]
+        packed = jax.ShapeDtypeStruct((tokens, packing.row_width(hidden, k)), cargo.x.dtype)
+        sizes = {"D": hidden, "WIDTH": packed.shape[1], "REPLICAS": cargo.slots.shape[2]}
+    results = launch(
         route_token,
         logits,
         token_ids,
@@ -94,8 +133,9 @@ def route(
         table if table.size else jnp.zeros(1, table.dtype),
         bias if bias.size else jnp.zeros(1, bias.dtype),
         scalar(layer),
-        out=[jax.ShapeDtypeStruct((tokens, k), jnp.int32), jax.ShapeDtypeStruct((tokens, k), jnp.float32)],
-        grid=(tokens,),
+        *((logits,) * 3 if cargo is None else (cargo.x, cargo.slots, scalar(cargo.first_turn))),  # or stand-ins
+        out=[jax.ShapeDtypeStruct((tokens, k), jnp.int32), jax.ShapeDtypeStruct((tokens, k), jnp.float32), packed],
+        grid=(tokens, 1 + triton.cdiv(sizes["D"], _COPIED.value)),
         gpu=gpu,
         num_warps=1,
         EXPERTS=expert_count,
@@ -104,5 +144,6 @@ def route(
         VOCABULARY=vocabulary,
         SCALE=scale,
         LOG_EPS=math.log(eps) if eps else None,
+        **sizes,
     )
-    return experts, weights
+    return results[:2] if cargo is None else results

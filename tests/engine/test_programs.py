@@ -151,6 +151,7 @@ def test_the_compile_cache_is_voided_by_settings_flags_and_compilers(model, make
 def test_collectives_can_be_kept_out_of_cuda_graphs():
     on, off = compile_options(True), compile_options(False)
     assert on.pop(name := "xla_gpu_enable_command_buffer") == off.pop(name) + ",COLLECTIVES" and on == off
+    assert "COLLECTIVES" not in compile_options(False, one_graph=True)[name]
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])
@@ -184,6 +185,9 @@ def test_an_allocator_that_may_grow_over_the_whole_gpu_leaves_room(monkeypatch):
     assert sizing._free_gpu_bytes(mesh) == 720
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")
     assert sizing._free_gpu_bytes(mesh) == 800
+    gpus[0].memory_stats = lambda: None
+    with pytest.raises(ValueError, match="XLA_PYTHON_CLIENT_ALLOCATOR"):
+        sizing._free_gpu_bytes(mesh)
 
 
 def test_a_small_gpu_gets_a_shorter_context_or_a_reason():

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.experts import passes, reference, routed_experts
+from pallas_kernels.experts import packing, passes, reference, routed_experts
 from tests.pallas_kernels.gemm_support import BACKENDS, error, normal, random_weight, run, swiglu
 
 gpu = pytest.mark.gpu
@@ -108,6 +108,51 @@ def test_the_kernel_lays_rows_out_as_the_reference(tokens, number):
     expected = run(layout, x, choices, backend="xla")
     assert expected[-5:].all()
     np.testing.assert_array_equal(run(layout, x, choices, backend="triton"), expected)
+
+
+@pytest.mark.parametrize(
+    ("senders", "tokens", "width"),
+    [(3, 9, 24), pytest.param(8, 256, 4096, marks=gpu), pytest.param(1, 1, 512, marks=gpu)],
+)
+def test_packed_rows_are_dispatched_as_their_unpacked_choices_are(senders, tokens, width):
+    triton_packed = pytest.importorskip("pallas_kernels.experts.triton_packed")
+    rng = np.random.default_rng(0)
+    first_slots = 300 + 2 * np.arange(senders, dtype=np.int32)  # too large for one bfloat16
+    slots = rng.integers(296, 312, (tokens, 6), dtype=np.int32)
+    slots[0, :3] = 301, -1, 301
+    weights = np.exp(rng.uniform(-30, 3, (tokens, 6))).astype(np.float32)
+
+    def layout(x, slots, weights, first_slots, backend):
+        packed = packing.pack(x, slots, weights)
+        how = packing.Packing(first_slots, start=width, k=6)
+        choices = packing.unpack(packed, how, 5)
+        results = (*reference.dispatch(x, choices, 5), choices)
+        if backend.gpu:
+            results = triton_packed.dispatch(packed, how, 5, width=width, gpu=backend.gpu)
+        rows, *others = results
+        rows = jnp.where(jnp.arange(len(rows))[:, None] < others[1].sum(), rows, 0)
+        return jnp.concatenate([a.ravel().astype(jnp.float32) for a in (rows, *others)])
+
+    args = (normal(0, tokens, width), slots, weights, first_slots)
+    got = run(layout, *args, backend="triton")
+    np.testing.assert_array_equal(got, run(layout, *args, backend="xla"))
+    experts = slots - first_slots.repeat(tokens // senders)[:, None]
+    choices = np.stack([np.where((experts >= 0) & (experts < 5), experts, -1), weights], 1)
+    np.testing.assert_array_equal(got[-choices.size :], choices.ravel())
+
+
+def test_rows_that_the_router_has_packed_get_the_gradient_of_packing():
+    x, (slots, weights) = normal(0, 5, 8, dtype=np.float32), routing(5, 4, 3, 1.0)
+    how = packing.Packing(np.zeros(1, np.int32), start=8, k=3)
+    ready = packing.pack(x, slots, weights)
+
+    def loss(x, weights):
+        rows = packing.pack(x, slots, weights, ready)
+        return (rows[:, :8] ** 2).sum() + (packing.unpack(rows, how, 4)[:, 1] ** 3).sum()
+
+    d_x, d_weights = jax.jit(jax.grad(loss, (0, 1)))(x, weights)
+    np.testing.assert_allclose(d_x, 2 * x, rtol=1e-6)
+    np.testing.assert_allclose(d_weights, 3 * weights**2, rtol=1e-6)
 
 
 def test_no_routing_overflows_a_pass():

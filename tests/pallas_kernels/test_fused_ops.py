@@ -10,12 +10,13 @@ import pytest
 
 from pallas_kernels.backend import H100, RTX_PRO_6000, Backend, Gpu, resolve
 from pallas_kernels.compressor import Groups, compress
+from pallas_kernels.experts import packing
 from pallas_kernels.gemm import fp8
 from pallas_kernels.indexer import Candidates, reference, select_entries
-from pallas_kernels.latent import store_latents
+from pallas_kernels.latent import store_and_quantize_latents, store_latents
 from pallas_kernels.mhc import Residual, hyper_connect
 from pallas_kernels.pools import IndexPool, LatentPool
-from pallas_kernels.router import route
+from pallas_kernels.router import Cargo, route, route_and_pack
 from tests.pallas_kernels.gemm_support import error
 from tests.support.triton_cpu import compile_launches, interpreted
 
@@ -83,6 +84,8 @@ def mhc_case(tokens, hidden, outputs):
         (3, 192, 24),
         (2, 64, 4),
         gpu(1, 4096, 24),
+        (17, 64, 24),
+        gpu(32, 4096, 24),
         gpu(33, 7168, 24),
         gpu(100, 4096, 24),
         gpu(300, 4096, 24),
@@ -135,6 +138,17 @@ def test_window_write(tokens, rank, width):
     assert_same_pool(got[1], expected[1], args[-1])
 
 
+@pytest.mark.parametrize(("tokens", "rank", "width"), [(3, 384, 128), gpu(600, 1024, 512), gpu(600, 1280, 512)])
+def test_window_write_quantises_the_query_latent(tokens, rank, width):
+    op, args = latent_case(tokens, rank, width)
+    latent, pool, quantized = run(functools.partial(store_and_quantize_latents, eps=1e-6), args, KERNELS)
+    expected = run(functools.partial(fp8.quantize, block=128), (latent,), KERNELS)
+    np.testing.assert_array_equal(quantized.view(np.uint16), expected.view(np.uint16))
+    plain_latent, plain_pool = run(op, args, Backend())
+    assert error(latent, plain_latent) < 2e-4
+    assert_same_pool(pool, plain_pool, args[-1])
+
+
 def compressor_case(kind, ratio, width, count):
     span, rng = 8 if ratio == 4 else ratio, np.random.default_rng(0)
     channels, tokens = span // ratio * width, rng.integers(0, 40, (count, span), np.int32)
@@ -180,6 +194,20 @@ def test_router_against_float64(experts, k, layer, backend):
     np.testing.assert_array_equal(chosen[:-1], expected)
     np.testing.assert_allclose(weights[:-1], 1.5 * picked / picked.sum(1, keepdims=True), rtol=3e-5)
     assert (np.asarray(chosen[-1]) == -1).all() and not np.asarray(weights[-1]).any()
+
+
+@pytest.mark.parametrize(
+    ("experts", "layer", "width", "dtype"), [(384, 3, 2112, BF16), (256, 1, 24, np.float32), gpu(256, 2, 4096, BF16)]
+)
+def test_the_router_packs_each_token_with_its_choices(experts, layer, width, dtype):
+    _, args = router_case(experts, 6, layer)
+    slots = np.random.default_rng(0).integers(1000, size=(4, experts, 8), dtype=np.int32)
+    cargo = Cargo(normal(5, 12, width, dtype=dtype), slots, first_turn=np.int32(5))
+    (chosen, weights, rows), expected = both(functools.partial(route_and_pack, scale=1.5), (*args, cargo))
+    np.testing.assert_array_equal(chosen, expected[0])
+    np.testing.assert_allclose(weights, expected[1], rtol=3e-5)
+    chosen_slots = np.where(chosen >= 0, slots[layer, chosen, (np.arange(12)[:, None] + 5) % 8], -1)
+    np.testing.assert_array_equal(rows, jax.jit(packing.pack)(cargo.x, chosen_slots, weights))
 
 
 def indexer_case(counts, heads, top_k, distinct=None, **options):
@@ -238,7 +266,7 @@ def test_top_k_of_extreme_and_equal_scores():
     scores[3] = -1
     bits = scores.view(np.int32)
     ordered = np.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
-    sizes = {"PAGES": 1, "PAGE_ROWS": 320, "CAPACITY": 320, "TOP_K": 20, "ONE_LEVEL_MAX": 320, "TILE": 32}
+    sizes = {"PAGES": 1, "PAGE_ROWS": 320, "CAPACITY": 320, "TOP_K": 20, "ONE_LEVEL_MAX": 320, "TILE": 32, "HELD": 64}
 
     def top_k(ordered, backend):
         zeros = jnp.zeros(4, jnp.int32)
@@ -257,6 +285,11 @@ def test_indexer_in_parts_or_shared_equals_token_by_token(monkeypatch):
     q, head_weights, *others = args
     projection = np.pad(head_weights, ((0, 0), (5, 3)), constant_values=np.nan)
     np.testing.assert_array_equal(run(functools.partial(op, first_column=5), (q, projection, *others), KERNELS), whole)
+    with monkeypatch.context() as patch:  # the kernel for other GPUs and other widths
+        patch.setattr("pallas_kernels.indexer.triton_scores_128.WIDTH", 0)
+        np.testing.assert_array_equal(run(op, args, KERNELS), whole)
+        patch.setattr("pallas_kernels.indexer.triton.SHARE_ABOVE", 1)
+        np.testing.assert_array_equal(run(op, args, KERNELS), whole)
     for limit, value in [("SCORE_BYTES", 4096), ("SHARE_ABOVE", 1)]:
         with monkeypatch.context() as patch:
             patch.setattr(f"pallas_kernels.indexer.triton.{limit}", value)

@@ -7,18 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.pallas_kernels.test_fused_ops import KERNELS, ON_GPU, all_scores, gpu, indexer_case, run
-
-
-def look_up(low, high, selectors):
-    """PTX's `prmt`, which Triton's interpreter lacks."""
-    import triton.language as tl
-
-    table = low.to(tl.uint64) | high.to(tl.uint64) << 32
-    result = low * 0
-    for i in range(4):
-        result |= ((table >> 8 * (selectors >> 4 * i & 7)) & 255).to(tl.uint32) << 8 * i
-    return result
+from tests.pallas_kernels.test_fused_ops import KERNELS, all_scores, gpu, indexer_case, run
 
 
 @pytest.mark.parametrize(
@@ -30,14 +19,7 @@ def look_up(low, high, selectors):
     ],
 )
 def test_it_keeps_the_best(monkeypatch, counts, heads, top_k):
-    import triton.language as tl
-
     monkeypatch.setattr("pallas_kernels.indexer.triton.SHARE_ABOVE", 1)
-    if not ON_GPU:
-        monkeypatch.setattr("pallas_kernels.indexer.triton_fp8._look_up", look_up)
-        monkeypatch.setattr(
-            "pallas_kernels.indexer.triton_fp8._as_operand", lambda x: x.to(tl.float8e4nv, bitcast=True)
-        )
     op, (q, weights, angles, pool, *rest) = indexer_case(counts, heads, top_k, hadamard=False)
     # Without the transform, the blocks of a vector can have very different scales.
     rng = np.random.default_rng(0)

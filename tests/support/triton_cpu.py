@@ -73,9 +73,30 @@ def true_narrow_floats():
             yield
 
 
+def look_up(low, high, selectors):
+    table = low.to(tl.uint64) | high.to(tl.uint64) << 32
+    result = low * 0
+    for i in range(4):
+        result |= ((table >> 8 * (selectors >> 4 * i & 7)) & 255).to(tl.uint32) << 8 * i
+    return result
+
+
+def multiply_pairs(a, b):
+    x, y = (np.ascontiguousarray(words.handle.data).view(ml_dtypes.bfloat16) for words in (a, b))
+    return tl.tensor(interpreter.TensorHandle((x * y).view(np.uint32), tl.uint32), a.type)
+
+
+# The interpreter has no inline assembly. These stand in for the functions that are one instruction of it.
+ASSEMBLY = {
+    "_look_up": look_up,
+    "_multiply_pairs": multiply_pairs,
+    "_as_operand": lambda bits, dtype: bits.to(dtype, bitcast=True),
+}
+
+
 @functools.cache
 def rewritten(fn):
-    return interpreter.InterpretedFunction(fn).rewrite()
+    return ASSEMBLY.get(fn.__name__) or interpreter.InterpretedFunction(fn).rewrite()
 
 
 def run_grid(kernel, args, grid, constants):
@@ -127,7 +148,7 @@ def intercepted(call):
 
 
 def interpreted():
-    """Launches traced in this context run in Triton's interpreter. It has no inline assembly."""
+    """Launches traced in this context run in Triton's interpreter."""
     if jax.default_backend() == "gpu":
         return contextlib.nullcontext()
     return intercepted(interpret_call)

@@ -6,7 +6,6 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import jax
 
@@ -24,13 +23,13 @@ class Compiler:
     Args:
         tracer: Traces the programs for the engine's model and limits.
         programs: The table of programs.
-        options: XLA's compile options, or None for its defaults.
+        graph_collectives: As in `compile_options`.
     """
 
-    def __init__(self, tracer: ProgramTracer, programs: Mapping[ProgramKey, Program], options: dict[str, Any] | None):
+    def __init__(self, tracer: ProgramTracer, programs: Mapping[ProgramKey, Program], *, graph_collectives: bool):
         self._tracer = tracer
         self._programs = programs
-        self._options = options
+        self._graph_collectives = graph_collectives
         self._executables: dict[ProgramKey, jax.stages.Compiled] = {}
         self._jobs: set[object] = set()  # one for each open `working` block, on any thread
 
@@ -55,13 +54,16 @@ class Compiler:
             logger.info("Compiling %s on its first use; warm_up() would have compiled it ahead", program_name(key))
             start = time.perf_counter()
             with self.working():
-                self._executables[key] = self.lower(key).compile(self._options)
+                self._executables[key] = self.lower(key).compile(self._options(key))
             logger.info("Compiled %s in %.1f s", program_name(key), time.perf_counter() - start)
         return self._executables[key]
 
     def lower(self, key: ProgramKey) -> jax.stages.Lowered:
         """Traces and lowers one program."""
         return self._tracer.trace(key, self._programs[key]).lower()
+
+    def _options(self, key: ProgramKey) -> dict[str, str | bool] | None:
+        return self._tracer.compile_options(self._programs[key], graph_collectives=self._graph_collectives)
 
     def compile_all(self, keys: Iterable[ProgramKey], progress: bool, cache: CompileCache | None = None) -> None:
         """Loads or compiles the programs that are not yet compiled.
@@ -71,7 +73,7 @@ class Compiler:
         missing = [key for key in keys if key not in self._executables]
 
         def compile_and_save(key: ProgramKey, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-            executable = lowered.compile(self._options)
+            executable = lowered.compile(self._options(key))
             if cache is not None:
                 cache.save(program_name(key), executable)
             return executable

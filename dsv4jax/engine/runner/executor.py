@@ -57,14 +57,13 @@ class Executor:
             "slices": (limits.max_slices, window_reach(limits.window)),
             "top logprobs": num_top_logprobs(limits),
             "record_experts": record_experts,
-            "compile options": compile_options(graph_collectives),
+            "compile options": compile_options(graph_collectives, one_graph=True),
         }
 
         self.weights = ServedWeights(model, bank)
         self._tracer = ProgramTracer(self.model, limits)
         self.programs = build_programs(model, limits, record_experts)
-        options = compile_options(graph_collectives) if self._setup.on_gpu else None
-        self.compiler = Compiler(self._tracer, self.programs, options)
+        self.compiler = Compiler(self._tracer, self.programs, graph_collectives=graph_collectives)
 
         # A model of shapes alone can only be compiled, for which the shapes of the KV cache are enough.
         abstract = isinstance(jax.tree.leaves(model)[0], jax.ShapeDtypeStruct)

@@ -25,6 +25,7 @@ from dsv4jax.engine.runner.programs import (
     step_key,
     step_programs,
 )
+from dsv4jax.engine.runner.xla_options import compile_options
 from dsv4jax.model.context import ModelContext
 from dsv4jax.model.model import Model
 from dsv4jax.parallel.mesh import BY_REQUEST, EXPERT, partition_specs
@@ -60,6 +61,7 @@ class ProgramTracer:
 
     def __init__(self, model: Model, limits: Limits):
         self.mesh = model.setup.mesh
+        self._setup = model.setup
         self._has_dependent_launch = _has_dependent_launch(model.setup)
         leaves, self._structure = jax.tree.flatten(model)
         self._weight_specs = jax.tree.leaves(partition_specs(model))
@@ -70,10 +72,22 @@ class ProgramTracer:
         self.make_state = jax.jit(self._on_each_device(zeros, (), self._state_specs))
         self.state = jax.tree.map(self._abstract, self.make_state.eval_shape(), self._state_specs)
 
+    def starts_early(self, program: Program) -> bool:
+        """Returns whether the program's kernels use dependent launch."""
+        return self._has_dependent_launch and 0 < program.tokens <= MAX_DEPENDENT_LAUNCH_TOKENS
+
+    def compile_options(self, program: Program, *, graph_collectives: bool) -> dict[str, str | bool] | None:
+        """Returns the argument of `Lowered.compile` for the program."""
+        setup = self._setup
+        # Otherwise the indexer runs on XLA, in loops whose lengths depend on the data and so cannot be unrolled.
+        has_only_kernels = setup.quantize_cache and setup.dtype == jnp.bfloat16
+        one_graph = self.starts_early(program) and has_only_kernels
+        return compile_options(graph_collectives, one_graph=one_graph) if setup.on_gpu else None
+
     def trace(self, key: ProgramKey, program: Program) -> jax.stages.Traced:
         """Traces `program` over the mesh."""
         several_hosts = self.mesh.is_multi_process
-        starts_early = self._has_dependent_launch and 0 < program.tokens <= MAX_DEPENDENT_LAUNCH_TOKENS
+        starts_early = self.starts_early(program)
 
         def run(weights: list[jax.Array], state: State, _spent: Any, reads: list[jax.Array], packed: Any) -> Any:
             keywords = {buffer.name: array for buffer, array in zip(program.reads, reads, strict=True)}

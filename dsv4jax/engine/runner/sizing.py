@@ -251,6 +251,10 @@ def _free_gpu_bytes(mesh: Mesh) -> int | None:
     if mesh.devices.flat[0].platform != "gpu":
         return None
     memory = [device.memory_stats() for device in mesh.local_devices]
+    if None in memory:
+        raise ValueError(
+            "the engine sizes itself by JAX's own GPU allocator: unset XLA_PYTHON_CLIENT_ALLOCATOR=platform"
+        )
     # From JAX 0.12, an allocator that was given no share may grow over the whole GPU. NCCL and CUDA graphs need room.
     has_share = any(map(os.environ.get, ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")))
     share = 1 if has_share or jax.__version_info__ < (0, 12) else MEMORY_SHARE

@@ -13,17 +13,19 @@ _FROM_JAX_0_12: dict[str, str | bool] = {
 }
 
 
-def compile_options(graph_collectives: bool) -> dict[str, str | bool]:
+def compile_options(graph_collectives: bool, *, one_graph: bool = False) -> dict[str, str | bool]:
     """Returns the argument of `Lowered.compile` for a GPU. Programs for a CPU are compiled without options.
 
     Args:
         graph_collectives: Whether NCCL's collectives are captured in the CUDA graphs. If not, each collective ends a
             graph and is launched by the host, which is XLA's default.
+        one_graph: Whether the loops over layers are unrolled into the graph, so that dependent launch goes on from one
+            turn into the next. Otherwise the host replays the graph of a loop's body, which is as fast without that.
     """
+    commands = _GRAPH_COMMANDS + (",COLLECTIVES" if graph_collectives else "") + (",WHILE" if one_graph else "")
     return {
-        # The loop over layers stays outside the CUDA graphs, and replays the graph of its body. One graph for the whole
-        # step is no faster.
-        "xla_gpu_enable_command_buffer": f"{_GRAPH_COMMANDS},COLLECTIVES" if graph_collectives else _GRAPH_COMMANDS,
+        "xla_gpu_enable_command_buffer": commands,
+        **({"xla_gpu_command_buffer_unroll_loops": True} if one_graph else {}),
         # Kernels that share no buffer become parallel branches: the shared expert runs beside the router, for one.
         "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
         # XLA's own fusions here are tiny, and timing their variants would only slow the start.

@@ -46,6 +46,13 @@ def store_row(out: tl.tensor, row: tl.tensor, low: tl.tensor, high: tl.tensor, K
 
 
 @triton.jit
+def store_whole_row(out: tl.tensor, row: tl.tensor, x: tl.tensor, K: tl.constexpr) -> None:
+    """Does what `store_row` does, for a kernel that has just made the row as bfloat16[1, K and more]."""
+    low, high = tl.split(x.reshape(x.shape[1] // 16, 2, 8).permute(0, 2, 1))
+    store_row(out, row, low.to(tl.float32), high.to(tl.float32), K)
+
+
+@triton.jit
 def quantize_rows(
     x: tl.tensor, sizes: tl.tensor, out: tl.tensor,
     ROWS: tl.constexpr, K: tl.constexpr, GROUPS: tl.constexpr, LIMIT: tl.constexpr,

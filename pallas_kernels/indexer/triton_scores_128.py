@@ -1,12 +1,12 @@
-"""The indexer's scores for a prefill, on the FP8 tensor cores.
-
-Queries and keys are FP4 values with a power-of-two scale for every 32. Relative to the largest of its four scales, such
-a vector is exact in E4M3, unless the scales span more than 2**11. A smaller scale of a key counts as that much, which
-moves a score by about as little. The largest scales are positive, so they pass through the ReLU.
+"""The indexer's scores for keys of 128 channels, on the bf16 or the FP8 tensor cores.
 
 A program is one warpgroup, and several share an SM: one's sum over the heads overlaps another's product. A thread loads
 its own part of the tensor cores' operand, so the keys never pass through shared memory. That leaves the channels in
 another order, and the queries take the same.
+
+Queries and keys are FP4 values with a power-of-two scale for every 32. A key is expanded relative to the largest of its
+four scales, which is positive and so passes through the ReLU. In bf16 that is exact. In E4M3 it is exact unless the
+scales span more than 2**11. A smaller scale then counts as that much, which moves a score by about as little.
 """
 
 import triton
@@ -27,9 +27,16 @@ def _look_up(low: tl.tensor, high: tl.tensor, selectors: tl.tensor) -> tl.tensor
 
 
 @triton.jit
-def _as_operand(codes: tl.tensor) -> tl.tensor:
-    """Returns bytes as E4M3. As impure assembly it hides the joins before it from Triton, which would reorder them."""
-    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [codes], tl.float8e4nv, is_pure=False, pack=4)
+def _multiply_pairs(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Multiplies words that each hold two bf16."""
+    return tl.inline_asm_elementwise("mul.rn.bf16x2 $0, $1, $2;", "=r,r,r", [a, b], tl.uint32, is_pure=False, pack=1)
+
+
+@triton.jit
+def _as_operand(bits: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """Casts bits. As impure assembly it hides the joins before it from Triton, which would reorder them."""
+    PACK: tl.constexpr = 32 // TYPE.primitive_bitwidth
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [bits], TYPE.value, is_pure=False, pack=PACK)
 
 
 @triton.jit
@@ -48,30 +55,61 @@ def _load_keys(data: tl.tensor, scales: tl.tensor, rows: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _expand_keys(words: tl.tensor, exponents: tl.tensor) -> tl.tuple:
-    """Returns a tile of keys in E4M3, and each key's scale up to a constant."""
-    largest = tl.maximum(exponents & 0xFF, (exponents >> 8) & 0xFF)
-    largest = tl.maximum(largest, tl.maximum((exponents >> 16) & 0xFF, exponents >> 24))
-    exponents >>= (tl.arange(0, 16)[None, :] // 8 * 8).to(tl.uint32)
+def _keys_in_e4m3(words: tl.tensor, low_below: tl.tensor, high_below: tl.tensor) -> tl.tensor:
+    """Returns a tile of keys. A byte's two nibbles have scales that lie so many binades below the key's largest."""
     sizes = words & 0x77777777
     signs = _look_up(words, words, 0x3120)  # gathering the sizes swaps the middle two of a word's bytes
-    low = _to_e4m3(sizes & 0x0F0F | (sizes >> 12) & 0xF0F0, signs << 4, largest - (exponents & 0xFF))
-    high = _to_e4m3((sizes >> 4) & 0x0F0F | (sizes >> 16) & 0xF0F0, signs, largest - ((exponents >> 16) & 0xFF))
+    low = _to_e4m3(sizes & 0x0F0F | (sizes >> 12) & 0xF0F0, signs << 4, low_below)
+    high = _to_e4m3((sizes >> 4) & 0x0F0F | (sizes >> 16) & 0xF0F0, signs, high_below)
     both = tl.join(low, high)
     even = tl.join(both.to(tl.uint8), (both >> 16).to(tl.uint8))
     codes = tl.join(even, tl.join((both >> 8).to(tl.uint8), (both >> 24).to(tl.uint8)))
     # The axes are: row, warp, quad, lane, word, half, byte
     codes = codes.reshape(2, 4, 8, 4, 4, 2, 4).permute(1, 0, 2, 4, 5, 3, 6).reshape(64, 128)
-    return _as_operand(codes), power_of_two(tl.max(largest, 1).reshape(2, 4, 8).permute(1, 0, 2).reshape(64, 1))
+    return _as_operand(codes, tl.float8e4nv)
 
 
 @triton.jit
-def indexer_scores_fp8(
+def _to_bf16_pairs(words: tl.tensor, low_factor: tl.tensor, high_factor: tl.tensor) -> tl.tensor:
+    """Returns the low nibbles of bytes 0 and 2 as a pair of bf16, joined with the pair of their high nibbles.
+
+    One product moves a nibble's sign to bit 15 and its size to bits 6 to 8, which makes it 2**-126 times its value.
+    """
+    low = _multiply_pairs((words & 0x000F000F) * 0x1040 & 0x81C081C0, low_factor)
+    return tl.join(low, _multiply_pairs((words & 0x00F000F0) * 0x0104 & 0x81C081C0, high_factor))
+
+
+@triton.jit
+def _keys_in_bf16(words: tl.tensor, low_below: tl.tensor, high_below: tl.tensor) -> tl.tensor:
+    """Does what `_keys_in_e4m3` does."""
+    low_factor = (253 - tl.minimum(low_below, 253)) * 0x00800080  # twice 2**(126 - below)
+    high_factor = (253 - tl.minimum(high_below, 253)) * 0x00800080
+    pairs = tl.join(_to_bf16_pairs(words, low_factor, high_factor), _to_bf16_pairs(words >> 8, low_factor, high_factor))
+    values = tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16))
+    # The axes are: row, warp, quad, lane, word, half and pair, element
+    values = values.reshape(2, 4, 8, 4, 4, 4, 2).permute(1, 0, 2, 4, 5, 3, 6).reshape(64, 128)
+    return _as_operand(values, tl.bfloat16)
+
+
+@triton.jit
+def _expand_keys(words: tl.tensor, exponents: tl.tensor, FP8: tl.constexpr) -> tl.tuple:
+    """Returns a tile of keys, and each key's scale up to a constant."""
+    largest = tl.maximum(exponents & 0xFF, (exponents >> 8) & 0xFF)
+    largest = tl.maximum(largest, tl.maximum((exponents >> 16) & 0xFF, exponents >> 24))
+    exponents >>= (tl.arange(0, 16)[None, :] // 8 * 8).to(tl.uint32)
+    low_below = largest - (exponents & 0xFF)
+    high_below = largest - ((exponents >> 16) & 0xFF)
+    keys = _keys_in_e4m3(words, low_below, high_below) if FP8 else _keys_in_bf16(words, low_below, high_below)
+    return keys, power_of_two(tl.max(largest, 1).reshape(2, 4, 8).permute(1, 0, 2).reshape(64, 1))
+
+
+@triton.jit
+def indexer_scores_128(
     q: tl.tensor, head_weights: tl.tensor, data: tl.tensor, scales: tl.tensor, layer: tl.tensor, pages: tl.tensor,
     owners: tl.tensor, counts: tl.tensor, pool_rows: int, tokens: int, scores: tl.tensor, maxima: tl.tensor,
     HEADS: tl.constexpr, PAGES: tl.constexpr, PAGE_ROWS: tl.constexpr, CAPACITY: tl.constexpr, TOKENS: tl.constexpr,
     SPLITS: tl.constexpr, TOP_K: tl.constexpr, ONE_LEVEL_MAX: tl.constexpr, COLUMNS: tl.constexpr,
-    FIRST_COLUMN: tl.constexpr, SPREAD: tl.constexpr,
+    FIRST_COLUMN: tl.constexpr, SPREAD: tl.constexpr, FP8: tl.constexpr,
 ) -> None:  # fmt: skip
     """Does what `indexer_scores` does, up to a constant factor."""
     first_entry = tl.program_id(1) * 64
@@ -85,11 +123,16 @@ def indexer_scores_fp8(
         return
 
     head = tl.minimum(first_token.to(tl.int64) * HEADS + tl.arange(0, TOKENS * HEADS), tokens * HEADS - 1)
-    queries, exponents = split_scale(tl.load(q + head[:, None] * 128 + tl.arange(0, 128)[None, :]), 448.0, 0.0)
+    queries = tl.load(q + head[:, None] * 128 + tl.arange(0, 128)[None, :])
+    weights = tl.load(head_weights + head // HEADS * COLUMNS + FIRST_COLUMN + head % HEADS)
     # The axes are: head, half, lane, word, and two of a word's bytes
-    queries = queries.to(tl.float8e4nv).reshape(TOKENS * HEADS, 2, 4, 4, 2, 2).permute(0, 3, 1, 2, 5, 4)
+    if FP8:
+        queries, exponents = split_scale(queries, 448.0, 0.0)
+        queries = queries.to(tl.float8e4nv).reshape(TOKENS * HEADS, 2, 4, 4, 2, 2).permute(0, 3, 1, 2, 5, 4)
+        weights *= power_of_two(exponents)
+    else:
+        queries = queries.reshape(TOKENS * HEADS, 2, 4, 4, 2, 2).permute(0, 3, 1, 5, 2, 4)
     queries = queries.reshape(TOKENS * HEADS, 128).T
-    weights = tl.load(head_weights + head // HEADS * COLUMNS + FIRST_COLUMN + head % HEADS) * power_of_two(exponents)
     i = tl.arange(0, 64)[:, None]
     own_key = i // 8 % 4 * 16 + i // 32 * 8 + i % 8  # the row of the operand that a thread's load stands for
 
@@ -103,7 +146,7 @@ def indexer_scores_fp8(
         words, key_exponents = _load_keys(data, scales, first_row + page * PAGE_ROWS + entry % PAGE_ROWS)
         page = tl.load(table + (entry + STRIDE) // PAGE_ROWS, entry + STRIDE < count, 0)
         for start in range(first_entry, count, STRIDE):
-            keys, key_scales = _expand_keys(words, key_exponents)
+            keys, key_scales = _expand_keys(words, key_exponents, FP8)
             entry = start + STRIDE + own_key
             words, key_exponents = _load_keys(data, scales, first_row + page * PAGE_ROWS + entry % PAGE_ROWS)
             page = tl.load(table + (entry + STRIDE) // PAGE_ROWS, entry + STRIDE < count, 0)
