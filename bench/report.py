@@ -147,7 +147,7 @@ def node_headline() -> str:
 def served() -> str:
     def cells(case: str, row: Row) -> list[object]:
         if case.startswith("start/"):
-            return [f"`{case}`", f"{row['us'] / 1e6:.1f} s", "", ""]
+            return [f"`{case}`", f"{row['us'] / 1e6:.1f} s, {row['loading_us'] / 1e6:.1f} of them loading", "", ""]
         return [f"`{case}`", f"{row['us'] / 1e3:.2f} ms a token", row["completed"], row["compilations_after_warm_up"]]
 
     header = ["Case", "Time", "Completed", "Compilations after warm-up"]
@@ -227,7 +227,7 @@ def handover() -> str:
         "decode_us": "Decode server, ms",
         "pull_us": "Its pull, ms",
     }
-    cases = {case: row for case, row in read("h200/transfer").items() if case.startswith("handover/")}
+    cases = {case: row for case, row in read("transfer").items() if case.startswith("handover/")}
     rows = ([f"`{case}`", *(f"{row[column] / 1e3:.1f}" for column in columns)] for case, row in cases.items())
     return table(["Case", *columns.values()], rows)
 
@@ -272,19 +272,21 @@ def projections() -> str:
     return table(header, (cells(name, *shape) for name, shape in PROJECTIONS.items()))
 
 
-def _beside_peer(prefix: str, peer: str) -> str:
+def fp8_gemms() -> str:
     def cells(case: str, row: Row) -> list[str]:
         times = (row["floor_us"], row["us"], row["peer_us"])
         return [f"`{case}`", *map(_optional_us, times), f"{row['peer_us'] / row['us']:.2f}x"]
 
-    header = ["Case", "Roofline, us", "Ours, us", f"{peer}, us", f"Our speed over {peer}"]
-    return table(header, (cells(case, row) for case, row in read("h200/kernels").items() if case.startswith(prefix)))
+    header = ["Case", "Roofline, us", "Ours, us", "DeepGEMM, us", "Our speed over DeepGEMM"]
+    return table(header, (cells(case, row) for case, row in read("kernels").items() if case.startswith("a8/")))
 
 
 def h200_step() -> str:
-    rows = (row for row in read("h200/step").values() if row["floor_us"])
-    cells = ([f"`{row['case']}`", *_against_roofline(row), f"{row['kernels']:,}"] for row in rows)
-    return table(["Case", "Step, ms", "Roofline, ms", "Over it", "Kernels"], cells)
+    def cells(case: str, row: Row) -> list[str]:
+        return [f"`{case}`", *_against_roofline(row), f"{row['kernels']:,}", f"{row['peer_us'] / 1e3:.2f}"]
+
+    header = ["Case", "Step, ms", "Roofline, ms", "Over it", "Kernels", "Without those four, ms"]
+    return table(header, itertools.starmap(cells, read("h200/step").items()))
 
 
 def train() -> str:
@@ -350,8 +352,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "attention": attention,
     "experts": experts,
     "projections": projections,
-    "fp8_gemms": lambda: _beside_peer("a8/", "DeepGEMM"),
-    "h200_attention": lambda: _beside_peer("attention", "FlashMLA"),
+    "fp8_gemms": fp8_gemms,
     "h200_step": h200_step,
     "train": train,
     "pro": pro,

@@ -13,7 +13,7 @@ class Calibration(NamedTuple):
 
 
 # `python -m bench.fit` writes this line, from the H100's steps in bench/results/step.json.
-H100_CALIBRATION = Calibration(launch_s=2.17e-06, flops_share=0.854, indexer_flops_share=0.288)
+H100_CALIBRATION = Calibration(launch_s=1.68e-06, flops_share=0.891, indexer_flops_share=0.267)
 
 
 @dataclasses.dataclass(frozen=True)
