@@ -20,14 +20,14 @@ from dsv4jax.checkpoint.load import make_context
 from dsv4jax.checkpoint.seeded import SeededWeights
 from dsv4jax.config import FLASH, FLASH_41, Config
 from dsv4jax.engine.buckets import plain_buckets
-from dsv4jax.engine.runner.lowering import MAX_DEPENDENT_LAUNCH_TOKENS, ProgramTracer, lower_step
+from dsv4jax.engine.runner.lowering import ProgramTracer, lower_step, starts_early
 from dsv4jax.engine.runner.programs import build_programs, copy_programs
 from dsv4jax.engine.runner.sizing import plan_limits
 from dsv4jax.engine.runner.xla_options import compile_options
 from dsv4jax.model.model import Model
 from dsv4jax.parallel import DEFAULT_EXCHANGE
 from dsv4jax.parallel.dispatch import DISPATCHERS
-from pallas_kernels import overlap, toolchain
+from pallas_kernels import toolchain
 from pallas_kernels.backend import H100, RTX_PRO_6000, Backend
 
 _BACKENDS = {"H100": Backend("pallas", H100), "RTX_PRO_6000": Backend("triton", RTX_PRO_6000)}
@@ -121,14 +121,14 @@ def compile_step(name: str, tokens: int, config: Config) -> None:
     )
     split = tokens > plain_buckets(limits, on_gpu=True)[-1] and bool(limits.context_parallel_buckets)
     is_pallas = model.setup.backend.name == "pallas"
-    starts_early = is_pallas and overlap.SUPPORTED and tokens <= MAX_DEPENDENT_LAUNCH_TOKENS
-    options = compile_options(graph_collectives=True, one_graph=starts_early)
+    is_early = starts_early(model.setup.backend, tokens)
+    options = compile_options(graph_collectives=True, one_graph=is_early)
     compiled = lower_step(model, limits, tokens, context_parallel=split).compile(options)
     text = compiled.as_text() or ""
     kernels = {kind: text.count(f'custom_call_target="{kind}') for kind in ("mosaic_gpu", "triton")}
     if bool(kernels["mosaic_gpu"]) != is_pallas or not (is_pallas or kernels["triton"]):
         raise RuntimeError(f"the step for {name} has the wrong kinds of kernel: {kernels}")
-    if starts_early:
+    if is_early:
         compiled_step.check_fusions_wait(text)
     title = f"{config.architecture.name} on 8 x {name}, {tokens} tokens"
     print(f"{title}: compiled {kernels} in {time.perf_counter() - start:.0f} s", flush=True)

@@ -24,12 +24,11 @@ from dsv4jax.check.forms import FormTimes, form_layer, recommend
 from dsv4jax.check.outcome import Outcome
 from dsv4jax.check.programs import RUNS, by_device, compile_program, name_devices, scrambled
 from dsv4jax.config import FLASH
-from dsv4jax.engine.runner.lowering import MAX_DEPENDENT_LAUNCH_TOKENS
+from dsv4jax.engine.runner.lowering import starts_early
 from dsv4jax.parallel import hosts, peer_access
 from dsv4jax.parallel.dispatch import DISPATCHERS
 from dsv4jax.parallel.mesh import BY_EXPERT, EXPERT, TENSOR, put
 from dsv4jax.parallel.topology import Topology
-from pallas_kernels import overlap
 from pallas_kernels.backend import Backend, resolve
 
 _LAYERS = 2
@@ -122,8 +121,7 @@ class ExchangeCheck:
         """
         runs = [put(np.array(run, np.int32), NamedSharding(self.mesh, PartitionSpec())) for run in range(RUNS)]
         step = functools.partial(_step, layer, layers)
-        has_dependent_launch = overlap.SUPPORTED and resolve("auto", self.mesh.local_devices[0]).name == "pallas"
-        one_graph = has_dependent_launch and tokens <= MAX_DEPENDENT_LAUNCH_TOKENS
+        one_graph = starts_early(resolve("auto", self.mesh.local_devices[0]), tokens)
         program = self._compile(f"the check ({name})", step, runs[0], spec=PartitionSpec(), one_graph=one_graph)
         failures = []
         seconds = []

@@ -26,15 +26,20 @@ from dsv4jax.engine.runner.programs import (
     step_programs,
 )
 from dsv4jax.engine.runner.xla_options import compile_options
-from dsv4jax.model.context import ModelContext
 from dsv4jax.model.model import Model
 from dsv4jax.parallel.mesh import BY_REQUEST, EXPERT, partition_specs
 from pallas_kernels import overlap
+from pallas_kernels.backend import Backend
 
 logger = logging.getLogger(__name__)
 
 # Dependent launch shortens a step of 1 token by 6% and one of 16 by 3%, but lengthens one of 128 by 3%.
 MAX_DEPENDENT_LAUNCH_TOKENS = 32
+
+
+def starts_early(backend: Backend, tokens: int) -> bool:
+    """Returns whether a GPU program of this many tokens a rank uses dependent launch."""
+    return backend.name == "pallas" and overlap.SUPPORTED and 0 < tokens <= MAX_DEPENDENT_LAUNCH_TOKENS
 
 
 def lower_step(model: Model, limits: Limits, tokens: int, *, context_parallel: bool = False) -> jax.stages.Lowered:
@@ -62,7 +67,8 @@ class ProgramTracer:
     def __init__(self, model: Model, limits: Limits):
         self.mesh = model.setup.mesh
         self._setup = model.setup
-        self._has_dependent_launch = _has_dependent_launch(model.setup)
+        if model.setup.on_gpu and model.setup.backend.name == "pallas" and not overlap.SUPPORTED:
+            logger.warning("Decoding is slower on JAX %s, which has no dependent launch: install 0.12", jax.__version__)
         leaves, self._structure = jax.tree.flatten(model)
         self._weight_specs = jax.tree.leaves(partition_specs(model))
         self.weights = list(map(self._abstract_weight, leaves, self._weight_specs))
@@ -72,28 +78,24 @@ class ProgramTracer:
         self.make_state = jax.jit(self._on_each_device(zeros, (), self._state_specs))
         self.state = jax.tree.map(self._abstract, self.make_state.eval_shape(), self._state_specs)
 
-    def starts_early(self, program: Program) -> bool:
-        """Returns whether the program's kernels use dependent launch."""
-        return self._has_dependent_launch and 0 < program.tokens <= MAX_DEPENDENT_LAUNCH_TOKENS
-
     def compile_options(self, program: Program, *, graph_collectives: bool) -> dict[str, str | bool] | None:
         """Returns the argument of `Lowered.compile` for the program."""
         setup = self._setup
         # Otherwise the indexer runs on XLA, in loops whose lengths depend on the data and so cannot be unrolled.
         has_only_kernels = setup.quantize_cache and setup.dtype == jnp.bfloat16
-        one_graph = self.starts_early(program) and has_only_kernels
+        one_graph = starts_early(setup.backend, program.tokens) and has_only_kernels
         return compile_options(graph_collectives, one_graph=one_graph) if setup.on_gpu else None
 
     def trace(self, key: ProgramKey, program: Program) -> jax.stages.Traced:
         """Traces `program` over the mesh."""
         several_hosts = self.mesh.is_multi_process
-        starts_early = self.starts_early(program)
+        is_early = self._setup.on_gpu and starts_early(self._setup.backend, program.tokens)
 
         def run(weights: list[jax.Array], state: State, _spent: Any, reads: list[jax.Array], packed: Any) -> Any:
             keywords = {buffer.name: array for buffer, array in zip(program.reads, reads, strict=True)}
             if program.needs_model:
                 keywords["model"] = jax.tree.unflatten(self._structure, weights)
-            with overlap.dependent_launch() if starts_early else contextlib.nullcontext():
+            with overlap.dependent_launch() if is_early else contextlib.nullcontext():
                 outputs = program.function(state, *_unpack_input(program, packed), **keywords)
             chex.assert_trees_all_equal_shapes_and_dtypes(outputs.state, state)  # or its donation would be lost
             for_host = _gather_from_ranks(outputs.for_host) if several_hosts else outputs.for_host
@@ -132,14 +134,6 @@ class ProgramTracer:
         if isinstance(leaf, jax.Array) and leaf.committed:
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding)
         return self._abstract(leaf, spec)
-
-
-def _has_dependent_launch(setup: ModelContext) -> bool:
-    """Returns whether the model's kernels can start before those that they follow have ended."""
-    is_hopper = setup.on_gpu and setup.backend.name == "pallas"
-    if is_hopper and not overlap.SUPPORTED:
-        logger.warning("Decoding is slower on JAX %s, which has no dependent launch: install 0.12", jax.__version__)
-    return is_hopper and overlap.SUPPORTED
 
 
 def input_spec(program: Program) -> PartitionSpec:
