@@ -81,7 +81,7 @@ def test_adapters_come_and_go_without_compiling(models, engine):
         assert_is_from(tuned, engine.generate([PROMPT], params(name))[0], like=models["full"])
 
     check("full", models["full"])
-    with mock.patch.object(Compiler, "lower", side_effect=AssertionError("compiled")):
+    with mock.patch.object(Compiler, "trace", side_effect=AssertionError("compiled")):
         engine.update_weights(models["full"], adapter="third")
         check("third", models["full"])
         engine.update_weights(models["slim"], adapter="third")

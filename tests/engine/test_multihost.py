@@ -96,14 +96,14 @@ def lead(engine, model, blank):
 def follow(engine, model, blank):
     """Host 1's part."""
     compiler = engine._runner.executor.compiler
-    lower, held = compiler.lower, []
+    trace, held = compiler.trace, []
 
-    def late_lower(key):
+    def late_trace(key):
         if len(held) < FIRST_PROGRAMS:  # It then finds the program in JAX's cache.
             held.append(hosts.receive(f"go-on-{len(held) + 1}"))
-        return lower(key)
+        return trace(key)
 
-    compiler.lower = late_lower
+    compiler.trace = late_trace
     engine.follow()
 
     def missing():

@@ -61,16 +61,16 @@ def test_nothing_compiles_after_warm_up_or_on_a_second_start(make_engine, tmp_pa
     first = make_engine()
     first.warm_up(cache_dir=tmp_path)
     addresses = output_addresses(first)
-    with jax.no_tracing(), mock.patch.object(Compiler, "lower", side_effect=AssertionError("compiled")):
+    with jax.no_tracing(), mock.patch.object(Compiler, "trace", side_effect=AssertionError("compiled")):
         assert all(result.finish_reason in ("stop", "length") for result in first.generate(*mixed_requests(100)))
     assert addresses and output_addresses(first) == addresses  # or a GPU would record its graphs again in every step
 
     (damaged,) = tmp_path.rglob("set_tables.pickle")
     damaged.write_bytes(damaged.read_bytes()[:100])
     second = make_engine()
-    with mock.patch.object(Compiler, "lower", autospec=True, side_effect=Compiler.lower) as lower:
+    with mock.patch.object(Compiler, "trace", autospec=True, side_effect=Compiler.trace) as trace:
         second.warm_up(cache_dir=tmp_path)
-    assert [call.args[1] for call in lower.call_args_list] == ["set_tables"] and "Compiling again" in caplog.text
+    assert [call.args[1] for call in trace.call_args_list] == ["set_tables"] and "Compiling again" in caplog.text
     third = make_engine()  # JAX's own cache could have supplied `set_tables`, in a form that cannot be saved again
     third.warm_up(cache_dir=tmp_path)
     assert third.generate(*greedy) == second.generate(*greedy) == first.generate(*greedy)
@@ -107,7 +107,7 @@ def test_a_step_lowers_from_shapes_alone_as_the_engine_lowers_it(model, make_eng
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), model)
     with jax.no_execution():
         lowered = lower_step(shapes, runner.limits, 8)
-    own = runner.executor.compiler.lower(("step", 8))
+    own = runner.executor.compiler.trace(("step", 8)).lower()
     # The signatures spell a split over a mesh axis of length 1 differently.
     bodies = [program.as_text().partition("sdy.manual_computation")[2] for program in (lowered, own)]
     assert "all_to_all" in bodies[0] and bodies[0] == bodies[1]

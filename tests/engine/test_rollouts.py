@@ -83,7 +83,7 @@ def test_an_update_swaps_every_weight_without_compiling(model, engine):
 
     changed = jax.tree.map_with_path(change, model)
     (before,) = engine.generate(PROMPTS[:1], PARAMS)
-    with mock.patch.object(Compiler, "lower", side_effect=AssertionError("compiled")):
+    with mock.patch.object(Compiler, "trace", side_effect=AssertionError("compiled")):
         engine.update_weights(changed)
         (after,) = engine.generate(PROMPTS[:1], PARAMS)
         engine.update_weights(lambda: model)
@@ -129,7 +129,7 @@ def test_sleep_frees_the_memory_and_waking_up_compiles_nothing(model, engine, le
     executor = engine._runner.executor
     arrays = list(map(weakref.ref, jax.tree.leaves((engine.model.ffn.w13, engine.model.embed, executor.state.cache))))
     counts = engine.expert_counts()
-    with mock.patch.object(Compiler, "lower", side_effect=AssertionError("compiled")):
+    with mock.patch.object(Compiler, "trace", side_effect=AssertionError("compiled")):
         engine.sleep(level)
         assert engine.sleeping and not any(array() is not None for array in arrays)
         with pytest.raises(RuntimeError, match="asleep"):

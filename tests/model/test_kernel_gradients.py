@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 
+from dsv4jax.model import moe
 from pallas_kernels.derivatives import differentiable
 from tests.pallas_kernels.gemm_support import ON_GPU, kernels
 from tests.support import replay
@@ -20,10 +21,12 @@ from tests.support.gradients import (
     gradient_program,
     gradients,
     moved,
+    one_layer_gradients,
     relative_errors,
     small_model,
 )
 
+BACKENDS = [pytest.param("pallas", marks=pytest.mark.gpu), pytest.param("triton", marks=pytest.mark.extra)]
 NARROW = {"head_dim": 128, "n_routed_experts": 4, "num_experts_per_tok": 2, "index_topk": 4}  # for the interpreter
 # The op and the operand whose gradient a fault makes a tenth too small.
 FAULTS = {
@@ -95,15 +98,22 @@ def remembered_launches():
 
 
 @pytest.mark.parametrize("name", ["flash", "flash-4.1"])
-@pytest.mark.parametrize(
-    "backend", [pytest.param("pallas", marks=pytest.mark.gpu), pytest.param("triton", marks=pytest.mark.extra)]
-)
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_the_kernels_give_the_references_gradients(name, backend):
     model, inputs, tape, expected = case(name)
     with kernels(backend) as resolved, replay.replaying(tape):
         got = gradients(moved(model, 1, resolved), inputs, scores=True)
     assert_close(got, expected)
     assert all(got[path].any() for path in got if "bias" not in path and (ON_GPU or ".128." not in path))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_gradients_pass_around_the_rows_that_the_router_packs(backend):
+    sizes = {"rows": 2} if ON_GPU else {"rows": 1, "length": 24, **NARROW}
+    with kernels(backend) as resolved, mock.patch.object(moe, "route_and_pack", wraps=moe.route_and_pack) as packing:
+        got = one_layer_gradients(lambda model: moved(model, 1, resolved), **sizes)
+    packing.assert_called()
+    assert_close(got, one_layer_gradients(exact, **sizes))
 
 
 @pytest.mark.extra

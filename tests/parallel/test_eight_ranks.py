@@ -1,4 +1,4 @@
-"""The `wide` golden case over HTTP, from eight ranks that share one GPU, with the Pallas kernels and real NCCL.
+"""The wide golden cases over HTTP, from eight ranks that share one GPU, with the Pallas kernels and real NCCL.
 
 The ranks take turns on the GPU, so a step takes up to a second whatever it holds. The requests share steps.
 """
@@ -51,9 +51,9 @@ def probe(client, case, positions, at_once):
         return errors(case, dict(zip(positions, tops, strict=True)))
 
 
-def on_a_gpu(mesh, exchange, fp8=False):
-    name = f"{mesh}-{'fp8' if fp8 else exchange}"
-    return pytest.param("wide", "pallas", mesh, exchange, fp8, marks=pytest.mark.gpu, id=name)
+def on_a_gpu(mesh, exchange, fp8=False, name="wide"):
+    label = f"{name.removesuffix('wide')}{mesh}-{'fp8' if fp8 else exchange}"
+    return pytest.param(name, "pallas", mesh, exchange, fp8, marks=pytest.mark.gpu, id=label)
 
 
 @pytest.mark.xdist_group("eight ranks")
@@ -63,6 +63,7 @@ def on_a_gpu(mesh, exchange, fp8=False):
         *(on_a_gpu(mesh, "all_gather") for mesh in ("8x1", "2x4", "1x8")),
         *(on_a_gpu(mesh, "ring") for mesh in ("8x1", "2x4")),
         *(on_a_gpu(mesh, "all_gather", fp8=True) for mesh in ("8x1", "2x4")),
+        *(on_a_gpu(mesh, "all_gather", name="v41-wide") for mesh in ("8x1", "2x4")),
         pytest.param("tiny", "xla", "2x1", "all_gather", False, marks=pytest.mark.extra, id="two-cpu-hosts"),
     ],
 )
@@ -74,6 +75,7 @@ def test_wide(golden, name, backend, mesh, exchange, fp8, tmp_path, monkeypatch)
     dp_size, tp_size = map(int, mesh.split("x"))
     # These leave little to prefill after a prefix hit, and their windows lie mostly in the blocks that were cached.
     positions = [p for p in case.stored["positions"].tolist() if p > PAGE_TOKENS and 1 < p % PAGE_TOKENS < 36]
+    early = positions[:: min(3, len(positions) // 12)]
     flags = [f"--model={case.folder}", f"--mesh={mesh}", f"--backend={backend}", f"--exchange={exchange}"]
     flags += ["--max_context=4096", "--cache_tokens=65536", f"--max_batch_size={16 * dp_size}", "--draft_tokens=0"]
     flags += [f"--chunk_size={(FP8_SLICE if fp8 else SLICE) + 16}", "--token_buckets=16", "--compilation_cache_dir="]
@@ -83,8 +85,8 @@ def test_wide(golden, name, backend, mesh, exchange, fp8, tmp_path, monkeypatch)
         assert client.counter("dsv4jax_steps_total") <= len(tokens) // (SLICE * dp_size) + 1, "the prompt was not split"
 
         # These resume from the pages and window blocks that the other ranks computed.
-        found["resumed"] = probe(client, case, positions[::3], PROBES_ON_ONE_RANK)
-        cached_tokens = sum(position // PAGE_TOKENS * PAGE_TOKENS for position in positions[::3])
+        found["resumed"] = probe(client, case, early, PROBES_ON_ONE_RANK)
+        cached_tokens = sum(position // PAGE_TOKENS * PAGE_TOKENS for position in early)
         assert client.counter("dsv4jax_prefix_cache_hit_tokens_total") == cached_tokens
 
         # Every DP rank owns one of these prompts, and helps with the others once its own has ended.
@@ -92,7 +94,7 @@ def test_wide(golden, name, backend, mesh, exchange, fp8, tmp_path, monkeypatch)
         with ThreadPoolExecutor(len(prompts)) as pool:
             for prompt, top in zip(prompts, pool.map(lambda prompt: prefill(client, prompt), prompts), strict=True):
                 found[f"{len(prompt)} tokens"] = errors(case, top)
-        found["every rank"] = probe(client, case, sorted(set(positions) - set(positions[::3])), len(positions))
+        found["every rank"] = probe(client, case, sorted(set(positions) - set(early)), len(positions))
         steps = client.counter("dsv4jax_steps_total")
     medians = {phase: round(float(np.median(each)), 4) for phase, each in found.items()}
     limit = 1.5 * (FP8_DRIFT if fp8 else case.drift)

@@ -160,11 +160,16 @@ def assert_close(got, expected):
     assert max(errors.values()) < TOLERANCE, errors
 
 
-def one_layer_gradients(place):
-    """Returns the gradients of `place(model)`. A tape fits only one mesh, so the layer has a window of fixed keys."""
-    model = small_model("flash", num_hidden_layers=1, compress_ratios=[0], num_hash_layers=0)
+def one_layer_gradients(place, rows=8, length=64, **changes):
+    """Returns the gradients of `place(model)`. A tape fits only one mesh, so the layer has a window of fixed keys.
+
+    The experts are not replayed, so the router packs the exchange's rows. It routes by hash, which no rounding flips.
+    """
+    model = small_model("flash", num_hidden_layers=1, compress_ratios=[0], num_hash_layers=1, **changes)
+    inputs = batch(model.config, rows, length)
+    del inputs["experts"]
     with replay.fixed_keys():
-        return gradients(place(model), batch(model.config, rows=8, length=64))
+        return gradients(place(model), inputs)
 
 
 def run_rank(mesh, coordinator, rank, file):

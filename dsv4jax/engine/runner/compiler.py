@@ -54,13 +54,13 @@ class Compiler:
             logger.info("Compiling %s on its first use; warm_up() would have compiled it ahead", program_name(key))
             start = time.perf_counter()
             with self.working():
-                self._executables[key] = self.lower(key).compile(self._options(key))
+                self._executables[key] = self.trace(key).lower().compile(self._options(key))
             logger.info("Compiled %s in %.1f s", program_name(key), time.perf_counter() - start)
         return self._executables[key]
 
-    def lower(self, key: ProgramKey) -> jax.stages.Lowered:
-        """Traces and lowers one program."""
-        return self._tracer.trace(key, self._programs[key]).lower()
+    def trace(self, key: ProgramKey) -> jax.stages.Traced:
+        """Traces one program, which is the first step of every compilation."""
+        return self._tracer.trace(key, self._programs[key])
 
     def _options(self, key: ProgramKey) -> dict[str, str | bool] | None:
         return self._tracer.compile_options(self._programs[key], graph_collectives=self._graph_collectives)
@@ -68,12 +68,13 @@ class Compiler:
     def compile_all(self, keys: Iterable[ProgramKey], progress: bool, cache: CompileCache | None = None) -> None:
         """Loads or compiles the programs that are not yet compiled.
 
-        Tracing holds the GIL, so this thread traces the programs in turn while a pool compiles or loads the others.
+        This thread traces the programs in turn, a second lowers them, and a pool compiles or loads them. Tracing and
+        lowering hold the GIL except inside Triton's compiler, so more threads for those two would only contend.
         """
         missing = [key for key in keys if key not in self._executables]
 
-        def compile_and_save(key: ProgramKey, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-            executable = lowered.compile(self._options(key))
+        def compile_and_save(key: ProgramKey, lowered: Future[jax.stages.Lowered]) -> jax.stages.Compiled:
+            executable = lowered.result().compile(self._options(key))
             if cache is not None:
                 cache.save(program_name(key), executable)
             return executable
@@ -83,13 +84,16 @@ class Compiler:
             contextlib.nullcontext() if cache is None else without_jax_cache(),
             progress_bar("Compiling", len(missing), progress) as advance,
             ThreadPoolExecutor(os.cpu_count()) as pool,
+            contextlib.ExitStack() as stack,
         ):
+            lowerer = ThreadPoolExecutor(1)
+            stack.callback(lowerer.shutdown, cancel_futures=True)  # or an interrupt would wait for its whole queue
             loads = {} if cache is None else {key: pool.submit(cache.load, program_name(key)) for key in missing}
             builds: dict[ProgramKey, Future[jax.stages.Compiled]] = {}
             for key in missing:
                 loaded = loads[key].result() if key in loads else None
                 if loaded is None:
-                    builds[key] = pool.submit(compile_and_save, key, self.lower(key))
+                    builds[key] = pool.submit(compile_and_save, key, lowerer.submit(self.trace(key).lower))
                     builds[key].add_done_callback(lambda _: advance(1))
                 else:
                     self._executables[key] = loaded
