@@ -53,7 +53,7 @@ ACTIVATIONS = flags.DEFINE_enum(
     "activations",
     "auto",
     ["auto", "bf16", "fp8"],
-    "fp8 rounds the inputs of quantised matrices, for a faster prefill. auto is fp8 for V4 on Hopper.",
+    "fp8 rounds the inputs of quantised matrices, for a faster prefill. auto is fp8 on Hopper.",
 )
 QUANTIZE_CACHE = flags.DEFINE_bool("quantize_cache", True, "Keep an FP8 KV cache and FP4 indexer keys, as released.")
 
@@ -259,8 +259,7 @@ def activations_from_flags(backend: backends.Backend) -> str:
     """Settles `--activations auto`. Only the Hopper kernels are known to be quicker in FP8."""
     if ACTIVATIONS.value != "auto":
         return str(ACTIVATIONS.value)
-    on_hopper_kernels = backend.name == "pallas" and DTYPE.value == "bfloat16"
-    return "fp8" if on_hopper_kernels and config_from_flags().architecture.prefers_fp8 else "bf16"
+    return "fp8" if backend.name == "pallas" and DTYPE.value == "bfloat16" else "bf16"
 
 
 def load_options_from_flags() -> dict[str, Any]:

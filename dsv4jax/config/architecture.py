@@ -37,11 +37,6 @@ class Architecture:
     fp8_block: int
     rounds_heads: bool
 
-    @property
-    def prefers_fp8(self) -> bool:
-        """Whether the Hopper kernels are known to be quicker in FP8. Narrower blocks rescale after every wgmma."""
-        return self.fp8_block >= 128
-
 
 V4 = Architecture(
     name="DeepSeek-V4",

@@ -43,7 +43,7 @@ _REQUESTS_PER_S = flags.DEFINE_float(
 
 # These are the server's flags of the same names.
 _EXCHANGE = flags.DEFINE_enum("exchange", DEFAULT_EXCHANGE, list(DISPATCHERS), "The form of the exchange.")
-_ACTIVATIONS = flags.DEFINE_enum("activations", "auto", ["auto", "bf16", "fp8"], "auto is fp8 for V4 on Hopper.")
+_ACTIVATIONS = flags.DEFINE_enum("activations", "auto", ["auto", "bf16", "fp8"], "auto is fp8 on Hopper.")
 _CONTEXT_PARALLEL = flags.DEFINE_bool("context_parallel", None, "Split a prompt's prefill over the DP ranks.")
 _MAX_PREFILL_DELAY_MS = flags.DEFINE_float(
     "max_prefill_delay_ms", None, "How long prefill may delay a running request's next token.", lower_bound=0.001
@@ -91,10 +91,10 @@ def _config() -> Config:
     return read_config(_MODEL.value, revision=_REVISION.value)
 
 
-def _activations(config: Config) -> str:
+def _activations() -> str:
     if _ACTIVATIONS.value != "auto":
         return str(_ACTIVATIONS.value)
-    return "fp8" if _GPU.value in ("H100", "H200") and config.architecture.prefers_fp8 else "bf16"
+    return "fp8" if _GPU.value in ("H100", "H200") else "bf16"
 
 
 def _hardware() -> Hardware:
@@ -197,7 +197,7 @@ def main() -> int:
         weight_format=_WEIGHT_FORMAT.value,  # type: ignore[arg-type]
         tp_size=tp_size,
         dispatcher=DISPATCHERS[_EXCHANGE.value],
-        activations=_activations(config),
+        activations=_activations(),
     )
     costs = with_tables(costs, scenario.engram_tables)
     capacity = largest_batch(costs, context, context_parallel=scenario.context_parallel)

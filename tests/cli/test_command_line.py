@@ -219,7 +219,7 @@ def test_progress_is_logged_while_nothing_advances_if_there_is_no_terminal(monke
         ("", Backend("pallas", H100), "fp8"),
         ("--activations=bf16", Backend("pallas", H100), "bf16"),
         ("--dtype=float32", Backend("pallas", H100), "bf16"),
-        ("--model=flash-4.1 --random_weights", Backend("pallas", H100), "bf16"),
+        ("--model=flash-4.1 --random_weights", Backend("pallas", H100), "fp8"),
         ("", Backend("triton", RTX_PRO_6000), "bf16"),
         ("", Backend(), "bf16"),
         ("--activations=fp8", Backend(), "fp8"),

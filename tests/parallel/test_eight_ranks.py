@@ -15,7 +15,7 @@ TOP = 20
 SLICE = 256
 # From 1,024 tokens a rank the exchange leaves out zeros, and past 1,088 the experts take several passes.
 FP8_SLICE = 5 * SLICE
-FP8_DRIFT = 0.052  # of `wide` on XLA, which rounds as DeepSeek's program does
+FP8_DRIFT = {"wide": 0.052, "v41-wide": 0.021}  # on XLA, which rounds as DeepSeek's program does
 PROBES_ON_ONE_RANK = 5  # more at once would go to idle ranks, which have no prefix to resume from
 
 
@@ -64,6 +64,7 @@ def on_a_gpu(mesh, exchange, fp8=False, name="wide"):
         *(on_a_gpu(mesh, "ring") for mesh in ("8x1", "2x4")),
         *(on_a_gpu(mesh, "all_gather", fp8=True) for mesh in ("8x1", "2x4")),
         *(on_a_gpu(mesh, "all_gather", name="v41-wide") for mesh in ("8x1", "2x4")),
+        on_a_gpu("8x1", "all_gather", fp8=True, name="v41-wide"),
         pytest.param("tiny", "xla", "2x1", "all_gather", False, marks=pytest.mark.extra, id="two-cpu-hosts"),
     ],
 )
@@ -97,7 +98,7 @@ def test_wide(golden, name, backend, mesh, exchange, fp8, tmp_path, monkeypatch)
         found["every rank"] = probe(client, case, sorted(set(positions) - set(early)), len(positions))
         steps = client.counter("dsv4jax_steps_total")
     medians = {phase: round(float(np.median(each)), 4) for phase, each in found.items()}
-    limit = 1.5 * (FP8_DRIFT if fp8 else case.drift)
+    limit = 1.5 * (FP8_DRIFT[name] if fp8 else case.drift)
     print(f"{mesh}, {exchange}: {steps} steps; medians {medians}; at most {limit:.4f}")
     assert not fp8 or medians["alone"] > 1.5 * case.drift, "nothing was rounded"
     for phase, each in found.items():
