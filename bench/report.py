@@ -92,7 +92,7 @@ def v41() -> str:
         return [f"`{case}`", *_against_roofline(row), row["experts_touched"], f"{row['kernels']:,}", host]
 
     header = ["Case", "Step, ms", "Roofline, ms", "Over it", "Experts", "Kernels", "With tables on the host, ms"]
-    steps = (case for case in rows if re.fullmatch(r"v41/(decode|prefill)/[^/]+", case))
+    steps = (case for case in rows if re.fullmatch(r"v41/(decode|prefill)/[^/]+(/fp8)?", case))
     return table(header, (cells(case, rows[case]) for case in steps))
 
 
@@ -281,14 +281,6 @@ def fp8_gemms() -> str:
     return table(header, (cells(case, row) for case, row in read("kernels").items() if case.startswith("a8/")))
 
 
-def h200_step() -> str:
-    def cells(case: str, row: Row) -> list[str]:
-        return [f"`{case}`", *_against_roofline(row), f"{row['kernels']:,}", f"{row['peer_us'] / 1e3:.2f}"]
-
-    header = ["Case", "Step, ms", "Roofline, ms", "Over it", "Kernels", "Without those four, ms"]
-    return table(header, itertools.starmap(cells, read("h200/step").items()))
-
-
 def train() -> str:
     def cells(case: str, row: Row) -> list[object]:
         times = (f"{row[column] / 1e3:,.0f}" for column in ("peer_us", "us"))
@@ -353,7 +345,6 @@ TABLES: dict[str, Callable[[], str]] = {
     "experts": experts,
     "projections": projections,
     "fp8_gemms": fp8_gemms,
-    "h200_step": h200_step,
     "train": train,
     "pro": pro,
     "placement": lambda: balance("rows", "variations"),

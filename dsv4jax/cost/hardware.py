@@ -13,7 +13,7 @@ class Calibration(NamedTuple):
 
 
 # `python -m bench.fit` writes this line, from the H100's steps in bench/results/step.json.
-H100_CALIBRATION = Calibration(launch_s=1.68e-06, flops_share=0.891, indexer_flops_share=0.267)
+H100_CALIBRATION = Calibration(launch_s=1.48e-06, flops_share=0.904, indexer_flops_share=0.375)
 
 
 @dataclasses.dataclass(frozen=True)

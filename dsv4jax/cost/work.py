@@ -197,11 +197,12 @@ class WorkCounter:
         stream_updates = config.num_hidden_layers + len(self._tables)
         residual_bytes = 12 * config.hc_mult * batch.tokens * config.hidden_size * stream_updates
         sampling_bytes = 16 * batch.sampled * config.vocab_size
-        return Work(
+        small_kernels = Work(
             bytes=self._float32_size.bytes + batch.tokens * self._fetched_bytes,
             launches=10 * config.num_hidden_layers + 3 * compressors + _ENGRAM_LAUNCHES * len(self._tables),
             traffic=residual_bytes + 2 * self._exchanged_bytes(batch) + sampling_bytes,
         )
+        return total([small_kernels, self._share_copies])
 
     def weight_bytes(self) -> float:
         """Returns the bytes of the weights that one device holds, the drafter's included and Engram's tables not."""
@@ -256,6 +257,14 @@ class WorkCounter:
     @functools.cached_property
     def _float32_size(self) -> Size:
         return self._size(spec for spec in self._specs if spec.kind == "float32")
+
+    @functools.cached_property
+    def _share_copies(self) -> Work:
+        """The work of copying this device's share of the shared expert's two matrices, if a tensor axis divides it."""
+        if shared_expert_shares(self.config.moe_intermediate_size, self.tp_size) == 1:
+            return Work()
+        size = self._size(spec for spec in self._specs if spec.path.startswith("ffn.shared_"))
+        return Work(launches=2 * self.config.num_hidden_layers, traffic=2 * size.bytes)
 
     @functools.cached_property
     def _projections(self) -> Work:
