@@ -40,15 +40,6 @@ def finished(acc: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def in_order(block: tl.tensor) -> tl.tensor:
-    """Sorts the rows of packed weights, or of their product. A thread's two are neighbours, but come eight apart.
-
-    Permuting addresses instead would hide from Triton that they are contiguous, and it would store each value alone.
-    """
-    return block.reshape(block.shape[0] // 16, 2, 8, block.shape[1]).permute(0, 2, 1, 3).reshape(block.shape)
-
-
-@triton.jit
 def _bf16(BITS: tl.constexpr) -> tl.tensor:
     return tl.full((), BITS, tl.uint16).to(tl.bfloat16, bitcast=True)
 
@@ -220,21 +211,21 @@ def gemm_product(
                     up = finished(up)
 
         # The epilogue.
-        n = first_n + tl.arange(0, BLOCK_N)
+        n = tl.arange(0, BLOCK_N)
         if WORDS:
+            n = first_n + n // 16 * 16 + n % 8 * 2 + n // 8 % 2  # a thread's two rows are neighbours
             factors = factor + (first_matrix + group) * (N // 128)
             acc *= tl.load(factors + n // 128)[:, None] * GAIN
             if LIMIT is not None:
                 up *= tl.load(factors + (WIDTH + n) // 128)[:, None] * GAIN
+        else:
+            n += first_n
         if LIMIT is not None:
             gate = tl.minimum(acc, LIMIT, propagate_nan=tl.PropagateNan.ALL)
             acc = gate * tl.sigmoid(gate) * tl.clamp(up, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
-        result = acc.to(out.dtype.element_ty)
-        if WORDS:
-            result = in_order(result)
         flat_rows += split * ROWS * BATCH
         is_result = (rows < end_row)[None, :] & (n < WIDTH)[:, None]
-        tl.store(out + flat_rows[None, :] * WIDTH + n[:, None], result, mask=is_result)
+        tl.store(out + flat_rows[None, :] * WIDTH + n[:, None], acc.to(out.dtype.element_ty), mask=is_result)
 
 
 @functools.partial(jax.jit, static_argnames=("problem", "config", "gpu", "swiglu_limit", "out_dtype"))

@@ -21,7 +21,7 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.backend import Gpu
 from pallas_kernels.gemm.tiles import CODE_WORDS, NVFP4_GAIN, SCALE_WORDS
-from pallas_kernels.gemm.triton import _load_weights, count_row_blocks, finished, in_order, locate_row_block
+from pallas_kernels.gemm.triton import _load_weights, count_row_blocks, finished, locate_row_block
 from pallas_kernels.gemm.weights import Weight
 from pallas_kernels.triton_launch import launch, scalar
 
@@ -66,7 +66,8 @@ def gemm_input_gradient(
         cotangents = tl.load(dy + flat_rows * N + n, in_bounds, 0)
         block = _load_weights(w, first_n, first_k, N, K, WORDS, QUARTERS, BLOCK_N, BLOCK_K)
         if WORDS:
-            block = in_order(block)
+            # A thread's two rows are neighbours in the matrix, and eight apart in the block.
+            block = block.reshape(BLOCK_N // 16, 2, 8, BLOCK_K).permute(0, 2, 1, 3).reshape(BLOCK_N, BLOCK_K)
             multiplier = tl.load(factor + matrix * (N // 128) + first_n // 128)
             # Only NVFP4 has a gain. The other formats' factors are powers of two, which bf16 holds.
             block *= multiplier.to(tl.bfloat16) if GAIN == 1 else multiplier * GAIN

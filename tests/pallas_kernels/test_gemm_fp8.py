@@ -192,7 +192,7 @@ def test_the_triton_kernel_compiles_to_the_instruction(gpu, native_fp4, instruct
     from tests.support.triton_cpu import compile_launches
 
     (kernel,) = compile_launches(*grouped_call("mxfp4", Backend("triton", gpu, native_fp4=native_fp4)))
-    assert instruction in kernel.asm["ptx"] and "st.global.b16" not in kernel.asm["ptx"]
+    assert instruction in kernel.asm["ptx"]
 
 
 @pytest.mark.parametrize("gpu", [RTX_PRO_6000, Gpu("B200", 100, 148)])

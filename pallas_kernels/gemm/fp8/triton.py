@@ -19,7 +19,7 @@ from pallas_kernels.backend import Gpu
 from pallas_kernels.gemm.fp8.layout import MXFP4_GAIN, MXFP4_LOWEST_SCALE, Tiling, row_words
 from pallas_kernels.gemm.problem import Problem
 from pallas_kernels.gemm.tiles import TILE
-from pallas_kernels.gemm.triton import count_row_blocks, finished, in_order, locate_row_block
+from pallas_kernels.gemm.triton import count_row_blocks, finished, locate_row_block
 from pallas_kernels.gemm.weights import Weight
 from pallas_kernels.triton_launch import launch, scalar
 
@@ -144,8 +144,8 @@ def gemm_a8_product(
         row_scales = tl.load(x + flat_rows * ROW_WORDS + K // 2).to(tl.float32)
         if FORMAT != "fp8":  # only those tiles hold their true scales
             row_scales *= tl.load(factor + (first_matrix + group) * (N // 128) + first_tile // 2) * GAIN
-        n += 64 * first_tile
-        result = in_order((acc * row_scales[None, :]).to(out.dtype.element_ty))
+        n = 64 * first_tile + n // 16 * 16 + n % 8 * 2 + n // 8 % 2  # a thread's two rows are neighbours
+        result = (acc * row_scales[None, :]).to(out.dtype.element_ty)
         tl.store(out + flat_rows[None, :] * N + n[:, None], result, mask=(rows < end_row)[None, :])
 
 
