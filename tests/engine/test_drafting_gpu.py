@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import dsv4jax
+from tests.golden.case import relative_errors
 
 pytestmark = pytest.mark.gpu
 
@@ -35,7 +36,7 @@ def test_the_drafter_gives_the_references_logits():
         np.asarray(load(backend=backend)(tokens, return_drafts=True).draft_logits)[0, :-1]
         for backend in ("auto", "xla")
     )
-    errors = np.linalg.norm(got - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+    errors = relative_errors(got, expected)
     print(f"The median relative error of the drafter's logits is {np.median(errors):.4f}")
     assert np.isfinite(errors).all() and np.median(errors) < 0.05  # the limit of `check` for whole layers
 
